@@ -1,0 +1,1 @@
+"""Checkpoints: the store, retention and preemption."""

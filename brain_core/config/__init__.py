@@ -1,0 +1,1 @@
+"""Hparams files, overrides and the experiment folder."""

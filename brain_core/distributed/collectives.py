@@ -1,0 +1,81 @@
+"""Agreement between ranks on Python values. With one process, nothing here communicates."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch.distributed as dist
+
+from brain_core.distributed.group import is_main, rank, working_alone, world_size
+
+T = TypeVar("T")
+
+
+def gather_from_ranks(value: T) -> list[T]:
+    """Return every rank's ``value``, in rank order, on every rank. All ranks must call it.
+
+    The value is pickled, so move tensors to the CPU first. With one process the result is ``[value]``.
+    """
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def run_on_main(
+    func: Callable[..., T], args: Iterable[Any] | None = None, kwargs: Mapping[str, Any] | None = None
+) -> T:
+    """Call ``func(*args, **kwargs)`` on rank 0 while the others wait. All ranks must call it.
+
+    Every rank gets the result (the others get ``None`` if it cannot be pickled). If ``func`` raises, every
+    rank raises.
+    """
+    if world_size() == 1:
+        return func(*(args or ()), **(kwargs or {}))
+    result = None
+
+    def call() -> bytes | None:
+        nonlocal result
+        if not is_main():
+            return None
+        with working_alone():
+            result = func(*(args or ()), **(kwargs or {}))
+        return _pickled(result)
+
+    payload = run_on_all(call)[0]
+    return cast(T, result if is_main() or payload is None else pickle.loads(payload))
+
+
+def run_on_all(func: Callable[[], T]) -> list[T]:
+    """Call ``func`` on every rank and gather the results. If it raises on one rank, it raises on all."""
+    if world_size() == 1:
+        return [func()]
+    try:
+        result = func()
+    except BaseException as error:
+        gather_from_ranks((None, (rank(), _pickled(error), traceback.format_exc())))
+        raise
+    outcomes: list[tuple[T, Any]] = gather_from_ranks((result, None))
+    for _, failure in outcomes:
+        if failure is not None:
+            origin, payload, trace = failure
+            cause = RuntimeError(f"Rank {origin} failed:\n{trace}")
+            if payload is None:
+                raise cause
+            raise pickle.loads(payload) from cause
+    return [value for value, _ in outcomes]
+
+
+def _pickled(value: object) -> bytes | None:
+    """The value as bytes, if it survives the round trip."""
+    try:
+        payload = pickle.dumps(value)
+        if isinstance(value, BaseException):
+            pickle.loads(payload)
+    except Exception:
+        return None
+    return payload

@@ -1,0 +1,89 @@
+"""The process group: joining it, and this process's place in it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from brain_core.options import read_option
+
+_working_alone = False
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def launched() -> bool:
+    """Whether torchrun, or a launcher that sets the same variables, started this process."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank() -> int:
+    """This process's rank, which is known before it joins the group."""
+    if _joined():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if launched() else 0
+
+
+def world_size() -> int:
+    """How many processes take part in a collective: 1 without a group, and inside ``run_on_main``."""
+    return dist.get_world_size() if _joined() and not _working_alone else 1
+
+
+def is_main() -> bool:
+    """Whether this is the process that writes files, logs and bars."""
+    return rank() == 0
+
+
+@contextlib.contextmanager
+def working_alone() -> Iterator[None]:
+    """Turn the package's collectives into no-ops, for code that only one rank runs."""
+    global _working_alone
+    before, _working_alone = _working_alone, True
+    try:
+        yield
+    finally:
+        _working_alone = before
+
+
+def select_device(requested: str | None) -> torch.device:
+    """Complete the ``device`` run option, and make the result torch's current accelerator."""
+    device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if device.type in ("cpu", "mps"):
+        return device
+    if device.index is None:
+        index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+        # A launcher may show each process only its own device.
+        if torch.accelerator.device_count() == 1 and "SLURM_LOCALID" in os.environ:
+            index = 0
+        device = torch.device(read_option("device", f"{device.type}:{index}"))
+    torch.accelerator.set_device_index(device)
+    return device
+
+
+def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
+    """Join the process group that torchrun describes. Does nothing without torchrun, or a second time.
+
+    Args:
+        run_opts: Run options or hparams; ``device`` and ``distributed_backend`` are read. The backend
+            follows the device unless it is set: NCCL on CUDA, gloo on the CPU.
+    """
+    if _joined() or not launched():
+        return
+    options = run_opts or {}
+    device = select_device(read_option("device", options.get("device")))
+    backend = read_option("distributed_backend", options.get("distributed_backend"))
+    dist.init_process_group(backend or dist.get_default_backend_for_device(device))
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if _joined():
+        dist.destroy_process_group()

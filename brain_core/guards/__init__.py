@@ -1,0 +1,1 @@
+"""Guards judge each update from a record of plain numbers."""

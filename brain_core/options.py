@@ -1,0 +1,197 @@
+"""Run options: the few settings that most runs touch, typed and validated in one place."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+_SCALER_SETTINGS = frozenset(
+    {"init_scale", "growth_factor", "backoff_factor", "growth_interval", "loss_scale", "min_scale"}
+)
+_HPARAMS_OBJECTS = frozenset(
+    {"scaler_factory", "scheduler_factory", "guards", "recovery", "loggers", "monitors", "parallel"}
+)
+
+
+class OptionError(ValueError):
+    """A run option is unknown, or its value cannot be used."""
+
+
+class _Expected(Exception):
+    """Raised by a reader with a description of the values that it takes."""
+
+
+def _flag(value: object) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    raise _Expected("true or false")
+
+
+def _count(minimum: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            number = float(value)
+            if number.is_integer() and number >= minimum:
+                return int(number)
+        raise _Expected(f"a whole number of at least {minimum}")
+
+    return read
+
+
+def _amount(value: object) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
+        return float(value)
+    raise _Expected("a number of at least 0")
+
+
+def _clip_level(value: object) -> float | None:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value):
+        return float(value) if 0 < float(value) < math.inf else None
+    raise _Expected("a number")
+
+
+def _precision(value: object) -> str:
+    if isinstance(value, str) and value in ("fp32", "fp16", "bf16"):
+        return value
+    raise _Expected("fp32, fp16 or bf16")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return str(os.fspath(value))
+    raise _Expected("non-empty text")
+
+
+def _device(value: object) -> str:
+    try:
+        device = torch.device(value) if isinstance(value, str | torch.device) else None
+    except RuntimeError:
+        device = None
+    if device is None:
+        raise _Expected("a device such as cpu, cuda, cuda:1 or mps")
+    if device.type != "cpu":
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if accelerator else 0
+        if accelerator is None or accelerator.type != device.type or (device.index or 0) >= count:
+            present = ["cpu", *(f"{accelerator}:{index}" for index in range(count))]
+            raise _Expected(f"a device that this machine has ({', '.join(present)})")
+    return str(device)
+
+
+def _option(
+    default: Any, read: Callable[[object], Any], kind: type, help: str, *, nullable: bool = False
+) -> Any:
+    metadata = {"read": read, "kind": kind, "help": help, "nullable": nullable or default is None}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass
+class RunOptions:
+    """Every run option. A field's metadata gives the command line its ``kind``, ``help`` and ``nullable``."""
+
+    device: str | None = _option(None, _device, str, "where to train; unset, the accelerator or else cpu")
+    precision: str = _option("fp32", _precision, str, "training precision: fp32, fp16 or bf16")
+    eval_precision: str = _option("fp32", _precision, str, "validation and test precision")
+    max_grad_norm: float | None = _option(
+        5.0, _clip_level, float, "clip each optimizer's gradients to this norm; None, inf or 0 for off",
+        nullable=True,
+    )  # fmt: skip
+    grad_accumulation_factor: int = _option(1, _count(1), int, "batches in one update")
+    nonfinite_patience: int = _option(3, _count(0), int, "non-finite updates in a row that are skipped")
+    output_folder: str | None = _option(None, _text, str, "folder for the run's record, metrics and log")
+    log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
+    optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
+    ckpt_interval_steps: int | None = _option(None, _count(0), int, "steps between checkpoints; 0 for off")
+    ckpt_interval_minutes: float | None = _option(
+        None, _amount, float, "minutes between checkpoints; 0 for off"
+    )
+    test_only: bool = _option(False, _flag, bool, "skip training")
+    debug: bool = _option(False, _flag, bool, "run a few batches and epochs, with throwaway checkpoints")
+    debug_batches: int = _option(2, _count(1), int, "batches in each stage of a debug run")
+    debug_epochs: int = _option(2, _count(1), int, "epochs in a debug run")
+    noprogressbar: bool = _option(False, _flag, bool, "show no progress bars")
+    compile: bool = _option(False, _flag, bool, "compile each module with torch.compile")
+    distributed_backend: str | None = _option(
+        None, _text, str, "torch.distributed backend; unset, it follows the device"
+    )
+    find_unused_parameters: bool = _option(
+        False, _flag, bool, "let DDP cope with parameters that get no gradient"
+    )
+
+    @classmethod
+    def resolve(cls, run_opts: Mapping[str, Any] | None, hparams: Mapping[str, Any] | None) -> RunOptions:
+        """Take each option from ``run_opts``, else from ``hparams``, else its default."""
+        values = {name: hparams[name] for name in OPTION_FIELDS if hparams and name in hparams}
+        values.update(run_opts or {})
+        return cls(**{name: read_option(name, value) for name, value in values.items()})
+
+
+OPTION_FIELDS = {field.name: field for field in dataclasses.fields(RunOptions)}
+
+
+def read_option(name: str, value: object) -> Any:
+    """Return the value in its normal form, or raise :class:`OptionError` with the fix."""
+    if name not in OPTION_FIELDS:
+        raise OptionError(_explain_unknown(name))
+    metadata = OPTION_FIELDS[name].metadata
+    if value is None and metadata["nullable"]:
+        return None
+    try:
+        return metadata["read"](value)
+    except _Expected as expected:
+        raise OptionError(f"The run option {name} must be {expected}, but is {value!r}.") from None
+
+
+def scaler_advice(name: str) -> str | None:
+    """If ``name`` looks like a GradScaler setting, say where such settings go."""
+    setting = next((known for known in sorted(_SCALER_SETTINGS) if name.endswith(known)), None)
+    if name == "scaler_factory" or (setting is None and "scaler" not in name):
+        return None
+    if setting not in ("growth_factor", "backoff_factor", "growth_interval"):
+        setting = "init_scale"
+    return (
+        f"{name} is not a run option: the GradScaler is tuned through scaler_factory in hparams, as in "
+        f"`scaler_factory: !name:torch.amp.GradScaler {{{setting}: ...}}`."
+    )
+
+
+def _explain_unknown(name: str) -> str:
+    if name in _HPARAMS_OBJECTS:
+        return f"{name} is not a run option: put it in hparams."
+    if advice := scaler_advice(str(name)):
+        return advice
+    nearest = difflib.get_close_matches(str(name), OPTION_FIELDS, n=1)
+    fix = f"Did you mean {nearest[0]}?" if nearest else f"The run options are {', '.join(OPTION_FIELDS)}."
+    return f"Unknown run option {name!r}. {fix}"
+
+
+class Option(Generic[T]):
+    """Shows a run option as an attribute of its owner, and validates what is assigned to it."""
+
+    def __init__(self, *, fixed: bool = False) -> None:
+        self._fixed = fixed
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value: T = self if instance is None else getattr(instance._options, self._name)  # type: ignore[assignment]
+        return value
+
+    def __set__(self, instance: Any, value: T) -> None:
+        value = read_option(self._name, value)
+        if self._fixed and value != self.__get__(instance):
+            raise OptionError(
+                f"{self._name} is fixed once the Brain is built. Set it in run_opts or hparams instead."
+            )
+        setattr(instance._options, self._name, value)

@@ -1,0 +1,1 @@
+"""What follows an alarm: diagnosis, incident bundles, replay and rollback."""

@@ -1,0 +1,62 @@
+"""The global random number generators of Python, NumPy and torch, handled as one."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_everything(seed: int) -> int:
+    """Seed Python, NumPy and torch on every device, and return the seed.
+
+    Give every rank the same seed: ``Brain.fit`` makes the ranks' random draws differ by itself.
+    """
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise ValueError(f"The seed must be a whole number from 0 to {2**32 - 1}, but is {seed!r}.")
+    seed = int(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return seed
+
+
+def derive_seed(*numbers: int) -> int:
+    """Mix non-negative numbers into one seed, so that neighbouring inputs give unrelated streams."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def capture_rng(device: torch.device | None = None) -> dict[str, Any]:
+    """The state of every generator, in a form that ``torch.load(weights_only=True)`` accepts."""
+    numpy_state: Any = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "cpu": torch.get_rng_state(),
+    }
+    if device is not None and device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_rng(state: Mapping[str, Any], device: torch.device | None = None) -> None:
+    """Put back what :func:`capture_rng` returned."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"].cpu())
+    if device is not None and device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+
+
+@contextlib.contextmanager
+def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
+    """Keep the random draws inside the block from being felt outside it."""
+    state = capture_rng(device)
+    try:
+        yield
+    finally:
+        restore_rng(state, device)

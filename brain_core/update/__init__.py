@@ -1,0 +1,1 @@
+"""One guarded update: accumulation, precision, gradient norms and buffer protection."""
