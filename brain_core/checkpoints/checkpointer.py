@@ -1,0 +1,367 @@
+"""The Checkpointer: saves named objects to a folder, finds the best save, and loads it back."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from brain_core.checkpoints import loading, lock, saving
+from brain_core.checkpoints.averaging import average
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, NonFiniteState
+from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.manifest import Checkpoint, Manifest, plain_meta
+from brain_core.checkpoints.recoverable import Recoverable, in_step
+from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
+from brain_core.checkpoints.store import Store, clear_leftovers
+from brain_core.checkpoints.wrappers import unwrap
+from brain_core.distributed.collectives import run_on_main
+from brain_core.distributed.group import working_alone
+from brain_core.interop.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
+from brain_core.logs import logger
+
+__all__ = ["Checkpoint", "CheckpointError", "Checkpointer", "NonFiniteState"]
+
+
+class Checkpointer:
+    """Saves and restores named objects. Saves are atomic, synced and checksummed.
+
+    Under torchrun, all ranks call the methods that save, load or delete.
+
+    Args:
+        checkpoints_dir: The folder, which is made by the first save.
+        recoverables: Objects by name, each with ``state_dict`` and ``load_state_dict``, or with hooks.
+        custom_load_hooks: By name, a ``hook(obj, path, end_of_epoch)`` that loads the object.
+        custom_save_hooks: By name, a ``hook(obj, path)`` that saves the object.
+        allow_partial_load: Whether a checkpoint may lack some of the recoverables.
+    """
+
+    def __init__(
+        self,
+        checkpoints_dir: str | os.PathLike[str],
+        recoverables: Mapping[str, Any] | None = None,
+        custom_load_hooks: Mapping[str, LoadHook] | None = None,
+        custom_save_hooks: Mapping[str, SaveHook] | None = None,
+        allow_partial_load: bool = False,
+    ) -> None:
+        self.checkpoints_dir = Path(checkpoints_dir)
+        self.recoverables: dict[str, Any] = {}
+        self.optional_recoverables: dict[str, bool] = {}
+        self.custom_load_hooks = dict(custom_load_hooks or {})
+        self.custom_save_hooks = dict(custom_save_hooks or {})
+        self.allow_partial_load = allow_partial_load
+        self._baselines: dict[str, Baseline] = {}
+        self._claims: list[Path] = []
+        if recoverables is not None:
+            self.add_recoverables(recoverables)
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        """The folder. It may be set to another."""
+        return self._store.folder
+
+    @checkpoints_dir.setter
+    def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
+        self._store = Store(Path(folder))
+
+    def add_recoverable(
+        self,
+        name: str,
+        obj: Any,
+        custom_load_hook: LoadHook | None = None,
+        custom_save_hook: SaveHook | None = None,
+        optional_load: bool = False,
+    ) -> None:
+        """Include an object in every checkpoint. With ``optional_load``, a checkpoint may lack it."""
+        if custom_load_hook is not None:
+            self.custom_load_hooks[name] = custom_load_hook
+        if custom_save_hook is not None:
+            self.custom_save_hooks[name] = custom_save_hook
+        item = self._describe(name, obj)
+        self.recoverables[name] = obj
+        self.optional_recoverables[name] = optional_load
+        if not item.is_loader and name != "brain":
+            # An object may have no state to give yet. If it never has, the first save says so.
+            with working_alone(), contextlib.suppress(Exception):
+                item.baseline.accept(item.state())
+
+    def add_recoverables(self, recoverables: Mapping[str, Any]) -> None:
+        """Include several objects, by name."""
+        if not hasattr(recoverables, "items"):
+            raise CheckpointError(f"recoverables must map names to objects, not be {recoverables!r}.")
+        for name, obj in recoverables.items():
+            self.add_recoverable(name, obj, optional_load=self.optional_recoverables.get(name, False))
+
+    def save_checkpoint(
+        self,
+        meta: Mapping[str, Any] | None = None,
+        end_of_epoch: bool = True,
+        name: str | None = None,
+        verbosity: int = logging.INFO,
+    ) -> Checkpoint:
+        """Save all recoverables, and return the checkpoint once it is safely on disk.
+
+        Args:
+            meta: Values to choose checkpoints by. ``unixtime`` and ``end-of-epoch`` are added.
+            end_of_epoch: Whether the epoch is complete. Load hooks are told.
+            name: Names the checkpoint instead of the time, and replaces an earlier one of that name.
+            verbosity: The level at which the save is logged.
+
+        Raises:
+            CheckpointError: If a tensor has turned non-finite, or the save fails. Nothing is lost.
+        """
+        plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
+        with self._claimed():
+            checkpoint = saving.save(self._store, self._items(), plain, None if name is None else str(name))
+        logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
+        return checkpoint
+
+    def save_and_keep_only(
+        self,
+        meta: Mapping[str, Any] | None = None,
+        end_of_epoch: bool = True,
+        name: str | None = None,
+        num_to_keep: int = 1,
+        keep_recent: bool = True,
+        importance_keys: Iterable[ImportanceKey] | None = None,
+        max_keys: Iterable[str] | None = None,
+        min_keys: Iterable[str] | None = None,
+        ckpt_predicate: Predicate | None = None,
+        verbosity: int = logging.INFO,
+    ) -> None:
+        """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
+        keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
+        rankings = _rankings(num_to_keep, keys, max_keys, min_keys)
+        with self._claimed():
+            self.save_checkpoint(meta, end_of_epoch, name, verbosity)
+            run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
+
+    def delete_checkpoints(
+        self,
+        *,
+        num_to_keep: int = 1,
+        min_keys: Iterable[str] | None = None,
+        max_keys: Iterable[str] | None = None,
+        importance_keys: Iterable[ImportanceKey] | None = (recency,),
+        ckpt_predicate: Predicate | None = None,
+        verbosity: int = logging.INFO,
+    ) -> None:
+        """Keep the best ``num_to_keep`` checkpoints by each key, and delete the rest.
+
+        A checkpoint is also spared if it is damaged, fails ``ckpt_predicate`` or has none of the keys.
+        """
+        rankings = _rankings(num_to_keep, importance_keys, max_keys, min_keys)
+        with self._claimed():
+            run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
+
+    def list_checkpoints(self) -> list[Checkpoint]:
+        """All checkpoints that are not known to be damaged, oldest first."""
+        return [manifest.checkpoint for manifest in self._store.scan()]
+
+    def find_checkpoints(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+        max_num_checkpoints: int | None = None,
+    ) -> list[Checkpoint]:
+        """The checkpoints that pass ``ckpt_predicate``, best first: by one of the keys, else the newest.
+
+        Those that lack ``max_key`` or ``min_key`` in their meta, or hold NaN there, are left out.
+        """
+        ranking = Ranking(importance_key, max_key, min_key)
+        if max_num_checkpoints is not None and max_num_checkpoints < 0:
+            raise ValueError(f"max_num_checkpoints must not be negative, but is {max_num_checkpoints}.")
+        return ranking.split(filter(ckpt_predicate, self.list_checkpoints()))[0][:max_num_checkpoints]
+
+    def find_checkpoint(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+    ) -> Checkpoint | None:
+        """The first of ``find_checkpoints``, or None."""
+        return next(iter(self.find_checkpoints(importance_key, max_key, min_key, ckpt_predicate)), None)
+
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Load all recoverables from a checkpoint. If it is damaged or does not fit, none is changed."""
+        manifest = loading.verify(Path(checkpoint.path))
+        items = self._items()
+        absent = [item.name for item in items if item.name not in checkpoint.paramfiles]
+        required = [name for name in absent if not self.optional_recoverables.get(name)]
+        if required and not self.allow_partial_load:
+            raise CheckpointError(
+                f"Checkpoint {checkpoint.path} lacks {required}; it holds {list(checkpoint.paramfiles)}. To "
+                "load the rest, add them with optional_load=True, or set allow_partial_load=True."
+            )
+        loading.load(checkpoint, manifest, [item for item in items if item.name not in absent])
+        if absent:
+            logger.warning("Checkpoint %s lacks %s, which stay as they are.", checkpoint.path, absent)
+        logger.info("Loaded checkpoint %s", checkpoint.path)
+
+    def recover_if_possible(
+        self,
+        importance_key: ImportanceKey | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        ckpt_predicate: Predicate | None = None,
+    ) -> Checkpoint | None:
+        """Load and return the best checkpoint that is intact, or return None if there is none to choose from.
+
+        Raises:
+            CheckpointError: If there are checkpoints, but all are damaged or none has a value for the key.
+        """
+        ranking = Ranking(importance_key, max_key, min_key)
+        while candidates := run_on_main(self._candidates, [ranking, ckpt_predicate]):
+            try:
+                self.load_checkpoint(candidates[0])
+            except DamagedCheckpoint as error:
+                self._store.note(candidates[0].path, str(error))
+            else:
+                return candidates[0]
+        return None
+
+    def average_checkpoints(
+        self,
+        name: str,
+        *,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        max_num_checkpoints: int | None = None,
+        ckpt_predicate: Predicate | None = None,
+    ) -> dict[str, Any]:
+        """The mean state dict of recoverable ``name`` over the best intact checkpoints.
+
+        Floating-point tensors are summed in fp32 or better. Integer ones are those of the best checkpoint.
+        """
+        if max_num_checkpoints is not None and max_num_checkpoints < 1:
+            raise ValueError(f"max_num_checkpoints must be at least 1, but is {max_num_checkpoints}.")
+        ranking = Ranking(None, max_key, min_key)
+        while True:
+            chosen = self._candidates(ranking, ckpt_predicate)[:max_num_checkpoints]
+            if all(self._store.is_intact(Manifest.read(checkpoint.path)) for checkpoint in chosen):
+                break
+        if not chosen:
+            raise CheckpointError(f"There is no checkpoint to average in {self.checkpoints_dir}.")
+        for checkpoint in chosen:
+            if name not in checkpoint.paramfiles:
+                held = list(checkpoint.paramfiles)
+                raise CheckpointError(f"Checkpoint {checkpoint.path} lacks {name!r}; it holds {held}.")
+        if len(chosen) < (max_num_checkpoints or 0):
+            logger.warning(
+                "Averaging %d checkpoints, not %d: there are no more.", len(chosen), max_num_checkpoints
+            )
+        mean: dict[str, Any] = average(
+            loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen
+        )
+        return mean
+
+    def _claim(self) -> None:
+        """Keep other runs out of the folder until the matching ``_release``. All ranks must call it."""
+
+        def acquire() -> None:
+            folder = self.checkpoints_dir.resolve()
+            lock.acquire(folder, on_locked=clear_leftovers)
+            self._claims.append(folder)
+
+        run_on_main(acquire)
+
+    def _release(self) -> None:
+        """Undo the latest ``_claim``, if any. It does not communicate, so it is safe after a failure."""
+        if self._claims:
+            lock.release(self._claims.pop())
+
+    @contextlib.contextmanager
+    def _claimed(self) -> Iterator[None]:
+        self._claim()
+        try:
+            yield
+        finally:
+            self._release()
+
+    def _items(self) -> list[Recoverable]:
+        """``recoverables`` and the hooks are open dicts, so they are looked at afresh each time."""
+        items = [self._describe(name, obj) for name, obj in self.recoverables.items()]
+        for item in items:
+            for hook, method in ((item.save_hook, "state_dict"), (item.load_hook, "load_state_dict")):
+                if hook is None and not callable(getattr(item.obj, method, None)):
+                    raise CheckpointError(
+                        f"The recoverable {item.name!r}, a {type(item.obj).__name__}, has no {method} method. "
+                        "Give it one, or add it with custom_save_hook and custom_load_hook."
+                    )
+        return items
+
+    def _describe(self, name: str, obj: Any) -> Recoverable:
+        if not isinstance(name, str):
+            raise CheckpointError(f"The name of a recoverable must be text, not {name!r}.")
+        if isinstance(obj, type):
+            raise CheckpointError(f"The recoverable {name!r} is the class {obj.__name__}. Add an instance.")
+        obj = unwrap(obj)
+        if name not in self._baselines or self._baselines[name].owner is not obj:
+            self._baselines[name] = Baseline(obj)
+        save_hook = self.custom_save_hooks.get(name) or find_save_hook(obj)
+        load_hook = self.custom_load_hooks.get(name) or find_load_hook(obj)
+        return Recoverable(name, obj, save_hook, load_hook, self._baselines[name])
+
+    def _candidates(self, ranking: Ranking, predicate: Predicate | None) -> list[Checkpoint]:
+        """The checkpoints to load from, best first. Having none is an error unless none was ever saved."""
+        eligible = list(filter(predicate, self.list_checkpoints()))
+        if ranked := ranking.split(eligible)[0]:
+            return ranked
+        if self._store.damaged:
+            raise CheckpointError(
+                f"No usable checkpoint is left in {self.checkpoints_dir}. Restore one from a backup, or move "
+                "the damaged ones away to start afresh.\n" + "\n".join(self._store.damaged.values())
+            )
+        if eligible:
+            keys = sorted({key for checkpoint in eligible for key in checkpoint.meta})
+            raise CheckpointError(
+                f"No checkpoint in {self.checkpoints_dir} has a value other than NaN for "
+                f"{ranking.meta_key or 'importance_key'!r}. Their meta has the keys {keys}; choose by one of "
+                "those, or give no key to get the latest."
+            )
+        return []
+
+    def _delete(
+        self, rankings: list[Ranking], keep: int, predicate: Predicate | None, verbosity: int
+    ) -> None:
+        manifests = [
+            found for found in self._store.scan() if predicate is None or predicate(found.checkpoint)
+        ]
+        for key in (ranking.meta_key for ranking in rankings):
+            if key is not None and manifests and not any(key in manifest.meta for manifest in manifests):
+                logger.warning("No checkpoint has %r in its meta, so none is kept for being best at it.", key)
+        if not expendable([manifest.checkpoint for manifest in manifests], rankings, keep):
+            return
+        # A damaged checkpoint must neither take a good one's place nor be deleted itself.
+        intact = [manifest.checkpoint for manifest in manifests if self._store.is_intact(manifest)]
+        for checkpoint in expendable(intact, rankings, keep):
+            try:
+                self._store.remove(checkpoint.path)
+            except OSError as error:
+                logger.warning("Cannot delete checkpoint %s: %s", checkpoint.path, error)
+            else:
+                logger.log(verbosity, "Deleted checkpoint %s", checkpoint.path)
+
+
+def _rankings(
+    num_to_keep: int,
+    importance_keys: Iterable[ImportanceKey] | None,
+    max_keys: Iterable[str] | None,
+    min_keys: Iterable[str] | None,
+) -> list[Ranking]:
+    if num_to_keep < 0:
+        raise ValueError(f"num_to_keep must not be negative, but is {num_to_keep}.")
+    for keys in (max_keys, min_keys):
+        if isinstance(keys, str):
+            raise ValueError(f"max_keys and min_keys are lists of keys: write [{keys!r}].")
+    return [
+        *(Ranking(importance_key=key) for key in importance_keys or ()),
+        *(Ranking(max_key=key) for key in max_keys or ()),
+        *(Ranking(min_key=key) for key in min_keys or ()),
+    ]

@@ -1,0 +1,212 @@
+"""One load, which changes every object or none. All ranks go through it together.
+
+Modules and optimizers are large but can be checked beforehand, so they load last. Whatever can only be tried
+loads first, and is put back if anything fails.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from brain_core.checkpoints import sharded
+from brain_core.checkpoints.encoding import decode, read_state
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.checkpoints.manifest import Checkpoint, Manifest
+from brain_core.checkpoints.mismatch import adapts_on_load, module_mismatches, optimizer_mismatches
+from brain_core.checkpoints.recoverable import Recoverable, in_step
+from brain_core.checkpoints.trees import Address, replaced, tensors
+from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state
+from brain_core.distributed.group import rank, world_size
+
+
+def verify(path: Path) -> Manifest:
+    """Check all of a checkpoint's files, which the ranks divide among themselves."""
+    manifest = in_step(Manifest.read, path)
+    in_step(manifest.verify, list(manifest.files)[rank() % world_size() :: world_size()])
+    return manifest
+
+
+def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable]) -> None:
+    """Load a verified checkpoint into the given recoverables."""
+    loads = [in_step(_plan, item, checkpoint, manifest) for item in items]
+    # An optimizer follows the modules, since it may derive state from their weights.
+    loads.sort(key=lambda load: (load.is_certain, not load.item.is_module))
+    with contextlib.ExitStack() as undo:
+        for load in loads:
+            if not load.is_certain:
+                undo.callback(load.undo)
+            in_step(_apply, load, checkpoint)
+        undo.pop_all()
+
+
+def read_whole(path: Path) -> Any:
+    """A saved state with its shards, if any, joined. Its tensors may be mapped from the file."""
+    if not path.is_dir():
+        return decode(read_state(path))
+    return sharded.ShardReader(path).fill(decode(read_state(path / sharded.SKELETON)), {})
+
+
+class _HookLoad:
+    """A load by the object's own hook. All that can be put back is which values its attributes name."""
+
+    is_certain = False
+
+    def __init__(self, item: Recoverable, path: Path, end_of_epoch: bool) -> None:
+        self.item, self._path, self._end_of_epoch = item, path, end_of_epoch
+        self._attributes = dict(getattr(item.obj, "__dict__", {}))
+
+    def apply(self) -> None:
+        assert self.item.load_hook is not None
+        self.item.load_hook(self.item.obj, self._path, self._end_of_epoch)
+        if self.item.save_hook is not None or self.item.is_module:
+            self.item.baseline.accept(self.item.state())
+
+    def undo(self) -> None:
+        attributes = getattr(self.item.obj, "__dict__", {})
+        attributes.clear()
+        attributes.update(self._attributes)
+
+
+class _StateLoad:
+    """A load through ``load_state_dict``. Making it reads and checks the state; ``apply`` hands it over."""
+
+    def __init__(self, item: Recoverable, path: Path, manifest: Manifest) -> None:
+        self.item = item
+        self._shards = sharded.ShardReader(path) if path.is_dir() else None
+        self._current = _current_state(item)
+        if manifest.format == 0 and item.name == "brain":
+            import yaml
+
+            self._state = yaml.safe_load(path.read_bytes())
+        else:
+            self._state = decode(read_state(path / sharded.SKELETON if self._shards else path), self._current)
+
+        mismatches = []
+        if item.is_module:
+            mismatches = module_mismatches(self._state, self._current)
+        elif item.is_optimizer:
+            shapes = manifest.recoverables.get(item.name, {}).get("shapes")
+            mismatches = optimizer_mismatches(self._state, shapes, item.obj)
+        if mismatches and not (item.is_module and adapts_on_load(item.obj)):
+            more = f"; and {len(mismatches) - 5} more" if len(mismatches) > 5 else ""
+            raise CheckpointError(
+                f"{'; '.join(mismatches[:5])}{more}. Build it as it was when saved, or use another folder"
+            )
+        self.is_certain = (item.is_module or item.is_optimizer) and not mismatches
+        self._backup = None if self.is_certain else _copy_tensors(self._current)
+
+    def apply(self) -> None:
+        templates = self._templates()
+        # A module copies into its parameters, so those can come straight from the mapped file.
+        direct = self._parameter_addresses() if self.item.is_module else set()
+        placed = {}
+        copies: dict[int, Any] = {}
+        for address, tensor in tensors(self._state):
+            template = templates.get(address)
+            if tensor.is_meta:
+                continue
+            if sharded.is_sharded(template):
+                placed[address] = sharded.shard_like(tensor, template)
+            elif template is not None and template.device.type not in ("cpu", "meta") and not self.is_certain:
+                placed[address] = tensor.to(template.device)
+            elif address not in direct:
+                placed[address] = copy.deepcopy(tensor.detach(), copies)
+        state = replaced(self._state, placed)
+        if self._shards is not None:
+            state = self._shards.fill(state, templates)
+        self._hand_over(state)
+        self.item.baseline.accept(state)
+        if self.item.is_module:
+            _unmap_parameters(self.item.obj, self._state)
+
+    def undo(self) -> None:
+        if self._backup is not None:
+            with contextlib.suppress(Exception):  # The error that led here is the one to report.
+                self._hand_over(self._backup)
+
+    def _hand_over(self, state: Any) -> None:
+        if self.item.is_module:
+            load_plain_state(self.item.obj, state)
+        else:
+            self.item.obj.load_state_dict(state)
+
+    def _parameter_addresses(self) -> set[Address]:
+        module = self.item.obj
+        return {(plain_key(module, key),) for key, _ in module.named_parameters(remove_duplicate=False)}
+
+    def _templates(self) -> dict[Address, torch.Tensor]:
+        """For each saved tensor, the live one that tells where it belongs."""
+        if not self.item.is_optimizer:
+            return dict(tensors(self._current))
+        parameters = self.item.parameters()
+        return {
+            address: parameters[address[1]]
+            for address, tensor in tensors(self._state)
+            if address[0] in ("state", "master_weights") and isinstance(address[1], int) and tensor.ndim > 0
+        }
+
+
+def _plan(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest) -> _HookLoad | _StateLoad:
+    path = Path(checkpoint.paramfiles[item.name])
+    if item.load_hook is not None:
+        return _HookLoad(item, path, checkpoint.meta.get("end-of-epoch", True))
+    with _blaming(item, checkpoint):
+        return _StateLoad(item, path, manifest)
+
+
+def _apply(load: _HookLoad | _StateLoad, checkpoint: Checkpoint) -> None:
+    with _blaming(load.item, checkpoint):
+        load.apply()
+
+
+@contextlib.contextmanager
+def _blaming(item: Recoverable, checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint:
+        raise
+    except Exception as error:
+        reason = error if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        raise CheckpointError(f"Cannot load {item.name!r} from {checkpoint.path}: {reason}") from error
+
+
+def _current_state(item: Recoverable) -> Any:
+    if item.is_module:
+        return plain_state(item.obj)
+    if not item.is_loader:
+        with contextlib.suppress(Exception):  # An object may have no state to give before its first use.
+            return item.obj.state_dict()
+    return None
+
+
+def _copy_tensors(state: Any) -> Any:
+    """A copy of the containers and tensors only: a deep copy would clone the owner of a bound method."""
+    if isinstance(state, torch.Tensor):
+        return state if torch.nn.parameter.is_lazy(state) else state.detach().clone()
+    if type(state) in (list, tuple):
+        return type(state)(map(_copy_tensors, state))
+    if not isinstance(state, dict):
+        return state if callable(state) else copy.copy(state)
+    duplicate = copy.copy(state)
+    for key, value in state.items():
+        duplicate[key] = _copy_tensors(value)
+    return duplicate
+
+
+def _unmap_parameters(module: torch.nn.Module, mapped: Any) -> None:
+    """Copy any parameter that a module's own loading code has adopted instead of copying."""
+
+    def location(tensor: torch.Tensor) -> int:
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        return tensor.untyped_storage().data_ptr() if plain else 0
+
+    locations = {location(tensor) for _, tensor in tensors(mapped)} - {0}
+    for parameter in module.parameters():
+        if location(parameter) in locations:
+            parameter.data = parameter.data.clone()

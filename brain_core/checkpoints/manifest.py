@@ -1,0 +1,134 @@
+"""The manifest: what one checkpoint folder holds. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from brain_core.checkpoints.checksums import Digest, digest
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+PREFIX = "CKPT+"
+
+
+class Checkpoint(NamedTuple):
+    """One saved checkpoint: its folder, its metadata, and the file of each recoverable."""
+
+    path: Path
+    meta: dict[str, Any]
+    paramfiles: dict[str, Path]
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+
+@dataclasses.dataclass
+class Manifest:
+    """A checkpoint's description. SpeechBrain's checkpoints are read as format 0, which lists no files."""
+
+    path: Path
+    format: int
+    name: str | None
+    meta: dict[str, Any]
+    recoverables: dict[str, dict[str, Any]]
+    files: dict[str, Digest]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        paramfiles = {name: self.path / entry["path"] for name, entry in self.recoverables.items()}
+        return Checkpoint(self.path, self.meta, paramfiles)
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        """Read a checkpoint's manifest, and check that its files are there and of the right size."""
+        if not (path / MANIFEST).exists() and (path / "CKPT.yaml").exists():
+            return cls._read_speechbrain(path)
+        try:
+            content = json.loads((path / MANIFEST).read_bytes())
+            if content["format"] > FORMAT:
+                raise CheckpointError(
+                    f"Checkpoint {path} has format {content['format']}, and this version of brain_core reads "
+                    f"up to format {FORMAT}. Upgrade brain_core."
+                )
+            if content.pop("crc32") != _crc32(content):
+                raise ValueError("it fails its checksum")
+            manifest = cls(path, **content)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise _damaged(path, f"{MANIFEST} cannot be read ({error})") from error
+        for name, expected in manifest.files.items():
+            if not (path / name).is_file():
+                raise _damaged(path, f"{name} is missing")
+            if (size := (path / name).stat().st_size) != expected["size"]:
+                raise _damaged(path, f"{name} has {size} bytes instead of {expected['size']}")
+        return manifest
+
+    @classmethod
+    def _read_speechbrain(cls, path: Path) -> Manifest:
+        import yaml
+
+        try:
+            meta = yaml.safe_load((path / "CKPT.yaml").read_bytes())
+            meta["unixtime"] = float(meta["unixtime"])
+        except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
+            raise _damaged(path, f"CKPT.yaml must hold plain YAML with a unixtime ({error})") from error
+        entries = {file.stem: {"path": file.name} for file in sorted(path.glob("*.ckpt"))}
+        return cls(path, 0, path.name.removeprefix(PREFIX), meta, entries, {})
+
+    def write(self) -> None:
+        content = dataclasses.asdict(self)
+        del content["path"]
+        (self.path / MANIFEST).write_text(json.dumps({**content, "crc32": _crc32(content)}, indent=1) + "\n")
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Compare the named files, by default all, with their checksums."""
+        for name in self.files if names is None else names:
+            try:
+                intact = digest(self.path / name) == self.files[name]
+            except OSError as error:
+                raise _damaged(self.path, f"{name} cannot be read ({error})") from error
+            if not intact:
+                raise _damaged(self.path, f"{name} fails its checksum")
+
+
+def plain_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata as it will read back: tensors and NumPy values as numbers or lists, paths as text."""
+    if not isinstance(meta, Mapping):
+        raise CheckpointError(f"meta must be a dict such as {{'loss': 0.5}}, not {meta!r}.")
+    plain: dict[str, Any] = {}
+    for key, value in meta.items():
+        try:
+            plain |= json.loads(json.dumps({key: value}, default=_plain))
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"Cannot save meta[{key!r}]: {error}. Use numbers, text, lists and dicts."
+            ) from error
+    if not isinstance(plain.get("unixtime", 0), int | float):
+        raise CheckpointError(f"meta['unixtime'] must be a number of seconds, not {plain['unixtime']!r}.")
+    return plain
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _crc32(content: object) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _damaged(path: Path, reason: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"Checkpoint {path} is damaged: {reason}.")

@@ -1,0 +1,60 @@
+"""Why a saved state does not fit a module or an optimizer, found without touching either."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """The keys that only one side has, or that differ in shape."""
+    found = [
+        f"{key!r} has shape {tuple(saved[key].shape)} in the checkpoint and {tuple(value.shape)} in the module"
+        for key, value in current.items()
+        if _has_shape(value) and _has_shape(saved.get(key)) and saved[key].shape != value.shape
+    ]
+    found += [f"{key!r} is missing from the checkpoint" for key in current if key not in saved]
+    return found + [f"{key!r} is missing from the module" for key in saved if key not in current]
+
+
+def adapts_on_load(module: nn.Module) -> bool:
+    """Whether loading runs code that may rename or resize, as that of a quantization observer does."""
+    return any(
+        part._load_state_dict_pre_hooks
+        or type(part).load_state_dict is not nn.Module.load_state_dict
+        or not type(part)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
+        for part in module.modules()
+    )
+
+
+def optimizer_mismatches(
+    saved: Mapping[str, Any], shapes: list[list[int]] | None, optimizer: torch.optim.Optimizer
+) -> list[str]:
+    """How the optimizer differs from the saved one, whose parameters had the given shapes."""
+    groups = optimizer.param_groups
+    sizes, saved_sizes = (
+        [len(group["params"]) for group in side] for side in (groups, saved["param_groups"])
+    )
+    if sizes != saved_sizes:
+        return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer"]
+    # Versions of torch add settings, but only another algorithm both adds and lacks some.
+    settings, saved_settings = set(optimizer.defaults), set(saved["param_groups"][0])
+    if (lacking := settings - saved_settings) and (foreign := saved_settings - set(groups[0]) - _INCIDENTAL):
+        return [f"it was saved by an optimizer with {sorted(foreign)} and without {sorted(lacking)}"]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    return [
+        f"parameter {index} has shape {tuple(shape)} in the checkpoint and {tuple(now.shape)} in the optimizer"
+        for index, (shape, now) in enumerate(zip(shapes or [], parameters, strict=False))
+        if _has_shape(now) and tuple(shape) != now.shape
+    ]
+
+
+# What schedulers and named parameters add to a group.
+_INCIDENTAL = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "param_names"}
+
+
+def _has_shape(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)

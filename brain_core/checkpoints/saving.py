@@ -1,0 +1,117 @@
+"""One save, from live objects to a published checkpoint. All ranks go through it together."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from brain_core.checkpoints import sharded
+from brain_core.checkpoints.checksums import Digest, seal
+from brain_core.checkpoints.encoding import encode, write_state
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.manifest import FORMAT, Checkpoint, Manifest
+from brain_core.checkpoints.recoverable import Recoverable, in_step
+from brain_core.checkpoints.store import Store, file_name
+from brain_core.distributed.collectives import run_on_all, run_on_main
+from brain_core.distributed.group import is_main, rank, world_size
+
+
+def save(store: Store, items: Sequence[Recoverable], meta: dict[str, Any], name: str | None) -> Checkpoint:
+    """Write a checkpoint. On any failure the folder is left as it was."""
+    # State dicts share their tensors with the objects, so holding all of them copies nothing.
+    captured = [in_step(_capture, item) for item in items]
+    staging, unixtime = run_on_main(lambda: (store.temporary(), store.next_time()))
+    try:
+        run_on_main(staging.mkdir)
+        entries = {
+            item.name: _write(item, state, shards, staging)
+            for item, (state, shards) in zip(items, captured, strict=True)
+        }
+        files = _seal(staging, everywhere=any(shards for _, shards in captured))
+        manifest = Manifest(staging, FORMAT, name, {"unixtime": unixtime, **meta}, entries, files)
+        return run_on_main(_publish, [store, manifest])
+    except BaseException as error:
+        if _writes():
+            shutil.rmtree(staging, ignore_errors=True)
+        if (cause := _os_error(error)) is None:
+            raise
+        raise CheckpointError(
+            f"Cannot save a checkpoint in {store.folder}: {cause}. Earlier checkpoints are untouched. The "
+            "folder must be writable and have room for one more checkpoint than it keeps."
+        ) from error
+
+
+def _writes() -> bool:
+    return is_main() or world_size() == 1
+
+
+def _capture(item: Recoverable) -> tuple[Any, dict[str, Any]]:
+    state = item.state()
+    item.baseline.check(item.name, state)
+    if item.save_hook is not None:
+        return None, {}
+    skeleton, shards = sharded.split(item.name, state)
+    return encode(skeleton, (item.name,)), shards
+
+
+def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path) -> dict[str, Any]:
+    """Write one recoverable, and return its entry in the manifest."""
+    path = staging / f"{file_name(item.name)}.ckpt"
+    if item.save_hook is not None:
+        kind = "hook"
+        in_step(_call_hook, item, path)
+        run_on_main(_collect_rank_files, [staging])
+    elif shards:
+        kind = "sharded"
+        in_step(sharded.write_shards, shards, path)
+        run_on_main(write_state, [state, path / sharded.SKELETON])
+    else:
+        kind = "state"
+        run_on_main(write_state, [state, path])
+    entry: dict[str, Any] = {"path": path.name, "kind": kind}
+    if item.is_optimizer:
+        entry["shapes"] = [list(parameter.shape) for parameter in item.parameters()]
+    return entry
+
+
+def _call_hook(item: Recoverable, path: Path) -> None:
+    """Every rank calls a hook, since it may communicate, but no two are given the same file."""
+    assert item.save_hook is not None
+    if not _writes():
+        path = path.parent / f".rank-{rank()}" / path.name
+        path.parent.mkdir(parents=True)
+    item.save_hook(item.obj, path)
+
+
+def _collect_rank_files(staging: Path) -> None:
+    """Keep the files that only another rank's hook wrote."""
+    for folder in sorted(staging.glob(".rank-*")):
+        for file in list(folder.rglob("*")):
+            if file.is_file() and not (target := staging / file.relative_to(folder)).exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+        shutil.rmtree(folder)
+
+
+def _seal(staging: Path, everywhere: bool) -> dict[str, Digest]:
+    def names() -> list[str]:
+        return sorted(file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file())
+
+    if not everywhere:
+        return run_on_main(lambda: {name: seal(staging / name) for name in names()})
+    share = run_on_main(names)[rank() :: world_size()]
+    shares = run_on_all(lambda: {name: seal(staging / name) for name in share})
+    return {name: digest for digests in shares for name, digest in digests.items()}
+
+
+def _publish(store: Store, manifest: Manifest) -> Checkpoint:
+    store.publish(manifest)
+    return manifest.checkpoint
+
+
+def _os_error(error: BaseException) -> OSError | None:
+    """The failed write behind an error. ``torch.save`` buries it under one from closing its archive."""
+    cause = error.__context__ if type(error) is RuntimeError else error
+    return cause if isinstance(cause, OSError) else None

@@ -1,0 +1,140 @@
+"""A folder of checkpoints, in which each one appears and disappears by a single rename."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import math
+import re
+import shutil
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from brain_core.checkpoints.checksums import sync
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Manifest
+from brain_core.logs import logger
+
+_TEMPORARY = ".incomplete-"
+_PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_][a-z0-9_.=-]{0,99}(?<!\.)")
+
+
+def file_name(name: str) -> str:
+    """A name for the disk that is safe on any system, and that no other text shares even ignoring case."""
+    if _PORTABLE.fullmatch(name):
+        return name
+    fingerprint = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9_=-]', '_', name)[:60]}~{fingerprint}"
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Remove what a killed save or deletion left behind. Only for the holder of the folder's lock."""
+    for path in folder.glob(f"{_TEMPORARY}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class Store:
+    """The checkpoints in one folder, and what this process has learnt about their health."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.damaged: dict[Path, str] = {}
+        # Each verdict on checksums (None: intact) holds until one of the checkpoint's files is touched.
+        self._verdicts: dict[Path, tuple[object, str | None]] = {}
+
+    def scan(self) -> list[Manifest]:
+        """The checkpoints not known to be damaged, oldest first. The others are noted in ``damaged``."""
+        manifests, damaged = [], {}
+        for path in self._folders():
+            try:
+                manifest = Manifest.read(path)
+                if (fault := self._known_fault(path)) is not None:
+                    raise DamagedCheckpoint(fault)
+                manifests.append(manifest)
+            except (DamagedCheckpoint, FileNotFoundError) as error:
+                if path.exists():  # Otherwise a live run has just deleted it.
+                    damaged[path] = str(error)
+                    if path not in self.damaged:
+                        logger.warning("%s It is passed over and left on disk.", error)
+        self.damaged = damaged
+        return sorted(manifests, key=lambda manifest: manifest.meta["unixtime"])
+
+    def is_intact(self, manifest: Manifest) -> bool:
+        """Whether the checksums hold. Files that are untouched since the last check are not read again."""
+        if self._verdicts.get(manifest.path, (None,))[0] != _signature(manifest.path):
+            try:
+                manifest.verify()
+                self.note(manifest.path, None)
+            except DamagedCheckpoint as error:
+                self.note(manifest.path, str(error))
+        return self._verdicts[manifest.path][1] is None
+
+    def note(self, path: Path, fault: str | None) -> None:
+        """Remember that a checkpoint is intact, or what is wrong with it."""
+        self._verdicts[path] = (_signature(path), fault)
+
+    def temporary(self) -> Path:
+        """An unused path that ``scan`` ignores."""
+        return self.folder / f"{_TEMPORARY}{uuid.uuid4().hex}"
+
+    def next_time(self) -> float:
+        """Now, or just after the latest checkpoint if the clock is behind, as on a job's next machine."""
+        latest = max((manifest.meta["unixtime"] for manifest in self.scan()), default=0)
+        return max(time.time(), math.nextafter(latest, math.inf))
+
+    def publish(self, manifest: Manifest) -> None:
+        """Turn a temporary folder of synced files into a checkpoint, replacing any of the same name."""
+        manifest.write()
+        for path in [manifest.path / MANIFEST, *manifest.path.glob("**/")]:
+            sync(path)
+        if manifest.name is None:
+            stem, replaced = time.strftime("%Y-%m-%d+%H-%M-%S"), []
+        else:
+            stem = file_name(manifest.name)
+            replaced = [old for old in self.scan() if old.name == manifest.name]
+        # No rename can replace a folder, so a namesake stays until its successor stands beside it.
+        numbered = (self.folder / f"{PREFIX}{stem}+{number:02d}" for number in itertools.count())
+        self._move(manifest, next(path for path in numbered if not path.exists()))
+        for old in replaced:
+            self.remove(old.path)
+        if manifest.name is not None and not (path := self.folder / f"{PREFIX}{stem}").exists():
+            self._move(manifest, path)
+        self.note(manifest.path, None)
+
+    def remove(self, path: Path) -> None:
+        """Delete a checkpoint. A kill on the way leaves a leftover, never half a checkpoint."""
+        if path.is_symlink():
+            path.unlink()
+        else:
+            doomed = path.rename(self.temporary())
+            sync(self.folder)
+            shutil.rmtree(doomed, ignore_errors=True)
+        self._verdicts.pop(path, None)
+
+    def _move(self, manifest: Manifest, path: Path) -> None:
+        manifest.path = manifest.path.rename(path)
+        sync(self.folder)
+
+    def _folders(self) -> list[Path]:
+        try:
+            return sorted(p for p in self.folder.iterdir() if p.name.startswith(PREFIX) and p.is_dir())
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise CheckpointError(f"Cannot list the checkpoints in {self.folder}: {error}.") from error
+
+    def _known_fault(self, path: Path) -> str | None:
+        signature, fault = self._verdicts.get(path, (None, None))
+        return fault if fault is not None and signature == _signature(path) else None
+
+
+def _signature(path: Path) -> dict[Path, Any]:
+    signature = {}
+    with contextlib.suppress(OSError):
+        for file in path.rglob("*"):
+            status = file.stat()
+            signature[file] = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return signature

@@ -1,0 +1,1 @@
+"""Working with objects and recipes that were written for SpeechBrain."""

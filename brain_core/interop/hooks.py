@@ -1,0 +1,43 @@
+"""Finds the save and load hooks that an object has under SpeechBrain's conventions, without importing it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SaveHook = Callable[[Any, Path], object]
+LoadHook = Callable[[Any, Path, bool], object]
+
+
+def find_save_hook(obj: object) -> SaveHook | None:
+    """The object's ``hook(obj, path)``, if its class has one of its own."""
+    return _find(obj, "_speechbrain_saver", "DEFAULT_SAVE_HOOKS")
+
+
+def find_load_hook(obj: object) -> LoadHook | None:
+    """The object's ``hook(obj, path, end_of_epoch)``, if its class has one of its own."""
+    return _find(obj, "_speechbrain_loader", "DEFAULT_LOAD_HOOKS")
+
+
+def _find(obj: object, mark: str, registry_name: str) -> Callable[..., object] | None:
+    registry = getattr(sys.modules.get("speechbrain.utils.checkpoints"), registry_name, {})
+    for cls in type(obj).__mro__:
+        marked = (item for item in vars(cls).values() if inspect.isfunction(item) and hasattr(item, mark))
+        hook: Callable[..., object] | None = registry.get(cls) or next(marked, None)
+        if hook is None:
+            continue
+        # SpeechBrain's rank-0-only decorator communicates, so it would hang the others if the hook raised.
+        while _defined_in(hook, "distributed.py") and hasattr(hook, "__wrapped__"):
+            hook = hook.__wrapped__
+        # Its stock hooks only call state_dict, which the Checkpointer does with more care.
+        return None if _defined_in(hook, "checkpoints.py") or _defined_in(hook, "_workarounds.py") else hook
+    return None
+
+
+def _defined_in(function: object, filename: str) -> bool:
+    # __module__ would not do, since functools.wraps overwrites it.
+    source = Path(function.__code__.co_filename) if inspect.isfunction(function) else Path()
+    return source.parts[-3:] == ("speechbrain", "utils", filename)
