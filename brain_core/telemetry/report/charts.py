@@ -1,0 +1,94 @@
+"""Which charts a report has, and which curves each of them shows."""
+
+from __future__ import annotations
+
+import colorsys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from brain_core.telemetry.report.runs import Run, Series
+
+Style = Literal["line", "faint", "dashed", "dots", "star"]
+
+_COLORS = ("#2f7ed8", "#e8731a", "#1fa67a", "#b45fd0", "#c9a400", "#e0559b", "#19a9c4", "#9c7153")
+_MOST_OTHER_CHARTS = 18
+_NOT_CHARTED = {"step", "time", "epoch", "train/stage_loss", "train/nonfinite_steps", "train/skipped_steps"}
+
+
+@dataclass(frozen=True)
+class Curve:
+    series: Series
+    label: str
+    color: str
+    style: Style
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    curves: list[Curve]
+    scale: Literal["auto", "zero", "log2"] = "auto"  # "zero": linear, with zero in view.
+    marks: tuple[str, ...] = ("resume", "rollback", "alarm")
+    wide: bool = False
+
+
+def color(index: int) -> str:
+    """Colours that can be told apart, on a light page and on a dark one."""
+    if index < len(_COLORS):
+        return _COLORS[index]
+    return "#" + "".join(
+        f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(index * 0.382 % 1, 0.5, 0.5)
+    )
+
+
+def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str]]:
+    """The standard charts, a chart for each other metric, and the names that there was no room for."""
+    left = {name for run in runs for name in run.series} - _NOT_CHARTED
+
+    def curves(name: str, label: str = "", style: Style = "line", shade: int = 0) -> list[Curve]:
+        # In an overlay, colour tells runs apart. With one run it is free to tell metrics apart.
+        left.discard(name)
+        return [
+            Curve(run.series[name], label, color(index if len(runs) > 1 else shade), style)
+            for index, run in enumerate(runs)
+            if name in run.series
+        ]
+
+    losses = curves("train/loss", "training") + curves("valid/loss", "validation", "dots", 2)
+    losses += curves("test/loss", "test", "star", 3)
+    norms = curves("train/grad_norm_max", "largest", "faint") + curves("train/grad_norm", "mean")
+    norms += curves("train/clip_level", "clip level", "dashed", 2)
+    rates = curves("train/lr")
+    for shade, name in enumerate(sorted(name for name in left if name.startswith("train/lr/"))):
+        rates += curves(name, name.removeprefix("train/lr/") if len(runs) == 1 else "", shade=shade)
+    if all(_same(run, "train/units_per_second", "train/examples_per_second") for run in runs):
+        left.discard("train/units_per_second")
+        units = []
+    else:
+        units = curves("train/units_per_second")
+    trouble = ("resume", "skip", "rollback", "alarm")
+    standard = [
+        Chart("Loss", losses, marks=trouble, wide=True),
+        Chart("Gradient norm, before clipping", norms, marks=trouble, wide=True),
+        Chart("Learning rate", rates, "zero"),
+        Chart("Loss scale", curves("train/loss_scale"), "log2", marks=("overflow", *trouble)),
+        Chart("Examples a second", curves("train/examples_per_second"), "zero"),
+        Chart("Batch-weight units a second", units, "zero"),
+        Chart("Share of steps clipped", curves("train/clipped_share"), "zero"),
+        Chart("Seconds a step", curves("train/step_time"), "zero"),
+        Chart("Peak memory, MB", curves("train/peak_memory_mb"), "zero"),
+    ]
+    # Monitors write hundreds of names, which must not crowd out the user's own.
+    names = sorted(left, key=lambda name: (name.startswith("params/"), name.startswith("time/"), name))
+    others = [Chart(name, curves(name)) for name in names[:_MOST_OTHER_CHARTS]]
+    return [chart for chart in standard if chart.curves], others, names[_MOST_OTHER_CHARTS:]
+
+
+def _same(run: Run, name: str, other: str) -> bool:
+    """Whether `name` would add nothing to a page that shows `other`."""
+    if name not in run.series:
+        return True
+    return other in run.series and np.array_equal(run.series[name].values, run.series[other].values)

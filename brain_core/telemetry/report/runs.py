@@ -1,0 +1,174 @@
+"""Read a ``metrics.jsonl`` into one array a metric, quickly enough for millions of rows."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+_CHUNK_BYTES = 1 << 18
+_KEPT_AT_EACH_END = 10
+
+
+class Series(NamedTuple):
+    """One metric, in step order. Values may be non-finite."""
+
+    steps: Array
+    values: Array
+
+    def finite(self) -> Series:
+        keep = np.isfinite(self.values)
+        return self if keep.all() else Series(self.steps[keep], self.values[keep])
+
+
+class Event(NamedTuple):
+    order: int
+    step: int
+    kind: str
+    fields: dict[str, Any]
+
+    @property
+    def message(self) -> str:
+        return str(self.fields.get("message", ""))
+
+
+class EventLog:
+    """The step of every event, and the first and last few of each kind in full."""
+
+    def __init__(self) -> None:
+        self.steps: dict[str, list[int]] = {}
+        self._first: list[Event] = []
+        self._last: dict[str, deque[tuple[int, int, str, dict[str, Any]]]] = {}
+        self._count = 0
+
+    def add(self, step: int, fields: dict[str, Any]) -> None:
+        kind = fields["kind"]
+        if kind not in self.steps:
+            self.steps[kind], self._last[kind] = [], deque(maxlen=_KEPT_AT_EACH_END)
+        self._count += 1
+        steps = self.steps[kind]
+        steps.append(step)
+        if len(steps) <= _KEPT_AT_EACH_END:
+            self._first.append(Event(self._count, step, kind, fields))
+        else:
+            self._last[kind].append((self._count, step, kind, fields))
+
+    def count(self, kind: str) -> int:
+        return len(self.steps.get(kind, ()))
+
+    def kept(self) -> list[Event]:
+        """The events that are held in full, in the order in which they happened."""
+        return sorted([*self._first, *map(Event._make, chain(*self._last.values()))])
+
+
+@dataclass
+class Run:
+    name: str
+    file: Path
+    series: dict[str, Series] = field(default_factory=dict)
+    events: EventLog = field(default_factory=EventLog)
+    damaged_lines: int = 0
+
+    @property
+    def last_step(self) -> int:
+        return int(self.series["step"].steps[-1]) if "step" in self.series else 0
+
+    def finite(self, name: str) -> Series | None:
+        """The finite points of a metric, or ``None`` if it has none."""
+        series = self.series[name].finite() if name in self.series else None
+        return series if series is not None and series.steps.size else None
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Read each run once, and name it by as much of its path as tells it from the others."""
+    files = list({file.resolve(): file for file in map(_metrics_file, paths)}.values())
+    places = [Path(os.path.abspath(file.parent if file.name == "metrics.jsonl" else file)) for file in files]
+    root = os.path.commonpath([place.parent for place in places])
+    return [_read(Run(os.path.relpath(place, root), file)) for place, file in zip(places, files, strict=True)]
+
+
+def _metrics_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise FileNotFoundError(f"{path} does not exist. Name a run's output folder, or its metrics.jsonl.")
+    if (path / "metrics.jsonl").is_file():
+        return path / "metrics.jsonl"
+    below = sorted(chain(path.glob("*/metrics.jsonl"), path.glob("*/*/metrics.jsonl")))
+    hint = f"Did you mean {below[0].parent}?" if below else "A run writes one when its output_folder is set."
+    raise FileNotFoundError(f"{path} holds no metrics.jsonl. {hint}")
+
+
+def _read(run: Run) -> Run:
+    # Rows with the same names form a table, which NumPy converts in one call.
+    tables: dict[tuple[str, ...], list[Array]] = defaultdict(list)
+    with run.file.open("rb") as file:
+        while lines := file.readlines(_CHUNK_BYTES):
+            # A live run's last line may be half written. If it is, its rest must not be read as a new line.
+            torn = None if lines[-1].endswith(b"\n") else lines.pop()
+            try:
+                _add_lines(run, tables, lines)
+            except _MALFORMED:
+                run.damaged_lines += sum(not _try_line(run, tables, line) for line in lines)
+            if torn is not None:
+                _try_line(run, tables, torn)
+                break
+    if run.damaged_lines and not tables:
+        raise ValueError(f"{run.file} is not a metrics.jsonl: none of its lines is a row with a step.")
+
+    pieces: dict[str, list[Series]] = defaultdict(list)
+    while tables:
+        names, chunks = tables.popitem()
+        columns = np.concatenate([chunk.T for chunk in chunks], axis=1)
+        steps = columns[names.index("step")]
+        for name, values in zip(names, columns, strict=True):
+            pieces[name].append(Series(steps, values))
+    while pieces:
+        name, parts = pieces.popitem()
+        steps, values = (np.concatenate(side) for side in zip(*parts, strict=True))
+        order = np.argsort(steps, kind="stable")
+        run.series[name] = Series(steps[order], values[order])
+    return run
+
+
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
+
+
+def _try_line(run: Run, tables: dict[tuple[str, ...], list[Array]], line: bytes) -> bool:
+    try:
+        _add_lines(run, tables, [line])
+    except _MALFORMED:
+        return False
+    return True
+
+
+def _add_lines(run: Run, tables: dict[tuple[str, ...], list[Array]], lines: Iterable[bytes]) -> None:
+    """Add all of `lines`, or raise and add none."""
+    rows: dict[tuple[str, ...], list[Iterable[Any]]] = defaultdict(list)
+    events = []
+    # One call for many lines lets the parser reuse the names that it has decoded.
+    for row in json.loads(b"[%b]" % b",".join(lines)):
+        step = row["step"]
+        if type(step) is not int:
+            raise TypeError("A step is a whole number.")
+        for event in row.pop("events", ()):
+            if type(event["kind"]) is not str:
+                raise TypeError("An event's kind is text.")
+            events.append((step, event))
+        rows[tuple(row)].append(row.values())
+    # NumPy also reads the strings "NaN", "Infinity" and "-Infinity".
+    chunks = {names: np.fromiter(chain.from_iterable(values), np.float64) for names, values in rows.items()}
+    for names, chunk in chunks.items():
+        tables[names].append(chunk.reshape(-1, len(names)))
+    for step, event in events:
+        run.events.add(step, event)

@@ -1,0 +1,303 @@
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from brain_core.telemetry.report import write_report
+from brain_core.telemetry.report.charts import color
+from brain_core.telemetry.report.drawing import MARKS, thin
+from brain_core.telemetry.report.runs import Series, read_runs
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def event(kind, message="", **fields):
+    return {"kind": kind, "message": message, **fields}
+
+
+def training(steps=100, events=None, **metrics):
+    """Rows whose loss falls from 4 to 1, with `events` by step, and metrics as functions of the step."""
+    metrics = {"train/loss": lambda step: 4 - 3 * (step - 1) / (steps - 1), **metrics}
+    rows = [{"step": s, **{name: f(s) for name, f in metrics.items()}} for s in range(1, steps + 1)]
+    for step, happened in (events or {}).items():
+        rows[step - 1]["events"] = happened
+    return rows
+
+
+def write_run(folder, rows, tail=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = (json.dumps({"time": 1.7e9 + row["step"], **row}, allow_nan=False) + "\n" for row in rows)
+    (folder / "metrics.jsonl").write_text("".join(lines) + tail)
+    return folder
+
+
+class Page:
+    """A report, parsed strictly: a stray tag from the user's text would not get past this."""
+
+    def __init__(self, *runs):
+        self.path = write_report(list(runs))
+        self.html = self.path.read_text(encoding="utf-8")
+        self.body = ElementTree.fromstring(re.search("<body>.*</body>", self.html, re.DOTALL)[0])
+        self.text = "".join(self.body.itertext())
+        self.sentences = [p.text for p in self.body.iterfind(".//p[@class='sentence']")]
+        self.charts = {figure.find(".//h3").text: figure for figure in self.body.iter("figure")}
+
+    def table(self, style):
+        table = self.body.find(f".//table[@class='{style}']")
+        return [["".join(cell.itertext()) for cell in row] for row in table][1:]
+
+    def curves(self, title, ink):
+        """The points, in pixels, of each line in that colour."""
+        return [
+            np.array(re.findall(r"-?[\d.]+", path.get("d")), float).reshape(-1, 2)
+            for path in self.charts[title].iter(f"{SVG}path")
+            if f"stroke: {ink}" in path.get("style", "") and path.get("clip-path")
+        ]
+
+    def marks(self, title, kind):
+        uses = self.charts[title].iter(f"{SVG}use")
+        return [float(use.get("x")) for use in uses if f"fill: {MARKS[kind].color}" in use.get("style")]
+
+
+@pytest.fixture
+def report(tmp_path):
+    return lambda rows, tail="": Page(write_run(tmp_path / "run", rows, tail))
+
+
+ALARM, ROLLBACK = event("alarm", "Diverged."), event("rollback", to_step=20)
+
+
+@pytest.mark.parametrize(
+    ("events", "opening", "rest"),
+    [
+        ({100: [event("end")]}, "finished after 100 steps", ""),
+        ({100: [ALARM]}, "was stopped by an alarm at step 100", ""),
+        ({100: [event("crash")]}, "crashed at step 100", ""),
+        ({100: [event("preempted")]}, "was preempted at step 100", ""),
+        ({}, "is still going or was killed: it has reached step 100", ""),
+        ({50: [event("end")]}, "is still going or was killed: it has reached step 100", ""),
+        (
+            {100: [event("preempted"), event("resume")]},
+            "is still going or was killed: it has reached step 100",
+            " It was resumed once.",
+        ),
+        (
+            {100: [ALARM, ROLLBACK]},
+            "is still going or was killed: it has reached step 100",
+            " It rolled back once.",
+        ),
+        (
+            {7: [event("skip")], 8: [event("overflow")], 50: [ALARM, ROLLBACK], 100: [event("end")]},
+            "finished after 100 steps",
+            " It skipped 2 steps (1 of them for routine fp16 back-off) and rolled back once.",
+        ),
+    ],
+)
+def test_the_page_opens_with_how_the_run_went(report, events, opening, rest):
+    page = report(training(events=events))
+    assert page.sentences == [f"This run {opening}, and its training loss fell from 4 to 1.{rest}"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (lambda step: step, "rose from 1 to 100"),
+        (lambda step: 5 if step < 20 else 1 if step < 70 else 3, "fell from 5 to about 1, then rose to 3"),
+        (lambda step: 1 if step < 100 else "NaN", "last training loss was NaN"),
+    ],
+)
+def test_a_loss_that_went_wrong_is_not_said_to_have_just_fallen(report, loss, words):
+    assert words in report(training(**{"train/loss": loss})).sentences[0]
+
+
+def test_skips_after_the_last_total_are_counted(report):
+    rows = [{"step": 10, "train/skipped_steps": 3, "events": [event("skip")]}]
+    assert "skipped 4 steps" in report([*rows, {"step": 12, "events": [event("skip")]}]).sentences[0]
+
+
+def test_the_cause_of_a_stop_stands_at_the_top_in_full(report):
+    message = "Traceback:\n  line 3\nRuntimeError: out of memory"
+    page = report(training(events={100: [event("crash", message)]}))
+    assert page.body.find("div/pre").text == message
+
+
+def test_the_reader_agrees_with_plain_json(tmp_path):
+    generator = np.random.default_rng(0)
+    choices = [1.5, -2, 1e-300, "NaN", "Infinity", "-Infinity"]
+    rows = [
+        {"step": step, **{name: choices[generator.integers(6)] for name in generator.choice(list("abcd"), 2)}}
+        for step in range(12_000)  # Several chunks.
+    ]
+    (run,) = read_runs([write_run(tmp_path, rows)])
+    for name in "abcd":
+        expected = [(row["step"], float(row[name])) for row in rows if name in row]
+        np.testing.assert_array_equal(np.transpose(run.series[name]), expected)
+
+
+def test_every_standard_metric_is_drawn_to_scale(report):
+    names = {
+        "train/grad_norm": "Gradient norm, before clipping",
+        "train/lr/adam/0": "Learning rate",
+        "train/examples_per_second": "Examples a second",
+        "train/step_time": "Seconds a step",
+        "wer": "wer",
+    }
+    shape = np.array([2 + math.sin(step) for step in range(1, 101)])
+    metrics = dict.fromkeys(names, lambda step: shape[step - 1])
+    page = report(training(**metrics, **{"train/clip_level": lambda step: shape[9]}))
+    for title in names.values():
+        (points,) = page.curves(title, color(0))
+        assert np.corrcoef(points[:, 1], shape)[0, 1] < -0.9999  # SVG counts downwards.
+    (norm,), (level,) = (page.curves(names["train/grad_norm"], color(shade)) for shade in (0, 2))
+    assert level[:, 1] == pytest.approx(norm[9, 1], abs=0.02)
+
+
+def test_events_are_marked_at_their_steps(report):
+    events = {10: [event("skip")], 30: [event("overflow")], 60: [ALARM, ROLLBACK]}
+    page = report(training(events=events, **{"train/loss_scale": lambda step: 2 ** (step // 20)}))
+    for title, kind, step in [
+        ("Loss", "skip", 10),
+        ("Loss", "alarm", 60),
+        ("Loss", "rollback", 20),
+        ("Loss scale", "overflow", 30),
+    ]:
+        (points,) = page.curves(title, color(0))
+        assert page.marks(title, kind) == pytest.approx([points[step - 1, 0]], abs=0.02)
+    assert [row[:2] for row in page.table("events")] == [
+        ["10", "skip"],
+        ["30", "overflow"],
+        ["60", "alarm"],
+        ["60", "rollback"],
+    ]
+
+
+def test_the_time_table_is_the_last_one_logged(report):
+    def timers(seconds):
+        table = {"forward": {"calls": 100, "seconds": seconds}, "<hook>": {"calls": 2, "seconds": 5}}
+        return [event("timers", seconds=10, table=table)]
+
+    assert report(training(events={50: timers(1), 100: timers(2)})).table("figures timers") == [
+        ["<hook>", "2", "5 s", "2.5 s", "50.0%", ""],
+        ["forward", "100", "2 s", "20 ms", "20.0%", ""],
+    ]
+
+
+def test_runs_are_overlaid_under_names_that_differ(tmp_path):
+    short = write_run(tmp_path / "adam" / "1234", training(50, {50: [ALARM]}))
+    long = write_run(tmp_path / "sgd" / "1234", training(100, {100: [event("end")]}))
+    page = Page(short, long / "metrics.jsonl", short)
+    assert page.path == short / "report.html"
+    assert [row[:2] for row in page.table("figures")] == [
+        [str(Path("adam/1234")), "50"],
+        [str(Path("sgd/1234")), "100"],
+    ]
+    assert [len(page.curves("Loss", color(index))[0]) for index in (0, 1)] == [50, 100]
+    assert "alarm" in page.sentences[0]
+    assert "finished" in page.sentences[1]
+
+
+def test_the_users_text_stays_text(tmp_path):
+    name = '<img src="x">$\\frac{$ &amp; $body 损失 </svg>'
+    rows = training(events={5: [event(name, name)], 100: [event("crash", f"{name}\n\ud800")]})
+    rows[0].update({name: 1, f"train/lr/{name}/0": 1})
+    run = write_run(tmp_path / "a&b $title", rows)
+    for page in (Page(run), Page(run, write_run(tmp_path / "other", training()))):
+        assert name in page.charts
+        assert page.table("events")[0] == ["5", name, name]
+        assert "a&b $title" in page.text
+        assert "<img" not in page.html
+
+
+def test_the_page_needs_nothing_else(report):
+    html = report(training(events={5: [event("skip")]})).html
+    assert "<script" not in html
+    targets = re.findall(r'(?:href="|src="|url\()(.)', html)
+    assert set(targets) == {"#"}
+
+
+def test_a_torn_last_line_does_no_harm(report):
+    assert report(training(), tail='{"step": 101, "train/lo').html == report(training()).html
+
+
+def test_damaged_lines_are_counted_and_the_rest_is_shown(report):
+    damage = ["\0\0\0", "[1]", '{"step": "x"}', '{"step": 101, "a": "text"}', '{"step": 102, "events": [3]}']
+    page = report(training(), tail="\n".join([*damage, '{"step": 200, "train/loss": 0.5}']))
+    assert "5 lines of metrics.jsonl that could not be read" in page.text
+    assert "reached step 200, and its training loss fell from 4 to 0.5" in page.sentences[0]
+
+
+def test_a_run_without_training_has_a_page(report):
+    assert report([]).sentences == ["This run has logged nothing yet."]
+    assert report([{"step": 0, "test/loss": 2}]).sentences == ["This run was only evaluated, at step 0."]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "values",
+    [[0], [0, 0], [3, 3], ["NaN", "Infinity"], [1, 1.7e308, "-Infinity"], [-1e308, 1, 1e308], [5e-324, 1]],
+    ids=str,
+)
+def test_any_numbers_can_be_drawn(report, values):
+    names = ("train/loss", "train/lr", "train/loss_scale")
+    page = report([{"step": step, **dict.fromkeys(names, value)} for step, value in enumerate(values)])
+    assert list(page.charts) == ["Loss", "Learning rate", "Loss scale"]
+    assert len(page.marks("Loss", "nonfinite")) == sum(isinstance(value, str) for value in values)
+
+
+def test_thinning_keeps_each_columns_mean_and_extremes():
+    generator = np.random.default_rng(0)
+    steps = np.cumsum(generator.choice([1, 2, 300], 2000, p=[0.6, 0.39, 0.01])).astype(float)
+    values = generator.standard_cauchy(2000)
+    mean, extremes = thin(Series(steps, values), 64)
+    column = (steps - steps[0]) // 64
+    groups = [values[column == index] for index in np.unique(column)]
+    assert mean.values == pytest.approx([group.mean() for group in groups])
+    assert extremes.values.tolist() == [bound for group in groups for bound in (group.min(), group.max())]
+
+
+def test_a_long_run_makes_a_small_page_that_keeps_its_one_spike_and_its_one_alarm(report):
+    steps, spike = 50_000, 31_337
+    events = {step: [event("skip", "Not finite. " * 5)] for step in range(1, steps + 1)}
+    events[spike] = [ALARM]
+    page = report(training(steps, events, **{"train/loss": lambda step: 9 if step == spike else 1}))
+    assert len(page.html) < 100_000
+    points = np.concatenate(page.curves("Loss", color(0)))
+    assert np.ptp(points[:, 1]) > 150  # Nearly all of the chart's height.
+    assert page.marks("Loss", "alarm") == pytest.approx([points[points[:, 1].argmin(), 0]], abs=2)
+    assert ["31,337", "alarm", "Diverged."] in page.table("events")
+    assert "20 of 49,999 skip events" in page.text
+
+
+def test_monitors_do_not_crowd_out_the_users_metrics(report):
+    page = report([{"step": 1, **{f"params/{index}": 1 for index in range(500)}, "wer": 0.3}])
+    assert "wer" in page.charts
+    assert f"Not charted: {501 - len(page.charts)} more metrics" in page.text
+
+
+def test_the_output_may_be_a_file_or_a_folder(tmp_path):
+    run = write_run(tmp_path / "run", [])
+    for output, expected in [("new/page.html", "new/page.html"), ("new", "new/report.html")]:
+        assert write_report([run], tmp_path / output) == tmp_path / expected
+        assert (tmp_path / expected).is_file()
+
+
+def test_bad_input_is_explained(tmp_path, monkeypatch):
+    run = write_run(tmp_path / "results" / "1234", training())
+    (tmp_path / "log.txt").write_text("Epoch 1\nEpoch 2\n")
+    for error, words, arguments in [
+        (ValueError, "at least one run", ([],)),
+        (FileNotFoundError, "does not exist", ([tmp_path / "typo"],)),
+        (FileNotFoundError, "Did you mean .*1234", ([run.parent],)),
+        (ValueError, "is not a metrics.jsonl", ([tmp_path / "log.txt"],)),
+        (ValueError, "would overwrite", ([run], run / "metrics.jsonl")),
+    ]:
+        with pytest.raises(error, match=words):
+            write_report(*arguments)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=re.escape('pip install ".[report]"')):
+        write_report([run])
