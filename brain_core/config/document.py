@@ -1,0 +1,88 @@
+"""A hparams file with its overrides: resolved and checked in full, with no object built yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from brain_core.config.building import Builder, apply_now
+from brain_core.config.callables import check_call
+from brain_core.config.errors import HparamsError
+from brain_core.config.nodes import PLACEHOLDER, Node
+from brain_core.config.references import Resolver
+from brain_core.config.values import YES_AND_NO
+from brain_core.options import OPTION_FIELDS, OptionError, read_option
+from brain_core.rng import seed_everything
+
+
+class Document:
+    """Resolves and checks ``written``, the parsed file with its overrides in place."""
+
+    def __init__(self, written: Node) -> None:
+        _refuse_placeholders(written)
+        _refuse_yes_and_no(written)
+        resolver = Resolver(written, apply_now)
+        if "seed" in written.children:  # !applyref: may draw random numbers.
+            _seed(resolver.resolve(written.children["seed"]))
+        self.root = resolver.resolve(written)
+        for node in self.root.walk():
+            check_call(node)
+        folder = self.root.children.get("output_folder")
+        if folder and type(folder.value) is int:  # as from `!ref <seed>`
+            self.root.children["output_folder"] = folder.holding(str(folder.value))
+        self._builder = Builder()
+
+    def run_options(self, names: Iterable[str] = OPTION_FIELDS, *, build: bool = True) -> dict[str, Any]:
+        """Validate the run options that the document sets. One that is an object is built, or passed over."""
+        options = {}
+        for name in names:
+            node = self.root.children.get(name)
+            if node and (build or node.is_scalar):
+                try:
+                    options[name] = read_option(name, self._builder.build(node))
+                except OptionError as error:
+                    raise HparamsError(f"{node.origin}: {error}") from None
+        return options
+
+    def build(self) -> dict[str, Any]:
+        """Build the objects in the order of the file. Keys that start with ``__`` are built, then dropped."""
+        if "seed" in self.root.children:
+            _seed(self.root.children["seed"])
+        hparams = self._builder.build(self.root)
+        return {name: value for name, value in hparams.items() if not name.startswith("__")}
+
+
+def _seed(node: Node) -> None:
+    if node.is_scalar and type(node.value) is int:
+        try:
+            seed_everything(node.value)
+        except ValueError as error:
+            raise HparamsError(f"{node.origin}: {error}") from None
+
+
+def _refuse_placeholders(root: Node) -> None:
+    unset = [node for node in root.walk() if node.tag == PLACEHOLDER]
+    if unset:
+        places = "; ".join(node.where for node in unset)
+        flags = " ".join(f"--{node.key} VALUE" for node in unset)
+        raise HparamsError(f"{places}: !PLACEHOLDER must be given a value. Add {flags}.")
+
+
+def _refuse_yes_and_no(root: Node) -> None:
+    """HyperPyYAML reads `no` as text, which is true to Python; other YAML readers make it false."""
+
+    def is_ambiguous(node: Node) -> bool:
+        return (node.spelling or "").lower() in YES_AND_NO
+
+    for parent in root.walk():
+        nodes = parent.children.values()
+        if parent.is_container and isinstance(parent.value, list):
+            words = [node for node in nodes if isinstance(node.value, str) and not is_ambiguous(node)]
+            if words:  # as in [yes, no, up, down]
+                continue
+        for node in filter(is_ambiguous, nodes):
+            truth = str(YES_AND_NO[node.value.lower()]).lower()
+            raise node.error(
+                f'{node.value} could be a truth value or a word. Write {truth}, or "{node.value}" with the '
+                "quotes."
+            )

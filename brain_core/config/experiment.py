@@ -1,0 +1,106 @@
+"""Start a run from its command line."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from brain_core.config.command_line import format_help, parse_command_line
+from brain_core.config.console import ConsoleCopy, set_up_logging
+from brain_core.config.document import Document
+from brain_core.config.mistakes import exit_on_mistake
+from brain_core.config.overrides import apply_overrides
+from brain_core.config.parsing import parse_file
+from brain_core.config.record import folder_remover, write_record
+from brain_core.config.writing import dump
+from brain_core.distributed.group import ddp_init_group, is_main
+
+_console_copy: ConsoleCopy | None = None
+
+
+def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """Read the command line, join the process group, build the hparams and write the run's record.
+
+    The command line is a YAML file with ``--key value`` overrides. Run options are keys like any other.
+    A mistake in either prints one message and exits with status 2, leaving no output folder. If the file
+    has a whole number under ``seed``, every random number generator is seeded before objects are built.
+
+    Args:
+        argv: The arguments, without the script's name. By default, those of this process.
+    """
+    global _console_copy
+    arguments = [str(argument) for argument in (sys.argv[1:] if argv is None else argv)]
+    if isinstance(argv, str):
+        raise TypeError("argv must be a list of arguments, as in ['task.yaml', '--lr', '0.1'].")
+    if _console_copy:
+        _console_copy.close()
+        _console_copy = None
+    set_up_logging()
+
+    with exit_on_mistake():
+        document = _read(arguments)
+        options = document.run_options()
+        ddp_init_group(options)
+
+    writes = options.get("output_folder") and is_main() and "BRAIN_CORE_REPLAY" not in os.environ
+    folder = Path(options["output_folder"]) if writes else None
+    with contextlib.ExitStack() as on_failure:
+        with exit_on_mistake(), _writing(document):
+            if folder:
+                on_failure.callback(folder_remover(folder))
+                folder.mkdir(parents=True, exist_ok=True)
+                _console_copy = ConsoleCopy()
+                on_failure.callback(_console_copy.close)
+        with exit_on_mistake():
+            hparams = document.build()
+        # The record comes last, so that a start that fails leaves an earlier run's folder as it was.
+        with exit_on_mistake(), _writing(document):
+            if folder and _console_copy:
+                log = _console_copy.open(folder / "log.txt", _heading(arguments))
+                write_record(folder, document.root, arguments, log)
+        on_failure.pop_all()
+    return hparams
+
+
+def _read(arguments: list[str]) -> Document:
+    command = parse_command_line(arguments)
+    if command.file is None:
+        _show(format_help(None))
+    written = parse_file(command.file)
+    apply_overrides(written, command.overrides, "--")
+    if command.help:
+        _show(format_help(written))
+    document = Document(written)
+    document.run_options(build=False)
+    if command.print_hparams:
+        _show(dump(document.root))
+    return document
+
+
+def _show(text: str) -> NoReturn:
+    if is_main():
+        # What the console cannot show is in double quotes, where YAML reads these escapes.
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    raise SystemExit(0)
+
+
+@contextlib.contextmanager
+def _writing(document: Document) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        node = document.root.children["output_folder"]
+        raise node.error(
+            f"cannot write to {error.filename} ({error.strerror}). Choose another folder."
+        ) from None
+
+
+def _heading(arguments: list[str]) -> str:
+    return f"=== {datetime.datetime.now():%Y-%m-%d %H:%M:%S} {shlex.join([sys.argv[0], *arguments])}\n"

@@ -1,0 +1,209 @@
+"""Put overrides into a parsed document, or say why one cannot be."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from brain_core.config.callables import parameters_of
+from brain_core.config.errors import HparamsError, nearest, suggest
+from brain_core.config.expressions import REFERENCE, is_arithmetic
+from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, Node
+from brain_core.config.references import Resolver, child_named
+from brain_core.config.values import YES_AND_NO, from_python, is_null, is_tagged, read_text
+from brain_core.config.writing import inline
+from brain_core.logs import logger
+from brain_core.options import OPTION_FIELDS, scaler_advice
+
+NO_VALUE = object()  # of a flag that stands alone
+OBJECT_KEYS: dict[str, type] = {
+    "scaler_factory": object,
+    "scheduler_factory": object,
+    "guards": list,
+    "recovery": object,
+    "loggers": list,
+    "monitors": list,
+    "parallel": object,
+}
+
+
+def apply_overrides(root: Node, overrides: Mapping[str, Any], prefix: str) -> None:
+    """Change the document in place. ``prefix`` goes before a key in messages, as ``--`` does."""
+    for name in OPTION_FIELDS.keys() & root.children.keys():
+        _retype_option(root.children[name], root)
+
+    def order(key: str) -> tuple[int, int]:
+        # A new object goes in before any change to its arguments, which it would otherwise wipe out.
+        return (0, key.count(".")) if is_tagged(overrides[key]) else (1, 0)
+
+    for key in sorted(overrides, key=order):
+        _Override(root, key, prefix).apply(overrides[key])
+
+
+def _retype_option(node: Node, root: Node) -> None:
+    """Read a run option in the file as its flag would be, so that `debug: yes` and `inf` work."""
+    if node.spelling:
+        kind = None if is_null(node.spelling) else OPTION_FIELDS[node.key].metadata["kind"]
+        node.become(read_text(node.spelling, kind, node, root))
+
+
+class _Override:
+    """One override on its way down the document."""
+
+    def __init__(self, root: Node, key: str, prefix: str) -> None:
+        self._root, self._key, self._prefix = root, key, prefix
+        self._origin = prefix + key
+
+    def apply(self, value: Any) -> None:
+        if value is not NO_VALUE:
+            value = from_python(value, Node(None, self._origin, self._key))
+            value.spelling = value.value if isinstance(value.value, str) else None
+        self._set(self._root, self._key, value)
+
+    def _error(self, message: str) -> HparamsError:
+        return HparamsError(f"{self._origin}: {message}")
+
+    def _set(self, parent: Node, path: str, new: Any) -> None:
+        parent = self._open(parent)
+        name, rest = _first_step(parent, path)
+        old = child_named(parent, name) or self._add(parent, name)
+        if rest is None:
+            self._replace(old, new, self._kind(parent, name, old))
+            return
+        if old.key == "scaler_factory" and old.is_scalar and old.value is None:
+            old.become(Node("", self._origin, old.key, "!name:torch.amp.GradScaler"))
+        self._set(old, rest, new)
+
+    def _open(self, node: Node) -> Node:
+        """The node whose children an override of ``node``'s children changes."""
+        while node.tag in REFERENCES:
+            resolver = Resolver(self._root)
+            end, target = resolver.follow(node), resolver.target(node)
+            if target is None or end.tag in REFERENCES:
+                break
+            if node.tag == "!ref" and not end.is_container:
+                node = target  # Both names mean one object, and must go on doing so.
+                continue
+            links = {
+                name: Node(child, child.origin, node.child_key(name), node.tag)
+                for name, child in end.children.items()
+            }
+            node.tag, node.value = end.tag, end.with_children(links).value if links else end.value
+            if not links and isinstance(end.value, list | dict):
+                node.value = type(end.value)()
+        if node.tag.startswith(CALLS) and not node.value:
+            node.value = {}
+        if not isinstance(node.value, list | dict):
+            raise self._error(
+                f"{node.key} is {inline(node, 40)}, which has no keys. Set {node.key} as a whole."
+            )
+        return node
+
+    def _add(self, parent: Node, name: str) -> Node:
+        """Make room for a key that the file lacks, if it is one that has an effect."""
+        known: list[Any] = list(parent.children)
+        form = self._prefix.strip().removesuffix("override") + parent.child_key("{}")
+        if isinstance(parent.value, list):
+            raise self._error(
+                f"{parent.key} is a list of length {len(known)}, with no item {name}. Give an index from 0, "
+                f"or set {self._prefix}{parent.key} as a whole."
+            )
+        if parent is self._root:
+            known += [*OPTION_FIELDS, *OBJECT_KEYS]
+            if name not in known:
+                advice = None if nearest(name, known, 0.85) else scaler_advice(name)
+                raise self._error(
+                    advice or f"there is no such key or run option. {self._hint(name, known, form)}"
+                )
+        elif parent.tag.startswith(CALLS):
+            # The signature is checked later, but one with **kwargs would swallow a typo.
+            parameters = parameters_of(parent)
+            if name not in parameters and nearest(name, [*known, *parameters], 0.85):
+                raise self._error(f"{parent.key} has no {name}. {suggest(name, [*known, *parameters], form)}")
+        else:
+            raise self._error(f"{parent.key} has no key {name}. {suggest(name, known, form)}")
+        parent.value[name] = added = Node(None, self._origin, parent.child_key(name))
+        return added
+
+    def _hint(self, name: str, known: list[str], form: str) -> str:
+        nested = [node.key for node in self._root.walk() if node.key.endswith(f".{name}")]
+        match = nearest(name, known, 0.85) or next(iter(nested), None) or nearest(name, known)
+        return f"Did you mean {form.format(match)}?" if match else "Add it to the file, or see --help."
+
+    def _kind(self, parent: Node, name: str, old: Node) -> type | None:
+        if parent is self._root and name in OPTION_FIELDS:
+            kind: type = OPTION_FIELDS[name].metadata["kind"]
+            return kind
+        if old.is_scalar and old.value is None:
+            if parent.tag.startswith(CALLS) and (parameter := parameters_of(parent).get(name)):
+                return type(parameter.default) if type(parameter.default) in (bool, str) else None
+            return OBJECT_KEYS.get(old.key)
+        return self._kind_of_value(old)
+
+    def _kind_of_value(self, node: Node) -> type | None:
+        try:
+            node = Resolver(self._root).follow(node)
+            if node.tag in REFERENCES:
+                template = node.value
+                if not (is_arithmetic(template) or REFERENCE.fullmatch(template) or template.startswith("(")):
+                    return str
+                node = Resolver(self._root).resolve(node)
+        except HparamsError:  # The override may be what mends this reference.
+            return None
+        if node.is_container:
+            return tuple if node.tag == TUPLE else type(node.value)
+        if node.tag:
+            return None if node.tag.startswith((PLACEHOLDER, "!apply")) else object
+        if node.spelling and node.spelling.lower() in YES_AND_NO:
+            return bool
+        if node.spelling in ("None", "inf"):
+            return None
+        if isinstance(node.value, datetime.date):
+            return str
+        return type(node.value) if type(node.value) in (bool, int, float, str) else None
+
+    def _replace(self, old: Node, new: Any, kind: type | None) -> None:
+        place = Node(None, self._origin, old.key)
+        if new is NO_VALUE:
+            if kind is not bool:
+                raise self._error(f"a value is missing. Write {self._origin} VALUE or {self._origin}=VALUE.")
+            new = place.holding(True)
+        merges = True
+        if (text := new.spelling) is not None:
+            if kind is str and old.key in OPTION_FIELDS and is_null(text):
+                kind = None
+            elif kind is str and is_tagged(text):
+                if old.tag or old.value is None:
+                    kind = None
+                else:
+                    logger.warning(
+                        "%s holds text, so %r is kept as text and not read as YAML.", old.key, text
+                    )
+            new, merges = read_text(text, kind, place, self._root), not is_tagged(text)
+        if merges and kind in (dict, object) and not new.tag and isinstance(new.value, dict) and new.value:
+            for name, child in new.value.items():
+                if self._prefix != "--" and isinstance(child.value, str) and child.is_scalar:
+                    child.spelling = child.value
+                self._set(old, str(name), child)
+            return
+        if kind in (list, tuple) and isinstance(new.value, list) and new.is_container:
+            self._retype_items(old, new)
+        elif kind is object and new.is_container and not new.children and isinstance(new.value, dict):
+            raise self._error("an empty mapping changes nothing. Give arguments, another object, or null.")
+        old.become(new)
+
+    def _retype_items(self, old: Node, new: Node) -> None:
+        """Read the items of a new list by the type of the old ones, if these are all text or all flags."""
+        kinds = {self._kind_of_value(item) for item in Resolver(self._root).follow(old).children.values()}
+        if kinds in ({str}, {bool}):
+            for item in new.children.values():
+                if item.spelling and item.value is not None:
+                    item.become(read_text(item.spelling, next(iter(kinds)), item, self._root))
+
+
+def _first_step(parent: Node, path: str) -> tuple[str, str | None]:
+    """Split off the first key of a dotted path. A key may have dots of its own."""
+    parts = path.split(".")
+    length = next((n for n in range(len(parts), 1, -1) if child_named(parent, ".".join(parts[:n]))), 1)
+    return ".".join(parts[:length]), ".".join(parts[length:]) if parts[length:] else None

@@ -1,0 +1,147 @@
+"""The record of a start in the output folder: all that it takes to run it again."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import importlib.metadata
+import itertools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from brain_core.config.errors import HparamsError
+from brain_core.config.nodes import Node
+from brain_core.config.parsing import parse_file
+from brain_core.config.writing import dump, inline
+from brain_core.logs import logger
+
+HPARAMS = "hyperparams.yaml"
+
+
+def folder_remover(folder: Path) -> Callable[[], None]:
+    """A function that takes the folder away again, with its empty parents, if it does not exist yet."""
+    folder = folder.resolve()
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+
+    def remove() -> None:
+        if new and not os.path.exists(folder / HPARAMS):  # A record there would be another run's.
+            shutil.rmtree(folder, ignore_errors=True)
+            for parent in new[1:]:
+                with contextlib.suppress(OSError):
+                    parent.rmdir()
+
+    return remove
+
+
+def write_record(folder: Path, root: Node, argv: Sequence[str], log: int) -> None:
+    """Write the record, and keep the one that it replaces under ``history``.
+
+    Args:
+        log: The descriptor of the folder's log. A run locks it for as long as it lives.
+    """
+    script = Path(sys.argv[0])
+    texts = {HPARAMS: dump(root), "command.txt": _command(argv), "environment.txt": _environment(script)}
+    files = {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()}
+    if script.is_file():
+        files[script.name] = script.read_bytes()
+    if not _lock(log):
+        folder = _new_history_entry(folder)
+        logger.warning("Another run is live in this output folder. This start's record goes to %s.", folder)
+    elif earlier := [folder / name for name in files if (folder / name).exists()]:
+        entry = _new_history_entry(folder)
+        for path in earlier:
+            shutil.copy2(path, entry)
+        logger.info(
+            "The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root)
+        )
+    for name, content in files.items():
+        path, draft = folder / name, folder / f".{name}.{os.getpid()}"
+        if not (path.exists() and path.read_bytes() == content):
+            draft.write_bytes(content)
+            draft.replace(path)
+
+
+def _lock(descriptor: int) -> bool:
+    """False only if another live process holds the lock: some file systems have no locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True
+
+
+def _new_history_entry(folder: Path) -> Path:
+    (folder / "history").mkdir(exist_ok=True)
+    numbers = itertools.count(1)
+    while True:
+        entry = folder / "history" / str(next(numbers))
+        with contextlib.suppress(FileExistsError):
+            entry.mkdir()
+            return entry
+
+
+def _changes(earlier: Path, root: Node) -> str:
+    try:
+        changes = list(_differences(parse_file(earlier), root, ""))
+    except HparamsError:
+        return "Its values could not be read."
+    return "\n  ".join(["Values that changed:", *changes]) if changes else "No value changed."
+
+
+def _differences(old: Node | None, new: Node | None, key: str) -> Iterator[str]:
+    if old and isinstance(old.value, Node):
+        # An alias repeats an earlier value, whose changes have been listed under its first key.
+        if new and not new.is_scalar and new.key == old.value.key != key:
+            return
+        old = old.value
+    if old and new and old.tag == new.tag and _have_same_shape(old, new):
+        for name in old.children | new.children:
+            inner = f"{key}.{name}" if key else str(name)
+            yield from _differences(old.children.get(name), new.children.get(name), inner)
+    elif not old or not new or inline(old) != inline(new):
+        before, after = (inline(node, 200) if node else "(not set)" for node in (old, new))
+        yield f"{key}: {before} -> {after}"
+
+
+def _have_same_shape(old: Node, new: Node) -> bool:
+    if isinstance(old.value, list) and isinstance(new.value, list):
+        return len(old.value) == len(new.value)
+    return isinstance(old.value, dict) and isinstance(new.value, dict)
+
+
+def _command(argv: Sequence[str]) -> str:
+    return f"cd {shlex.quote(os.getcwd())}\n{shlex.join([sys.executable, sys.argv[0], *argv])}\n"
+
+
+def _environment(script: Path) -> str:
+    found = (distribution.metadata for distribution in importlib.metadata.distributions())
+    packages = {f"{package['Name']}=={package['Version']}" for package in found if "Name" in package}
+    lines = [
+        f"# Python {platform.python_version()} on {platform.platform()}",
+        f"# git commit: {_git_commit(script.parent if script.is_file() else Path())}",
+        f"# processes: {os.environ.get('WORLD_SIZE', '1')}",
+        *sorted(packages, key=str.lower),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _git_commit(folder: Path) -> str:
+    def git(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=10)
+        return done.stdout.decode(errors="replace").strip()
+
+    try:
+        commit = git("rev-parse", "HEAD")
+        return commit + (" with uncommitted changes" if git("status", "--porcelain", "-uno") else "")
+    except (OSError, subprocess.SubprocessError):
+        return "none"

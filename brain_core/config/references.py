@@ -1,0 +1,211 @@
+"""Settle ``!ref``, ``!copy`` and ``!applyref:`` in the order of their dependencies.
+
+HyperPyYAML's own pass pastes references together as text, from the top of the file down. That gives
+wrong numbers for a reference to a later line or to a negative value, and reads users' text as syntax.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from brain_core.config import limits
+from brain_core.config.errors import HparamsError, suggest
+from brain_core.config.expressions import REFERENCE, combine
+from brain_core.config.nodes import PLACEHOLDER, REFERENCES, Node
+from brain_core.config.parsing import parse_value
+from brain_core.config.writing import inline
+from brain_core.options import OPTION_FIELDS
+
+
+def child_named(node: Node, name: str) -> Node | None:
+    """The child whose key or index is written as ``name``."""
+    if isinstance(node.value, dict) and name in node.value:
+        return node.children[name]
+    return next((child for key, child in node.children.items() if str(key) == name), None)
+
+
+class Resolver:
+    """Makes nodes without references, and leaves the given ones as they are.
+
+    Args:
+        root: The top of the main file, in which a run option with a default needs no key.
+        apply: Gives the result of an ``!applyref:`` node. Without it, such a node stays a call.
+    """
+
+    def __init__(self, root: Node, apply: Callable[[Node], Node] | None = None) -> None:
+        self._root = root
+        self._apply = apply
+        self._resolved: dict[Node, Node] = {}
+        self._extents: dict[Node, tuple[int, int]] = {}
+        self._waiting: list[Node] = []
+        self._copied = self._composed = 0
+
+    def resolve(self, node: Node) -> Node:
+        if node not in self._resolved:
+            with self._waiting_for(node):
+                self._resolved[node] = self._resolve(node)
+        return self._resolved[node]
+
+    def follow(self, node: Node) -> Node:
+        """The node as written that a chain of aliases and whole references ends at."""
+        if node.tag not in REFERENCES:
+            return node
+        with self._waiting_for(node):
+            target = self.target(node)
+            return node if target is None else self.follow(target)
+
+    def target(self, node: Node) -> Node | None:
+        """What a reference points at, unless it computes something or reads an attribute."""
+        if isinstance(node.value, Node):
+            return node.value
+        whole = REFERENCE.fullmatch(node.value)
+        return self._look_up(node, whole[1]) if whole and "." not in whole[1] else None
+
+    @contextlib.contextmanager
+    def _waiting_for(self, node: Node) -> Iterator[None]:
+        if node in self._waiting:
+            cycle = [*self._waiting[self._waiting.index(node) :], node]
+            keys = " -> ".join(member.key for member in cycle)
+            raise node.error(f"the references form a cycle ({keys}). Give one of them a value.")
+        if len(self._waiting) > limits.MAX_CHAIN:
+            raise node.error(f"a chain of references is over the limit of {limits.MAX_CHAIN}. Shorten it.")
+        self._waiting.append(node)
+        try:
+            yield
+        finally:
+            self._waiting.pop()
+
+    def _resolve(self, node: Node) -> Node:
+        if node.tag == PLACEHOLDER:
+            raise node.error(f"this is a !PLACEHOLDER. Set it with --{node.key} VALUE.")
+        if node.tag in REFERENCES:
+            return self._reference(node)
+        if node.children:
+            children = {name: self.resolve(child) for name, child in node.children.items()}
+            node = node.with_children(children)
+            self._measure(node)
+        return self._apply(node) if self._apply and node.tag.startswith("!applyref:") else node
+
+    def _measure(self, node: Node) -> tuple[int, int]:
+        """How many values and levels the node has, were nothing in it shared."""
+        if node not in self._extents:
+            extents = [self._measure(child) for child in node.children.values()]
+            size = 1 + sum(size for size, _ in extents)
+            depth = max((depth + 1 for _, depth in extents), default=0)
+            if size > limits.MAX_EXPANDED or depth > limits.MAX_DEPTH:
+                raise node.error(
+                    f"aliases and references expand this over the limit of {limits.MAX_EXPANDED:,} values "
+                    f"or {limits.MAX_DEPTH} levels. Build such a structure in Python."
+                )
+            self._extents[node] = size, depth
+        return self._extents[node]
+
+    def _reference(self, node: Node) -> Node:
+        attributes: list[str] = []
+        if isinstance(node.value, Node):
+            target = node.value
+        elif whole := REFERENCE.fullmatch(node.value):
+            path, *attributes = whole[1].split(".")
+            target = self._look_up(node, path)
+        else:
+            return self._combination(node)
+        result = self.resolve(target)
+        if node.tag == "!copy":
+            result = self._copy(result, node, {})
+        for name in attributes:
+            if result.is_container and child_named(result, name):
+                raise node.error(f"a dot reads an attribute of an object. Write <{path}[{name}]> for a key.")
+            result = node.holding([result, node.holding(name)], "!apply:getattr")
+            self._measure(result)
+        return result
+
+    def _look_up(self, node: Node, path: str) -> Node:
+        first, *rest = [part.strip("]") for part in path.split("[")]
+        found = node.scope or self._root
+        if found is self._root and first in OPTION_FIELDS and first not in found.value and not rest:
+            if OPTION_FIELDS[first].default is None:
+                raise node.error(f"<{first}> is not set. Add it to the file, or pass --{first} VALUE.")
+            return node.holding(OPTION_FIELDS[first].default)
+        for name in (first, *rest):
+            parent = self.follow(found)
+            if parent.tag.startswith((*REFERENCES, "!applyref:")):
+                parent = self.resolve(parent)
+            child = child_named(parent, name)
+            if child is None:
+                raise node.error(f"<{path}> names no key {name!r}. {suggest(name, parent.children)}")
+            # A step through a copy must not lead back to the original's objects.
+            found = self.resolve(found).children[_key_of(parent, child)] if found.tag == "!copy" else child
+        return found
+
+    def _copy(self, original: Node, place: Node, copies: dict[Node, Node]) -> Node:
+        if original.is_scalar:
+            return original
+        if original not in copies:
+            self._copied += 1 + len(original.children)
+            if self._copied > limits.MAX_VALUES:
+                raise place.error(f"copies are over the limit of {limits.MAX_VALUES:,} values. Use !ref.")
+            children = {name: self._copy(child, place, copies) for name, child in original.children.items()}
+            copy = (
+                original.with_children(children)
+                if children
+                else original.holding(original.value, original.tag)
+            )
+            copies[original] = copy
+        return copies[original]
+
+    def _combination(self, node: Node) -> Node:
+        template, names = node.value, REFERENCE.findall(node.value)
+        if not names:
+            if template != node.key and template in (node.scope or self._root).children:
+                raise node.error(f"a reference needs angle brackets. Write `{node.tag} <{template}>`.")
+            if "<" in template:
+                raise node.error(f"`{template}` opens a reference and does not close it. Add the `>`.")
+        for name in names:
+            if "." in name:
+                raise node.error(f"<{name}> is an attribute, which must stand alone. Write <a[b]> for a key.")
+        parts = {name: self.resolve(self._look_up(node, name)) for name in names}
+        is_tuple = template.startswith("(") and template.endswith(")") and (not names or "," in template)
+        values = {name: _operand(node, name, part, is_tuple) for name, part in parts.items()}
+        lengths = {name: len(str(value)) for name, value in values.items()}
+        self._composed += sum(lengths[name] for name in names)
+        if self._composed > limits.MAX_BYTES:
+            raise node.error(f"references compose over the limit of {limits.MAX_BYTES // 1024} KiB of text.")
+        if is_tuple:
+            items = parse_value(f"!tuple {template!r}", node, node.scope)
+            for item in items.walk():
+                if item.is_scalar and isinstance(item.value, str) and REFERENCE.search(item.value):
+                    item.tag, item.spelling = "!ref", None
+            return self.resolve(items)
+        try:
+            return node.holding(combine(template, values) if names else template)
+        except ValueError as error:
+            raise node.error(str(error)) from None
+
+
+def _key_of(parent: Node, child: Node) -> object:
+    return next(key for key, candidate in parent.children.items() if candidate is child)
+
+
+def _operand(node: Node, name: str, part: Node, in_tuple: bool) -> object:
+    """The value of ``<name>`` as part of a longer text or a sum."""
+    if in_tuple:
+        return ""
+    if part.is_scalar and part.value is None:
+        raise HparamsError(
+            f"{node.where}: `{node.value}` needs <{name}>, which is null. Set it with --{part.key} VALUE."
+        )
+    if part.is_scalar:
+        return os.fspath(part.value) if isinstance(part.value, os.PathLike) else part.value
+    if part.is_container and all(child.is_scalar for child in part.children.values()):
+        values = {key: child.value for key, child in part.children.items()}
+        return part.spelling or (values if isinstance(part.value, dict) else _sequence(part, values))
+    raise node.error(
+        f"<{name}> is {inline(part, 40)}, which has no value until objects are built. Refer to a plain "
+        "value, or call the function with !applyref:."
+    )
+
+
+def _sequence(part: Node, values: dict[object, object]) -> object:
+    return tuple(values.values()) if part.tag else list(values.values())
