@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 from collections import defaultdict, deque
@@ -15,8 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+# Rows with the same names form a table, which NumPy converts a chunk at a time.
+_Tables = dict[tuple[str, ...], list[Array]]
 
-_CHUNK_BYTES = 1 << 18
+# Parsing is most of a long report's time, and orjson halves it. It refuses lone surrogates, so `json`
+# has the last word on any line that fails.
+_FAST_PARSER = importlib.import_module("orjson" if importlib.util.find_spec("orjson") else "json")
+_CHUNK_BYTES = 1 << 16
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _KEPT_AT_EACH_END = 10
 
 
@@ -110,14 +117,14 @@ def _metrics_file(path: Path) -> Path:
 
 
 def _read(run: Run) -> Run:
-    # Rows with the same names form a table, which NumPy converts in one call.
-    tables: dict[tuple[str, ...], list[Array]] = defaultdict(list)
+    tables: _Tables = defaultdict(list)
     with run.file.open("rb") as file:
         while lines := file.readlines(_CHUNK_BYTES):
             # A live run's last line may be half written. If it is, its rest must not be read as a new line.
             torn = None if lines[-1].endswith(b"\n") else lines.pop()
             try:
-                _add_lines(run, tables, lines)
+                # One call for many lines lets the parser reuse the names that it has decoded.
+                _add_rows(run, tables, _FAST_PARSER.loads(b"[%b]" % b",".join(lines)))
             except _MALFORMED:
                 run.damaged_lines += sum(not _try_line(run, tables, line) for line in lines)
             if torn is not None:
@@ -141,23 +148,19 @@ def _read(run: Run) -> Run:
     return run
 
 
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
-
-
-def _try_line(run: Run, tables: dict[tuple[str, ...], list[Array]], line: bytes) -> bool:
+def _try_line(run: Run, tables: _Tables, line: bytes) -> bool:
     try:
-        _add_lines(run, tables, [line])
+        _add_rows(run, tables, [json.loads(line)] if line.strip() else [])
     except _MALFORMED:
         return False
     return True
 
 
-def _add_lines(run: Run, tables: dict[tuple[str, ...], list[Array]], lines: Iterable[bytes]) -> None:
-    """Add all of `lines`, or raise and add none."""
+def _add_rows(run: Run, tables: _Tables, parsed: Iterable[dict[str, Any]]) -> None:
+    """Add all of the `parsed` rows, or raise and add none."""
     rows: dict[tuple[str, ...], list[Iterable[Any]]] = defaultdict(list)
     events = []
-    # One call for many lines lets the parser reuse the names that it has decoded.
-    for row in json.loads(b"[%b]" % b",".join(lines)):
+    for row in parsed:
         step = row["step"]
         if type(step) is not int:
             raise TypeError("A step is a whole number.")
