@@ -83,6 +83,7 @@ class Checkpointer:
         item = self._describe(name, obj)
         self.recoverables[name] = obj
         self.optional_recoverables[name] = optional_load
+        # Brain's own entry holds no tensor that could be non-finite, and may ask a loader for its state.
         if not item.is_loader and name != "brain":
             # An object may have no state to give yet. If it never has, the first save says so.
             with working_alone(), contextlib.suppress(Exception):
@@ -291,8 +292,8 @@ class Checkpointer:
             for hook, method in ((item.save_hook, "state_dict"), (item.load_hook, "load_state_dict")):
                 if hook is None and not callable(getattr(item.obj, method, None)):
                     raise CheckpointError(
-                        f"The recoverable {item.name!r}, a {type(item.obj).__name__}, has no {method} method. "
-                        "Give it one, or add it with custom_save_hook and custom_load_hook."
+                        f"The recoverable {item.name!r}, a {type(item.obj).__name__}, has no {method}. "
+                        "Give it that method, or add it with custom_save_hook and custom_load_hook."
                     )
         return items
 

@@ -32,7 +32,7 @@ _MAPPINGS = {mapping.__name__: mapping for mapping in (dict, OrderedDict, Counte
 def encode(value: Any, address: Address) -> Any:
     """Return the value in a form that loads safely. Tensors are shared, not copied."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in _PLAIN and not getattr(value, "__dict__", None):  # A tensor's attributes are pickled with it.
         return value
     if kind in (list, tuple):
         return kind(encode(item, (*address, index)) for index, item in enumerate(value))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,24 +53,19 @@ def read_whole(path: Path) -> Any:
 
 
 class _HookLoad:
-    """A load by the object's own hook. All that can be put back is which values its attributes name."""
+    """A load by the object's own hook, of which nothing can be checked beforehand."""
 
     is_certain = False
 
     def __init__(self, item: Recoverable, path: Path, end_of_epoch: bool) -> None:
         self.item, self._path, self._end_of_epoch = item, path, end_of_epoch
-        self._attributes = dict(getattr(item.obj, "__dict__", {}))
+        self.undo = _attribute_restorer(item.obj)
 
     def apply(self) -> None:
         assert self.item.load_hook is not None
         self.item.load_hook(self.item.obj, self._path, self._end_of_epoch)
         if self.item.save_hook is not None or self.item.is_module:
             self.item.baseline.accept(self.item.state())
-
-    def undo(self) -> None:
-        attributes = getattr(self.item.obj, "__dict__", {})
-        attributes.clear()
-        attributes.update(self._attributes)
 
 
 class _StateLoad:
@@ -100,6 +95,7 @@ class _StateLoad:
             )
         self.is_certain = (item.is_module or item.is_optimizer) and not mismatches
         self._backup = None if self.is_certain else _copy_tensors(self._current)
+        self._restore_attributes = _attribute_restorer(item.obj)
 
     def apply(self) -> None:
         templates = self._templates()
@@ -116,7 +112,7 @@ class _StateLoad:
             elif template is not None and template.device.type not in ("cpu", "meta") and not self.is_certain:
                 placed[address] = tensor.to(template.device)
             elif address not in direct:
-                placed[address] = copy.deepcopy(tensor.detach(), copies)
+                placed[address] = copy.deepcopy(tensor, copies)
         state = replaced(self._state, placed)
         if self._shards is not None:
             state = self._shards.fill(state, templates)
@@ -126,7 +122,9 @@ class _StateLoad:
             _unmap_parameters(self.item.obj, self._state)
 
     def undo(self) -> None:
-        if self._backup is not None:
+        if self._backup is None:
+            self._restore_attributes()
+        else:
             with contextlib.suppress(Exception):  # The error that led here is the one to report.
                 self._hand_over(self._backup)
 
@@ -183,6 +181,18 @@ def _current_state(item: Recoverable) -> Any:
         with contextlib.suppress(Exception):  # An object may have no state to give before its first use.
             return item.obj.state_dict()
     return None
+
+
+def _attribute_restorer(obj: object) -> Callable[[], None]:
+    """The undo for an object that gives no state dict: its attributes name their old values again."""
+    attributes = getattr(obj, "__dict__", {})
+    before = dict(attributes)
+
+    def restore() -> None:
+        attributes.clear()
+        attributes.update(before)
+
+    return restore
 
 
 def _copy_tensors(state: Any) -> Any:

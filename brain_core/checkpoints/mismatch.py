@@ -12,7 +12,7 @@ from torch import nn
 def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     """The keys that only one side has, or that differ in shape."""
     found = [
-        f"{key!r} has shape {tuple(saved[key].shape)} in the checkpoint and {tuple(value.shape)} in the module"
+        f"{key!r} has shape {tuple(saved[key].shape)} in the checkpoint, {tuple(value.shape)} in the module"
         for key, value in current.items()
         if _has_shape(value) and _has_shape(saved.get(key)) and saved[key].shape != value.shape
     ]
@@ -46,7 +46,7 @@ def optimizer_mismatches(
         return [f"it was saved by an optimizer with {sorted(foreign)} and without {sorted(lacking)}"]
     parameters = [parameter for group in groups for parameter in group["params"]]
     return [
-        f"parameter {index} has shape {tuple(shape)} in the checkpoint and {tuple(now.shape)} in the optimizer"
+        f"parameter {index} has shape {tuple(shape)} in the checkpoint, {tuple(now.shape)} in the optimizer"
         for index, (shape, now) in enumerate(zip(shapes or [], parameters, strict=False))
         if _has_shape(now) and tuple(shape) != now.shape
     ]

@@ -120,7 +120,7 @@ def _allocate(blank: torch.Tensor, template: Any) -> torch.Tensor:
 
 
 def _placements(tensor: torch.Tensor, template: Any) -> list[Any]:
-    """The template's placements, less any along a dimension that the tensor lacks, as a factored moment does."""
+    """The template's placements, less any along a dimension that a factored moment has reduced."""
     from torch.distributed.tensor import Replicate
 
     def fits(placement: Any) -> bool:
