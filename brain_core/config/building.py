@@ -12,6 +12,7 @@ import hyperpyyaml
 import ruamel.yaml
 import torch
 import yaml
+from ruamel.yaml.loader import Loader
 
 from brain_core.config.callables import check_call, locate, parameters_of
 from brain_core.config.errors import HparamsError, suggest
@@ -22,7 +23,7 @@ _READY = "!ready"  # the tag of a scalar that has been read already
 _LIBRARIES = {"brain_core", "hyperpyyaml", "ruamel", "torch", "numpy", *sys.stdlib_module_names}
 
 
-class Builder(ruamel.yaml.Loader):
+class Builder(Loader):
     """A loader of our own for HyperPyYAML's tags, so that ruamel.yaml's shared one stays as it is.
 
     It builds each node once, however often it is asked for.

@@ -55,6 +55,16 @@ def parameters_of(node: Node) -> dict[str, inspect.Parameter]:
     return {name: parameter for name, parameter in parameters.items() if parameter.kind in _BY_NAME}
 
 
+def name_arguments(node: Node) -> None:
+    """Turn a call's list of arguments into a mapping if they all have names, since tags take only one."""
+    if node.tag.startswith(("!new:", "!apply:")) and isinstance(node.value, list):
+        signature = _signature(locate(node))
+        parameters = list(signature.parameters.values())[: len(node.value)] if signature else []
+        names = [parameter.name for parameter in parameters if parameter.kind in _BY_NAME]
+        if len(names) == len(node.value):
+            node.value = dict(zip(names, node.value, strict=True))
+
+
 def locate(node: Node) -> Any:
     """Import what the tag names, as HyperPyYAML will. An error in that module is raised as it is."""
     name = node.tag.partition(":")[2]

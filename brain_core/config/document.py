@@ -7,10 +7,11 @@ from typing import Any
 
 from brain_core.config.building import Builder, apply_now
 from brain_core.config.callables import check_call
-from brain_core.config.errors import HparamsError
+from brain_core.config.errors import HparamsError, nearest
 from brain_core.config.nodes import PLACEHOLDER, Node
 from brain_core.config.references import Resolver
 from brain_core.config.values import YES_AND_NO
+from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS, OptionError, read_option
 from brain_core.rng import seed_everything
 
@@ -21,6 +22,7 @@ class Document:
     def __init__(self, written: Node) -> None:
         _refuse_placeholders(written)
         _refuse_yes_and_no(written)
+        _warn_of_misspelt_options(written)
         resolver = Resolver(written, apply_now)
         if "seed" in written.children:  # !applyref: may draw random numbers.
             _seed(resolver.resolve(written.children["seed"]))
@@ -58,6 +60,15 @@ def _seed(node: Node) -> None:
             seed_everything(node.value)
         except ValueError as error:
             raise HparamsError(f"{node.origin}: {error}") from None
+
+
+def _warn_of_misspelt_options(root: Node) -> None:
+    """Any key is allowed, so `precison: fp16` would otherwise pass unseen."""
+    unset = OPTION_FIELDS.keys() - root.children.keys()
+    for name, node in root.children.items():
+        option = nearest(name, unset, 0.88)
+        if option and name not in OPTION_FIELDS and abs(len(option) - len(name)) <= 1:
+            logger.warning("%s: this is not a run option. Did you mean %s?", node.where, option)
 
 
 def _refuse_placeholders(root: Node) -> None:

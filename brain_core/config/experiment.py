@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from brain_core.config.command_line import format_help, parse_command_line
 from brain_core.config.console import ConsoleCopy, set_up_logging
 from brain_core.config.document import Document
@@ -19,7 +21,7 @@ from brain_core.config.overrides import apply_overrides
 from brain_core.config.parsing import parse_file
 from brain_core.config.record import folder_remover, write_record
 from brain_core.config.writing import dump
-from brain_core.distributed.group import ddp_init_group, is_main
+from brain_core.distributed.group import ddp_init_group, is_main, launched
 
 _console_copy: ConsoleCopy | None = None
 
@@ -46,6 +48,10 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
     with exit_on_mistake():
         document = _read(arguments)
         options = document.run_options()
+        backend = options.get("distributed_backend")
+        if backend and launched() and not torch.distributed.is_backend_available(backend):
+            node = document.root.children["distributed_backend"]
+            raise node.error(f"this build of torch has no backend {backend}. Leave it unset, or use gloo.")
         ddp_init_group(options)
 
     writes = options.get("output_folder") and is_main() and "BRAIN_CORE_REPLAY" not in os.environ

@@ -26,7 +26,8 @@ class Node:
         key: The dotted path from the top of the document.
         tag: Empty for plain data.
         spelling: The text of a scalar that had no quotes, which leaves its type open.
-        scope: The top of the file in which a reference looks up its keys.
+        scope: The top of the file in which a reference looks up its keys. Copies of nodes that have one
+            scope are parts of one copy.
     """
 
     value: Any
@@ -68,8 +69,10 @@ class Node:
         return Node(value, self.origin, self.key, tag)
 
     def with_children(self, children: dict[Any, Node]) -> Node:
-        """A new list, mapping or object like this one, with other nodes inside."""
-        return self.holding(list(children.values()) if isinstance(self.value, list) else children, self.tag)
+        """A new node like this one, with other nodes inside."""
+        if isinstance(self.value, list):
+            return self.holding(list(children.values()), self.tag)
+        return self.holding(children if isinstance(self.value, dict) else self.value, self.tag)
 
     def become(self, other: Node) -> None:
         """Change in place, so that the aliases of this node follow."""

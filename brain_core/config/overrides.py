@@ -6,7 +6,7 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.config.callables import parameters_of
+from brain_core.config.callables import name_arguments, parameters_of
 from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.expressions import REFERENCE, is_arithmetic
 from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, Node
@@ -43,9 +43,20 @@ def apply_overrides(root: Node, overrides: Mapping[str, Any], prefix: str) -> No
 
 def _retype_option(node: Node, root: Node) -> None:
     """Read a run option in the file as its flag would be, so that `debug: yes` and `inf` work."""
-    if node.spelling:
-        kind = None if is_null(node.spelling) else OPTION_FIELDS[node.key].metadata["kind"]
-        node.become(read_text(node.spelling, kind, node, root))
+    kind = OPTION_FIELDS[node.key].metadata["kind"]
+    if node.spelling and (kind is str or isinstance(node.value, str)):
+        node.become(read_text(node.spelling, None if is_null(node.spelling) else kind, node, root))
+
+
+def _as_override(value: Any, place: Node) -> Node:
+    """A Python value as a node in which text is still to be read by the type of its key."""
+    node = from_python(value, place)
+    if isinstance(value, str):
+        node.spelling = node.value
+    elif isinstance(value, Mapping):
+        for (name, child), item in zip(node.children.items(), value.values(), strict=True):
+            node.value[name] = _as_override(item, child)
+    return node
 
 
 class _Override:
@@ -57,8 +68,7 @@ class _Override:
 
     def apply(self, value: Any) -> None:
         if value is not NO_VALUE:
-            value = from_python(value, Node(None, self._origin, self._key))
-            value.spelling = value.value if isinstance(value.value, str) else None
+            value = _as_override(value, Node(None, self._origin, self._key))
         self._set(self._root, self._key, value)
 
     def _error(self, message: str) -> HparamsError:
@@ -67,6 +77,8 @@ class _Override:
     def _set(self, parent: Node, path: str, new: Any) -> None:
         parent = self._open(parent)
         name, rest = _first_step(parent, path)
+        if not name.isdecimal():
+            name_arguments(parent)
         old = child_named(parent, name) or self._add(parent, name)
         if rest is None:
             self._replace(old, new, self._kind(parent, name, old))
@@ -80,18 +92,18 @@ class _Override:
         while node.tag in REFERENCES:
             resolver = Resolver(self._root)
             end, target = resolver.follow(node), resolver.target(node)
-            if target is None or end.tag in REFERENCES:
+            if target is None or end.tag in REFERENCES or resolver.made(end):
                 break
             if node.tag == "!ref" and not end.is_container:
                 node = target  # Both names mean one object, and must go on doing so.
                 continue
+            # The node takes over its target's children one by one, so that the target stays as it is.
+            copy = node.scope if isinstance(node.value, Node) else node
             links = {
-                name: Node(child, child.origin, node.child_key(name), node.tag)
+                name: Node(child, child.origin, node.child_key(name), node.tag, scope=copy)
                 for name, child in end.children.items()
             }
-            node.tag, node.value = end.tag, end.with_children(links).value if links else end.value
-            if not links and isinstance(end.value, list | dict):
-                node.value = type(end.value)()
+            node.tag, node.value = end.tag, end.with_children(links).value
         if node.tag.startswith(CALLS) and not node.value:
             node.value = {}
         if not isinstance(node.value, list | dict):
@@ -169,8 +181,8 @@ class _Override:
             if kind is not bool:
                 raise self._error(f"a value is missing. Write {self._origin} VALUE or {self._origin}=VALUE.")
             new = place.holding(True)
-        merges = True
-        if (text := new.spelling) is not None:
+        merges = kind in (dict, object) or old.tag.startswith(CALLS)
+        if (text := new.spelling) is not None and new.value is not None:
             if kind is str and old.key in OPTION_FIELDS and is_null(text):
                 kind = None
             elif kind is str and is_tagged(text):
@@ -180,17 +192,18 @@ class _Override:
                     logger.warning(
                         "%s holds text, so %r is kept as text and not read as YAML.", old.key, text
                     )
-            new, merges = read_text(text, kind, place, self._root), not is_tagged(text)
-        if merges and kind in (dict, object) and not new.tag and isinstance(new.value, dict) and new.value:
+            new, merges = read_text(text, kind, place, self._root), merges and not is_tagged(text)
+        if merges and not new.tag and isinstance(new.value, dict) and new.value:
             for name, child in new.value.items():
-                if self._prefix != "--" and isinstance(child.value, str) and child.is_scalar:
-                    child.spelling = child.value
                 self._set(old, str(name), child)
             return
         if kind in (list, tuple) and isinstance(new.value, list) and new.is_container:
             self._retype_items(old, new)
         elif kind is object and new.is_container and not new.children and isinstance(new.value, dict):
             raise self._error("an empty mapping changes nothing. Give arguments, another object, or null.")
+        if new.children and text is None and self._prefix != "--":
+            for part in new.walk():
+                part.spelling = None  # Inside a Python container that is put in whole, text is text.
         old.become(new)
 
     def _retype_items(self, old: Node, new: Node) -> None:

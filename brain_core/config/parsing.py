@@ -11,6 +11,7 @@ from typing import Any
 import ruamel.yaml
 from ruamel.yaml import events
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.loader import SafeLoader
 
 from brain_core.config import limits
 from brain_core.config.errors import HparamsError, suggest
@@ -30,7 +31,7 @@ _LOOKALIKES = re.compile(
     r"^[\u00a0\u2000-\u200b\u202f\u3000\ufeff]|[\u00a0\u2000-\u200b\u202f\u3000\ufeff]$|(?<=:)\u00a0"
     r"|^[\u2018\u201c\u201e](?=.*[\u2019\u201c\u201d]$)|(?:^|(?<=\d[eE]))[\u2212\u2013](?=[\d.]+(?:[eE].?\d+)?$)"
 )
-_SCALARS = ruamel.yaml.SafeLoader("")
+_SCALARS = SafeLoader("")
 
 
 def parse_file(path: Path) -> Node:

@@ -7,11 +7,10 @@ wrong numbers for a reference to a later line or to a negative value, and reads 
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 
 from brain_core.config import limits
-from brain_core.config.errors import HparamsError, suggest
+from brain_core.config.errors import suggest
 from brain_core.config.expressions import REFERENCE, combine
 from brain_core.config.nodes import PLACEHOLDER, REFERENCES, Node
 from brain_core.config.parsing import parse_value
@@ -39,22 +38,28 @@ class Resolver:
         self._apply = apply
         self._resolved: dict[Node, Node] = {}
         self._extents: dict[Node, tuple[int, int]] = {}
+        self._copies: dict[Node | None, dict[Node, Node]] = {}
         self._waiting: list[Node] = []
         self._copied = self._composed = 0
 
     def resolve(self, node: Node) -> Node:
         if node not in self._resolved:
             with self._waiting_for(node):
-                self._resolved[node] = self._resolve(node)
+                result = self._resolve(node)
+            self._resolved[node] = self._resolved[result] = result
         return self._resolved[node]
 
-    def follow(self, node: Node) -> Node:
+    def follow(self, node: Node, tags: tuple[str, ...] = REFERENCES) -> Node:
         """The node as written that a chain of aliases and whole references ends at."""
-        if node.tag not in REFERENCES:
+        if node.tag not in tags:
             return node
         with self._waiting_for(node):
             target = self.target(node)
-            return node if target is None else self.follow(target)
+            return node if target is None else self.follow(target, tags)
+
+    def made(self, node: Node) -> bool:
+        """Whether the node is a result, such as a part of a copy, and so not in the document as written."""
+        return self._resolved.get(node) is node
 
     def target(self, node: Node) -> Node | None:
         """What a reference points at, unless it computes something or reads an attribute."""
@@ -113,7 +118,8 @@ class Resolver:
             return self._combination(node)
         result = self.resolve(target)
         if node.tag == "!copy":
-            result = self._copy(result, node, {})
+            copies = self._copies.setdefault(node.scope, {}) if target is node.value else {}
+            result = self._copy(result, node, copies)
         for name in attributes:
             if result.is_container and child_named(result, name):
                 raise node.error(f"a dot reads an attribute of an object. Write <{path}[{name}]> for a key.")
@@ -129,14 +135,13 @@ class Resolver:
                 raise node.error(f"<{first}> is not set. Add it to the file, or pass --{first} VALUE.")
             return node.holding(OPTION_FIELDS[first].default)
         for name in (first, *rest):
-            parent = self.follow(found)
+            parent = self.follow(found, ("!ref",))
             if parent.tag.startswith((*REFERENCES, "!applyref:")):
                 parent = self.resolve(parent)
             child = child_named(parent, name)
             if child is None:
                 raise node.error(f"<{path}> names no key {name!r}. {suggest(name, parent.children)}")
-            # A step through a copy must not lead back to the original's objects.
-            found = self.resolve(found).children[_key_of(parent, child)] if found.tag == "!copy" else child
+            found = child
         return found
 
     def _copy(self, original: Node, place: Node, copies: dict[Node, Node]) -> Node:
@@ -147,12 +152,8 @@ class Resolver:
             if self._copied > limits.MAX_VALUES:
                 raise place.error(f"copies are over the limit of {limits.MAX_VALUES:,} values. Use !ref.")
             children = {name: self._copy(child, place, copies) for name, child in original.children.items()}
-            copy = (
-                original.with_children(children)
-                if children
-                else original.holding(original.value, original.tag)
-            )
-            copies[original] = copy
+            copy = original.with_children(children)
+            copies[original] = self._resolved[copy] = copy
         return copies[original]
 
     def _combination(self, node: Node) -> Node:
@@ -165,47 +166,39 @@ class Resolver:
         for name in names:
             if "." in name:
                 raise node.error(f"<{name}> is an attribute, which must stand alone. Write <a[b]> for a key.")
-        parts = {name: self.resolve(self._look_up(node, name)) for name in names}
-        is_tuple = template.startswith("(") and template.endswith(")") and (not names or "," in template)
-        values = {name: _operand(node, name, part, is_tuple) for name, part in parts.items()}
-        lengths = {name: len(str(value)) for name, value in values.items()}
-        self._composed += sum(lengths[name] for name in names)
-        if self._composed > limits.MAX_BYTES:
-            raise node.error(f"references compose over the limit of {limits.MAX_BYTES // 1024} KiB of text.")
-        if is_tuple:
-            items = parse_value(f"!tuple {template!r}", node, node.scope)
-            for item in items.walk():
-                if item.is_scalar and isinstance(item.value, str) and REFERENCE.search(item.value):
-                    item.tag, item.spelling = "!ref", None
-            return self.resolve(items)
+        if template.startswith("(") and template.endswith(")") and (not names or "," in template):
+            return self._tuple(node)
+        values = {name: _operand(node, name, self.resolve(self._look_up(node, name))) for name in set(names)}
+        for name in names:
+            self._composed += len(str(values[name]))
+            if self._composed > limits.MAX_BYTES:
+                raise node.error(
+                    f"composed text is over the limit of {limits.MAX_BYTES // 1024} KiB. Shorten it."
+                )
         try:
             return node.holding(combine(template, values) if names else template)
         except ValueError as error:
             raise node.error(str(error)) from None
 
+    def _tuple(self, node: Node) -> Node:
+        """``!ref (<a>, <b>)``, in which each item is a reference of its own."""
+        items = parse_value("!tuple '{}'".format(node.value.replace("'", "''")), node, node.scope)
+        for item in items.walk():
+            if item.is_scalar and isinstance(item.value, str) and REFERENCE.search(item.value):
+                item.tag, item.spelling = "!ref", None
+        return self.resolve(items)
 
-def _key_of(parent: Node, child: Node) -> object:
-    return next(key for key, candidate in parent.children.items() if candidate is child)
 
-
-def _operand(node: Node, name: str, part: Node, in_tuple: bool) -> object:
+def _operand(node: Node, name: str, part: Node) -> object:
     """The value of ``<name>`` as part of a longer text or a sum."""
-    if in_tuple:
-        return ""
     if part.is_scalar and part.value is None:
-        raise HparamsError(
-            f"{node.where}: `{node.value}` needs <{name}>, which is null. Set it with --{part.key} VALUE."
-        )
+        raise node.error(f"`{node.value}` needs <{name}>, which is null. Set it with --{part.key} VALUE.")
     if part.is_scalar:
-        return os.fspath(part.value) if isinstance(part.value, os.PathLike) else part.value
+        return part.value
     if part.is_container and all(child.is_scalar for child in part.children.values()):
         values = {key: child.value for key, child in part.children.items()}
-        return part.spelling or (values if isinstance(part.value, dict) else _sequence(part, values))
+        return values if isinstance(part.value, dict) else (tuple if part.tag else list)(values.values())
     raise node.error(
         f"<{name}> is {inline(part, 40)}, which has no value until objects are built. Refer to a plain "
         "value, or call the function with !applyref:."
     )
-
-
-def _sequence(part: Node, values: dict[object, object]) -> object:
-    return tuple(values.values()) if part.tag else list(values.values())
