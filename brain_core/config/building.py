@@ -20,6 +20,7 @@ from brain_core.config.nodes import YAML_TAG, Node
 from brain_core.config.values import from_python, is_writable
 
 _READY = "!ready"  # the tag of a scalar that has been read already
+_NUMBER_LIKE = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?")
 _LIBRARIES = {"brain_core", "hyperpyyaml", "ruamel", "torch", "numpy", *sys.stdlib_module_names}
 
 
@@ -117,13 +118,16 @@ def _blame(node: Node, error: Exception) -> None:
     modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
     in_libraries = all(module.partition(".")[0] in _LIBRARIES for module in modules)
     if in_libraries and not isinstance(error, MemoryError | torch.OutOfMemoryError):
-        flags = [child.origin for child in node.children.values() if child.origin.startswith("--")]
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        check = (
-            f"Check {', '.join(dict.fromkeys(flags))} and its other arguments."
-            if flags
-            else "Check its arguments."
-        )
-        raise node.error(f"{name} failed ({type(error).__name__}: {reason}). {check}") from error
+        raise node.error(f"{name} failed ({type(error).__name__}: {reason}). {_advice(node)}") from error
     if sys.version_info >= (3, 11) and not hasattr(error, "__notes__"):
         error.add_note(f"While building {node.where}.")
+
+
+def _advice(node: Node) -> str:
+    """Point at the arguments that are most likely wrong."""
+    for child in node.children.values():
+        if child.is_scalar and isinstance(child.value, str) and _NUMBER_LIKE.fullmatch(child.value):
+            return f"{child.key} is the text {child.value!r}: write a number with no quotes and no comma."
+    flags = dict.fromkeys(child.origin for child in node.children.values() if child.origin.startswith("--"))
+    return f"Check {', '.join(flags)} and its other arguments." if flags else "Check its arguments."

@@ -155,6 +155,8 @@ class _Parser:
             advice = "YAML takes no tabs here. Use spaces."
         elif "\u00a0" in written:
             advice = "this line has a non-breaking space. Retype it with plain spaces."
+        elif written.startswith("```"):
+            advice = "this is a Markdown code fence. Remove it."
         elif re.search(r"!\w+:[\w.]+[,\]}]", written):
             advice = "a tag runs into the comma or bracket after it. Put a space between them."
         else:

@@ -20,8 +20,11 @@ from brain_core.options import OPTION_FIELDS
 
 def child_named(node: Node, name: str) -> Node | None:
     """The child whose key or index is written as ``name``."""
-    if isinstance(node.value, dict) and name in node.value:
-        return node.children[name]
+    index = int(name) if name.isdecimal() and len(name) < 20 else None
+    if isinstance(node.value, list):
+        return node.value[index] if index is not None and index < len(node.value) else None
+    if found := node.children.get(name) or (index is not None and node.children.get(index)):
+        return found
     return next((child for key, child in node.children.items() if str(key) == name), None)
 
 
@@ -40,7 +43,7 @@ class Resolver:
         self._extents: dict[Node, tuple[int, int]] = {}
         self._copies: dict[Node | None, dict[Node, Node]] = {}
         self._waiting: list[Node] = []
-        self._copied = self._composed = 0
+        self._new_values = self._composed = 0
 
     def resolve(self, node: Node) -> Node:
         if node not in self._resolved:
@@ -148,13 +151,19 @@ class Resolver:
         if original.is_scalar:
             return original
         if original not in copies:
-            self._copied += 1 + len(original.children)
-            if self._copied > limits.MAX_VALUES:
-                raise place.error(f"copies are over the limit of {limits.MAX_VALUES:,} values. Use !ref.")
+            self._count_new(place, 1 + len(original.children))
             children = {name: self._copy(child, place, copies) for name, child in original.children.items()}
             copy = original.with_children(children)
             copies[original] = self._resolved[copy] = copy
         return copies[original]
+
+    def _count_new(self, place: Node, values: int) -> None:
+        self._new_values += values
+        if self._new_values > limits.MAX_VALUES:
+            raise place.error(
+                f"copies and composed tuples are over the limit of {limits.MAX_VALUES:,} values. Share them "
+                "with a plain !ref."
+            )
 
     def _combination(self, node: Node) -> Node:
         template, names = node.value, REFERENCE.findall(node.value)
@@ -182,6 +191,7 @@ class Resolver:
 
     def _tuple(self, node: Node) -> Node:
         """``!ref (<a>, <b>)``, in which each item is a reference of its own."""
+        self._count_new(node, 4 * node.value.count("(") + node.value.count(","))
         items = parse_value("!tuple '{}'".format(node.value.replace("'", "''")), node, node.scope)
         for item in items.walk():
             if item.is_scalar and isinstance(item.value, str) and REFERENCE.search(item.value):
