@@ -88,9 +88,7 @@ def _device(value: object) -> str:
     return str(device)
 
 
-def _option(
-    default: Any, read: Callable[[object], Any], kind: type, help: str, *, nullable: bool = False
-) -> Any:
+def _option(default: Any, read: Callable[[object], Any], kind: type, help: str, *, nullable: bool = False) -> Any:
     metadata = {"read": read, "kind": kind, "help": help, "nullable": nullable or default is None}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -112,9 +110,7 @@ class RunOptions:
     log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
     ckpt_interval_steps: int | None = _option(None, _count(0), int, "steps between checkpoints; 0 for off")
-    ckpt_interval_minutes: float | None = _option(
-        None, _amount, float, "minutes between checkpoints; 0 for off"
-    )
+    ckpt_interval_minutes: float | None = _option(None, _amount, float, "minutes between checkpoints; 0 for off")
     test_only: bool = _option(False, _flag, bool, "skip training")
     debug: bool = _option(False, _flag, bool, "run a few batches and epochs, with throwaway checkpoints")
     debug_batches: int = _option(2, _count(1), int, "batches in each stage of a debug run")
@@ -124,9 +120,7 @@ class RunOptions:
     distributed_backend: str | None = _option(
         None, _text, str, "torch.distributed backend; unset, it follows the device"
     )
-    find_unused_parameters: bool = _option(
-        False, _flag, bool, "let DDP cope with parameters that get no gradient"
-    )
+    find_unused_parameters: bool = _option(False, _flag, bool, "let DDP cope with parameters that get no gradient")
 
     @classmethod
     def resolve(cls, run_opts: Mapping[str, Any] | None, hparams: Mapping[str, Any] | None) -> RunOptions:
@@ -185,13 +179,11 @@ class Option(Generic[T]):
         self._name = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
-        value: T = self if instance is None else getattr(instance._options, self._name)  # type: ignore[assignment]
+        value: T = self if instance is None else getattr(instance._core.options, self._name)  # type: ignore[assignment]
         return value
 
     def __set__(self, instance: Any, value: T) -> None:
         value = read_option(self._name, value)
         if self._fixed and value != self.__get__(instance):
-            raise OptionError(
-                f"{self._name} is fixed once the Brain is built. Set it in run_opts or hparams instead."
-            )
-        setattr(instance._options, self._name, value)
+            raise OptionError(f"{self._name} is fixed once the Brain is built. Set it in run_opts or hparams instead.")
+        setattr(instance._core.options, self._name, value)

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from brain_core.distributed.group import is_main, rank, working_alone, world_size
@@ -24,6 +25,23 @@ def gather_from_ranks(value: T) -> list[T]:
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def broadcast(value: T) -> T:
+    """Return rank 0's ``value`` on every rank."""
+    carrier = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(carrier, 0)
+    return carrier[0]
+
+
+def largest_over_ranks(numbers: list[int], device: torch.device) -> list[int]:
+    """The maximum of each number over all ranks."""
+    if world_size() == 1:
+        return numbers
+    carrier = torch.tensor(numbers, device=device)
+    dist.all_reduce(carrier, dist.ReduceOp.MAX)
+    return carrier.tolist()
 
 
 def run_on_main(

@@ -1,0 +1,38 @@
+"""Counting epochs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+
+
+class EpochCounter:
+    """Yields the epochs 1 to ``limit``, and goes on from where a checkpoint left off.
+
+    Attributes:
+        current: The epoch in progress; 0 before the first.
+        limit: The last epoch. Lower it from a hook to stop early.
+    """
+
+    def __init__(self, limit: int) -> None:
+        if isinstance(limit, bool) or not isinstance(limit, int | float | numbers.Real) or limit < 0 or limit % 1:
+            raise ValueError(f"The number of epochs must be a whole number of at least 0, but is {limit!r}.")
+        self.limit: int = int(limit)
+        self.current: int = 0
+
+    def __iter__(self) -> EpochCounter:
+        return self
+
+    def __next__(self) -> int:
+        if self.current >= self.limit:
+            raise StopIteration
+        self.current += 1
+        return self.current
+
+    def state_dict(self) -> dict[str, int]:
+        """The current epoch. The limit is a setting, so a resumed run may raise it."""
+        return {"current": self.current}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Put back what :meth:`state_dict` returned."""
+        self.current = state["current"]

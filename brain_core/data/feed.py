@@ -1,0 +1,172 @@
+"""The position in the training data, and going back to it."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from brain_core.checkpoints.preemption import shielded_iterator
+from brain_core.data.loader import ResumableLoader, samplers_of
+from brain_core.logs import logger
+from brain_core.rng import capture_rng, preserved_rng, restore_rng
+
+
+def length_of(loader: Any) -> int | None:
+    """The loader's number of batches, if it knows."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def batches_of(loader: Any) -> Iterator[Any]:
+    """Iterate over a loader. It makes no random draw until the first batch is asked for."""
+    yield from shielded_iterator(loader)
+
+
+class Feed:
+    """Iterates over any loader, and can begin again at the batch that it had reached.
+
+    A loader with ``state_dict`` restores itself. Any other is started with the random state that it had at
+    the epoch's start, so that it shuffles as it did then, and is moved past the batches already taken.
+
+    Attributes:
+        taken: The number of batches that this epoch has yielded.
+        restored_elsewhere: Whether the checkpointer puts this loader back in its place.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.taken = 0
+        self.restored_elsewhere = False
+        self._epoch_start: dict[str, Any] | None = None
+        self._has_started = False
+        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+    @property
+    def resumes_exactly(self) -> bool:
+        """Whether a resume in mid-epoch is sure to yield the same batches, without loading the earlier ones."""
+        return self._stateful or isinstance(self.loader, ResumableLoader)
+
+    def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
+        """Begin an epoch, or go on with the one that ``saved`` was taken in."""
+        samplers = samplers_of(self.loader)
+        for part in (*samplers, getattr(self.loader, "dataset", None)):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        self._has_started = True
+        if saved is None or saved["epoch_start"] is None:
+            self.taken = 0
+            self._epoch_start = {"rng": capture_rng(), "sources": self._random_sources()}
+            return self._count(shielded_iterator(self.loader))
+        self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
+        with preserved_rng():
+            return self._count(self._catch_up(saved))
+
+    def finish(self) -> None:
+        """End the epoch."""
+        self.taken, self._epoch_start = 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        resumable = isinstance(self.loader, ResumableLoader)
+        return {
+            "taken": self.taken,
+            "epoch_start": self._epoch_start,
+            "sources": self._random_sources(),
+            "fingerprint": self.loader.fingerprint(self.taken) if resumable else None,
+            "loader": self.loader.state_dict() if self._stateful and self._has_started else None,
+        }
+
+    def restore_between_epochs(self, saved: Mapping[str, Any]) -> None:
+        """Prepare for the epoch after the one that had ended when ``saved`` was taken."""
+        self._restore_random_sources(saved["sources"])
+        if self._stateful and saved["loader"] is not None:
+            self.loader.load_state_dict(saved["loader"])
+            self._has_started = True
+
+    def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self.taken += 1
+            yield batch
+
+    def _catch_up(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        restore_rng(saved["epoch_start"]["rng"])
+        self._restore_random_sources(saved["epoch_start"]["sources"])
+        if self._stateful and saved["loader"] is not None:
+            self.loader.load_state_dict(saved["loader"])
+            batches = shielded_iterator(self.loader)
+        elif isinstance(self.loader, ResumableLoader):
+            self.loader.skip = self.taken
+            batches = shielded_iterator(self.loader)
+            self._check_exactness(saved)
+        else:
+            skip = 0 if self.restored_elsewhere else self.taken
+            logger.warning(
+                "The training loader has no state_dict and was not built from a map-style data set by "
+                f"make_dataloader, so the resume may not be exact. {skip} batches of this epoch are loaded "
+                "again and thrown away, with the random state that the epoch began with."
+            )
+            batches = shielded_iterator(self.loader)
+            collections.deque(itertools.islice(batches, skip), maxlen=0)
+        self._restore_random_sources({"dataset": saved["sources"]["dataset"]})
+        return batches
+
+    def _check_exactness(self, saved: Mapping[str, Any]) -> None:
+        if saved["fingerprint"] not in (None, self.loader.fingerprint(self.taken)):
+            logger.warning(
+                "The sampler does not repeat the order that it had before the checkpoint, so the rest of this "
+                "epoch may repeat some examples and miss others. Has the data or the batch size changed?"
+            )
+        if self.loader.num_workers and saved["sources"]["dataset"].keys() - {"epoch", "_epoch"}:
+            logger.warning(
+                "The data set keeps a random generator of its own, whose copies in the workers cannot be "
+                "restored. For an exact resume, draw from the global generators of torch, NumPy or Python."
+            )
+
+    def _holders(self) -> dict[str, Any]:
+        samplers = {f"sampler {index}": sampler for index, sampler in enumerate(samplers_of(self.loader))}
+        return {"loader": self.loader, "dataset": getattr(self.loader, "dataset", None), **samplers}
+
+    def _random_sources(self) -> dict[str, dict[str, Any]]:
+        """The generators and epoch counts that the loader, its samplers and its data set keep for themselves."""
+        return {
+            role: {
+                name: state
+                for name, value in getattr(holder, "__dict__", {}).items()
+                if (state := _state_of(name, value)) is not None
+            }
+            for role, holder in self._holders().items()
+        }
+
+    def _restore_random_sources(self, sources: Mapping[str, Mapping[str, Any]]) -> None:
+        holders = self._holders()
+        for role, states in sources.items():
+            for name, state in states.items():
+                match getattr(holders.get(role), name, None):
+                    case torch.Generator() | np.random.RandomState() as generator:
+                        generator.set_state(state)
+                    case np.random.Generator() as generator:
+                        generator.bit_generator.state = state
+                    case random.Random() as generator:
+                        generator.setstate(state)
+                    case int():
+                        setattr(holders[role], name, state)
+
+
+def _state_of(name: str, value: Any) -> Any:
+    match value:
+        case torch.Generator() | np.random.RandomState():
+            return value.get_state()
+        case np.random.Generator():
+            return value.bit_generator.state
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            return value.getstate()
+        case int() if name in ("epoch", "_epoch"):
+            return value
+    return None

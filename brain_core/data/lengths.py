@@ -1,0 +1,55 @@
+"""Making sure that a stage has batches, and that every rank runs out of them at the same time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from brain_core.data.feed import length_of
+from brain_core.distributed.collectives import gather_from_ranks, largest_over_ranks
+from brain_core.stage import Stage
+
+_END = object()
+_NAMES = {Stage.TRAIN: "training", Stage.VALID: "validation", Stage.TEST: "test"}
+
+
+def checked_length(loader: Any, stage: Stage) -> int | None:
+    """The loader's length, if every rank knows its own. An empty set is refused, and so is uneven training."""
+    length = length_of(loader)
+    lengths = gather_from_ranks(length)
+    if None in lengths:
+        return None
+    if not any(lengths):
+        raise no_batches(stage)
+    if stage is Stage.TRAIN and len(set(lengths)) > 1:
+        raise ValueError(
+            f"The ranks have unequal numbers of training batches ({', '.join(map(str, lengths))}), so some would "
+            "wait for ever. Pass the data set to fit, which splits it evenly, or use a DistributedSampler."
+        )
+    return length
+
+
+def no_batches(stage: Stage) -> ValueError:
+    """The error for a stage that had nothing to run."""
+    return ValueError(
+        f"The {_NAMES[stage]} set gave no batches: it is empty or exhausted. A generator can be read only once, "
+        "so pass something that can be iterated again; with drop_last, a set smaller than one batch is empty."
+    )
+
+
+def is_stream(loader: Any) -> bool:
+    """Whether the loader's length is unknown, or a mere estimate."""
+    streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
+    return streams or length_of(loader) is None
+
+
+def until_shortest(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    """Yield batches for as long as every rank has one."""
+    while True:
+        batch = next(batches, _END)
+        if largest_over_ranks([int(batch is _END)], device)[0]:
+            return
+        yield batch

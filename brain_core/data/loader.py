@@ -1,0 +1,151 @@
+"""The DataLoader that ``make_dataloader`` builds, which can begin an epoch in its middle."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from brain_core.data.sharding import Shard
+from brain_core.logs import logger
+from brain_core.rng import derive_seed, seed_everything
+
+
+class ResumableLoader(DataLoader[Any]):
+    """Yields the batches that a DataLoader would, and can skip some without loading them.
+
+    A worker's random state would depend on every batch that it has loaded, so workers are seeded afresh for
+    each batch, from the epoch's seed and the batch's number.
+
+    Attributes:
+        shuffler: The ``generator`` argument.
+        skip: How many batches the next iteration passes over.
+    """
+
+    def __init__(self, dataset: Any, **arguments: Any) -> None:
+        super().__init__(dataset, **arguments)
+        # torch draws the workers' seed from this at each epoch, unless they persist. We draw it ourselves, so
+        # that a resumed process and an uninterrupted one take the same number of draws.
+        self.shuffler, self.generator = self.generator, torch.Generator()
+        self.skip = 0
+        self._requests = _Requests(super()._index_sampler)
+        self._issued: collections.deque[tuple[int, Any]] = collections.deque(
+            maxlen=self.num_workers * (self.prefetch_factor or 0) + 2
+        )
+
+    @property
+    def _index_sampler(self) -> _Requests:
+        return self._requests
+
+    def __iter__(self) -> Any:
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.shuffler))
+        self.generator.manual_seed(seed)
+        skip, self.skip = self.skip, 0
+        self._issued.clear()
+        numbered = enumerate(self._requests.sampler, 1)
+        self._issued.extend(itertools.islice(numbered, skip))
+        self._requests.pending = self._issue(numbered, seed)
+        return super().__iter__()
+
+    def fingerprint(self, number: int) -> int | None:
+        """A checksum of the indices in a recent batch, counted from 1."""
+        for issued, indices in self._issued:
+            if issued == number:
+                return zlib.crc32(repr(indices).encode())
+        return None
+
+    def _issue(self, numbered: Iterator[tuple[int, Any]], seed: int) -> Iterator[Any]:
+        for entry in numbered:
+            self._issued.append(entry)
+            yield _SeededRequest(entry[1], derive_seed(seed, entry[0])) if self.num_workers else entry[1]
+
+
+class _Requests:
+    """Stands where torch expects the sampler, and hands it the epoch's prepared iterator."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.pending: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.pending
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+
+class _SeededRequest:
+    """Unpickles in the worker to the bare indices, and seeds the worker on the way. The dataset is untouched."""
+
+    def __init__(self, indices: Any, seed: int) -> None:
+        self._arguments = (indices, seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self._arguments
+
+
+def _seed_worker(indices: Any, seed: int) -> Any:
+    seed_everything(seed)
+    return indices
+
+
+class _Stream(IterableDataset[Any]):
+    def __init__(self, examples: Iterable[Any]) -> None:
+        self._examples = examples
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._examples)
+
+
+def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int] | None, *, even: bool) -> Any:
+    """Make a loader from a dataset and DataLoader's arguments.
+
+    Args:
+        shard: This rank's place among the ranks that split the data, and their number; ``None`` for all of it.
+        even: Whether every rank must get the same number of batches.
+    """
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        if not isinstance(dataset, Iterable):
+            raise TypeError(f"A data set must be a Dataset, a DataLoader or an iterable, but is {dataset!r}.")
+        if shard is not None and shard[1] > 1:
+            logger.warning("A stream cannot be split over ranks from outside: have each rank read its own part.")
+        if isinstance(dataset, IterableDataset):
+            return DataLoader(dataset, **arguments)
+        return DataLoader(_Stream(dataset), **arguments) if arguments else dataset
+    if hasattr(dataset, "__len__") and len(dataset) == 0:
+        raise ValueError("The data set is empty. Check its path and any filter on it.")
+
+    plain = DataLoader(dataset, **arguments)
+    if shard is None or splits_over_ranks(plain):
+        return ResumableLoader(dataset, **arguments)
+    if arguments.get("batch_sampler") is not None:
+        part = Shard(arguments["batch_sampler"], *shard, group=1 if even else None)
+        return ResumableLoader(dataset, **{**arguments, "batch_sampler": part})
+    group = (plain.batch_size or 1) if even else None
+    part = Shard(plain.sampler, *shard, group=group, drop_last=plain.drop_last)
+    return ResumableLoader(dataset, **{**arguments, "sampler": part, "shuffle": None})
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader's sampler and batch sampler, and those that they wrap, each once."""
+    found: list[Any] = []
+    waiting = [loader]
+    while waiting:
+        holder = waiting.pop()
+        for name in ("sampler", "batch_sampler"):
+            sampler = getattr(holder, name, None)
+            if sampler is not None and not any(sampler is known for known in found):
+                found.append(sampler)
+                waiting.append(sampler)
+    return found
+
+
+def splits_over_ranks(loader: Any) -> bool:
+    """Whether the loader has a sampler that deals with ranks by itself, as DistributedSampler does."""
+    marks = ("ranks", "num_replicas", "world_size", "num_processes")
+    return any(hasattr(sampler, mark) for sampler in samplers_of(loader) for mark in marks)

@@ -1,0 +1,50 @@
+"""Dealing a sampler's output out to ranks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from brain_core.distributed.collectives import broadcast
+from brain_core.distributed.group import is_main, world_size
+
+
+class Shard:
+    """One rank's part of what a sampler or a batch sampler yields.
+
+    Rank 0 draws the order and sends it to the others, so no example is missed or repeated however the sampler
+    shuffles. With ``ranks=1`` every process gets the whole order.
+
+    Args:
+        sampler: Yields indices, or whole batches of them.
+        group: How many items make one batch. Every rank then gets the same number of batches, by repeating
+            the first items where one would otherwise be a batch short. ``None`` never repeats or drops.
+        drop_last: Drop the items that do not go round, instead of repeating any.
+    """
+
+    def __init__(
+        self, sampler: Iterable[Any], rank: int, ranks: int, *, group: int | None, drop_last: bool = False
+    ) -> None:
+        self.sampler = sampler
+        self.rank, self.ranks = rank, ranks
+        self._group, self._drop_last = group, drop_last
+
+    def __iter__(self) -> Iterator[Any]:
+        if not isinstance(self.sampler, Sized):  # It may be endless.
+            return itertools.islice(self.sampler, self.rank, None, self.ranks)
+        order = broadcast(list(self.sampler) if is_main() or world_size() == 1 else [])
+        return itertools.islice(itertools.cycle(order), self.rank, self._total(len(order)), self.ranks)
+
+    def __len__(self) -> int:
+        return len(range(self.rank, self._total(len(self.sampler)), self.ranks))  # type: ignore[arg-type]
+
+    def _total(self, count: int) -> int:
+        if self._group is None:
+            return count
+        if self._drop_last:
+            return count - count % self.ranks
+        if (count // self.ranks) % self._group:  # The last batches are merely unequal, which weights absorb.
+            return count
+        return math.ceil(count / self.ranks) * self.ranks

@@ -1,0 +1,84 @@
+"""Copies of training state in main memory, to go back to without a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brain_core.distributed.shards import is_sharded
+from brain_core.interop.hooks import find_load_hook, find_save_hook
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shard:
+    """This rank's part of a DTensor, with what it takes to make the DTensor again."""
+
+    local: Tensor
+    mesh: Any
+    placements: Any
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+
+def take_snapshot(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy the state of each object to the CPU. Nothing in the result is shared with the objects."""
+    return {name: _map_leaves(_state_of(part), _to_host) for name, part in parts.items()}
+
+
+def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> None:
+    """Load each object that the snapshot knows. The snapshot stays good for another use."""
+    for name, part in parts.items():
+        if name not in snapshot:
+            continue
+        if (load := find_load_hook(part)) is None:
+            part.load_state_dict(_map_leaves(snapshot[name], _from_host))
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "state")
+            path.write_bytes(snapshot[name])
+            load(part, path, False)
+
+
+def _state_of(part: Any) -> Any:
+    if (save := find_save_hook(part)) is None:
+        return part.state_dict()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "state")
+        save(part, path)
+        return path.read_bytes()
+
+
+def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        result = copy.copy(value)  # This keeps the type, and a module state's version metadata.
+        for key, item in value.items():
+            result[key] = _map_leaves(item, convert)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(item, convert) for item in value)
+    return convert(value)
+
+
+def _to_host(value: Any) -> Any:
+    if is_sharded(value):
+        local = value.detach().to_local().to("cpu", copy=True)
+        return _Shard(local, value.device_mesh, value.placements, value.shape, value.stride())
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    return value if callable(value) else copy.deepcopy(value)
+
+
+def _from_host(value: Any) -> Any:
+    if isinstance(value, _Shard):
+        from torch.distributed.tensor import DTensor
+
+        local = value.local.to(value.mesh.device_type, copy=True)
+        return DTensor.from_local(local, value.mesh, value.placements, shape=value.shape, stride=value.stride)
+    return _to_host(value)

@@ -1,0 +1,67 @@
+"""Running weighted means that take tensors without reading them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from brain_core.update.reading import to_host
+
+_MOST_UNREAD = 1024
+
+
+class Means:
+    """Named weighted means. Tensors wait until a mean is asked for, and are then read all at once."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Any, list[float]] = {}
+        self._unread: list[tuple[Any, Tensor, float, bool]] = []
+
+    def add(self, name: Any, value: float | Tensor, weight: float = 1.0, finite_only: bool = False) -> None:
+        """Count one value in."""
+        if type(value) is not float and isinstance(value, Tensor):
+            self._unread.append((name, value, weight, finite_only))
+            if len(self._unread) >= _MOST_UNREAD:
+                self._read()
+        elif not finite_only or math.isfinite(value):
+            sums = self._sums.get(name) or self._sums.setdefault(name, [0.0, 0.0])
+            sums[0] += value * weight
+            sums[1] += weight
+
+    def sums(self, name: Any) -> tuple[float, float]:
+        """The weighted total and the total weight."""
+        self._read()
+        total, weight = self._sums.get(name, (0.0, 0.0))
+        return total, weight
+
+    def mean(self, name: Any) -> float:
+        """The mean, which is NaN if nothing was counted."""
+        total, weight = self.sums(name)
+        return total / weight if weight else math.nan
+
+    def names(self) -> list[Any]:
+        """The names that have values."""
+        self._read()
+        return list(self._sums)
+
+    def clear(self, names: Iterable[Any]) -> None:
+        """Start these means afresh."""
+        self._read()
+        for name in names:
+            self._sums.pop(name, None)
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        values = to_host([tensor for _, tensor, _, _ in unread])
+        for (name, _, weight, finite_only), value in zip(unread, values, strict=True):
+            self.add(name, value, weight, finite_only)
+
+    def state_dict(self) -> dict[Any, list[float]]:
+        self._read()
+        return {name: list(sums) for name, sums in self._sums.items()}
+
+    def load_state_dict(self, state: Mapping[Any, list[float]]) -> None:
+        self._sums, self._unread = {name: list(sums) for name, sums in state.items()}, []

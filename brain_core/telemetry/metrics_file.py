@@ -1,0 +1,94 @@
+"""``metrics.jsonl``: one strict-JSON row for each step that has something to say."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+from pathlib import Path
+from typing import IO, Any
+
+from brain_core.logs import logger
+
+
+class MetricsFile:
+    """Appends rows. What arrives for the step of the last row is merged into it, so no step appears twice.
+
+    Args:
+        resumed_at: The step that training goes on from, beyond which earlier rows are void. At 0 an earlier
+            file is set aside. ``None``, for evaluation, keeps every row.
+    """
+
+    def __init__(self, folder: Path, resumed_at: int | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / "metrics.jsonl"
+        if resumed_at == 0 and path.exists() and path.stat().st_size:
+            aside = next(p for n in itertools.count(1) if not (p := folder / f"metrics.{n}.jsonl").exists())
+            path.rename(aside)
+            logger.info("The metrics of the earlier run in this folder are now in %s.", aside)
+        path.touch()
+        self._file: IO[bytes] = path.open("r+b", buffering=0)
+        self._last: dict[str, Any] = {"step": -1}
+        self._last_start = self._end = 0
+        self._find_end(math.inf if resumed_at is None else resumed_at)
+
+    @property
+    def last_step(self) -> int:
+        """The step of the last row, or -1."""
+        return int(self._last["step"])
+
+    def write(self, row: dict[str, Any]) -> None:
+        """Add the row. One that fails to be written is overwritten by the next."""
+        row, start = _strict(row), self._end
+        if row["step"] <= self.last_step:
+            events = [*self._last.get("events", ()), *row.get("events", ())]
+            row = {**self._last, **row, "step": self.last_step, **({"events": events} if events else {})}
+            start = self._last_start
+        line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        self._file.seek(start)
+        if self._file.write(line) != len(line):
+            raise OSError(f"{self._file.name} could not be written in full")
+        if start + len(line) < self._end:
+            self._file.truncate()
+        self._last, self._last_start, self._end = row, start, start + len(line)
+
+    def close(self) -> None:
+        """Cut off any half-written row, and close the file."""
+        with self._file:
+            self._file.truncate(self._end)
+
+    def _find_end(self, last_step: float) -> None:
+        """Keep the whole rows up to ``last_step``. The search runs backwards, since the file may be large."""
+        size = self._file.seek(0, os.SEEK_END)
+        reach = 1 << 16
+        while True:
+            begin = self._file.seek(max(size - reach, 0))
+            lines = self._file.read().splitlines(keepends=True)
+            end = size
+            for line in reversed(lines[1:] if begin else lines):
+                row = _parse(line)
+                if row is not None and row["step"] <= last_step:
+                    self._last, self._last_start, self._end = row, end - len(line), end
+                    break
+                end -= len(line)
+            if self._end or not begin:
+                self._file.truncate(self._end)
+                return
+            reach *= 16
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line) if line.endswith(b"\n") else None
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+
+
+def _strict(row: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they are written as the words that JavaScript and Python both read."""
+    return {
+        name: json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in row.items()
+    }

@@ -1,0 +1,76 @@
+"""Where rows go: the metrics file and the loggers. None of them can end the run or touch its random state."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from brain_core.distributed.group import is_main
+from brain_core.logs import logger
+from brain_core.rng import preserved_rng
+from brain_core.telemetry.metrics_file import MetricsFile
+
+
+class Outlets:
+    """Hands each row to the metrics file and to every logger, on rank 0."""
+
+    def __init__(self, loggers: Sequence[Any], hparams: Mapping[str, Any], device: torch.device) -> None:
+        self._loggers = list(loggers) if is_main() else []
+        self._settings = {name: value for name, value in hparams.items() if isinstance(value, str | int | float | None)}
+        self._device = device
+        self._file: MetricsFile | None = None
+        self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._last_step = 0
+
+    def open(self, folder: Path | None, step: int, *, training: bool) -> None:
+        """Get ready for the rows after ``step``. Training voids what an earlier process wrote beyond it."""
+        self._last_step = step if training else max(step, self._last_step)
+        if folder is not None and is_main():
+            self._file = MetricsFile(folder, step if training else None)
+            self._last_step = max(self._last_step, self._file.last_step)
+        self._tell_loggers("open", self._last_step, folder and str(folder), self._settings)
+
+    def write(self, step: int, values: dict[str, float], events: Sequence[dict[str, Any]] = ()) -> None:
+        """Send a row. Testing an earlier checkpoint must not send the axis backwards."""
+        step = self._last_step = max(step, self._last_step)
+        if self._file is not None:
+            with self._tolerating(self._file, "write"):
+                extra = {"events": list(events)} if events else {}
+                self._file.write({"step": step, "time": time.time(), **values, **extra})
+        if values:
+            self._tell_loggers("log_metrics", values, step)
+
+    def close(self) -> None:
+        """Close the file and the loggers. They may be opened again."""
+        if self._file is not None:
+            with self._tolerating(self._file, "close"):
+                self._file.close()
+            self._file = None
+        self._tell_loggers("close")
+
+    def _tell_loggers(self, method: str, *arguments: Any) -> None:
+        if not self._loggers:
+            return
+        with preserved_rng(self._device):
+            for outlet in self._loggers:
+                if hasattr(outlet, method):
+                    with self._tolerating(outlet, method):
+                        copies = (dict(item) if isinstance(item, dict) else item for item in arguments)
+                        getattr(outlet, method)(*copies)
+
+    @contextlib.contextmanager
+    def _tolerating(self, outlet: object, method: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            key = (id(outlet), method)
+            self._failures[key] += 1
+            if str(count := self._failures[key]).rstrip("0") == "1":  # The 1st, 10th, 100th...
+                name = f"{type(outlet).__name__}.{method}"
+                logger.warning("%s failed (%d time(s) so far); the run goes on: %r", name, count, error)

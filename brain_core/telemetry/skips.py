@@ -1,0 +1,99 @@
+"""Telling the user about skipped updates, without flooding the log."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from brain_core.data.batches import example_ids
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.guards.guard import Action, Guard, StepRecord, Verdict
+from brain_core.logs import logger
+from brain_core.update.window import Window
+
+_ALWAYS_SHOWN = 20
+_IDS_SHOWN = 64
+_STEPS_KEPT = 10
+
+
+class SkipLog:
+    """Words each skip and alarm, records it as an event, and keeps a tally by cause."""
+
+    def __init__(self, event: Callable[[str, str], None]) -> None:
+        self._event = event
+        self._tally: dict[str, dict[str, Any]] = {}
+
+    def warn(self, message: str) -> None:
+        """Pass on the warning of a guard that let the update through."""
+        logger.warning(message)
+        self._event("warning", message)
+
+    def report(
+        self,
+        record: StepRecord,
+        verdict: Verdict,
+        guard: Guard | None,
+        window: Window,
+        *,
+        name_optimizers: bool,
+    ) -> str:
+        """Return the message for a refused update. A skip's is logged here; an alarm's is the caller's."""
+        cause = _cause(record, guard)
+        entry = self._tally.setdefault(cause, {"count": 0, "steps": []})
+        entry["count"] += 1
+        if len(entry["steps"]) < _STEPS_KEPT:
+            entry["steps"].append(record.step)
+
+        bad_ranks = list(window.reading.bad_ranks)
+        place = f"step {record.step}"
+        if name_optimizers and record.optimizers:
+            place += f" for {', '.join(record.optimizers)}"
+        if bad_ranks:
+            place += f" (from rank {', '.join(map(str, bad_ranks))})"
+        reason = (verdict.reason or f"{type(guard).__name__} refused the update").rstrip(".")
+        examples = "" if record.overflowed else _examples(window, bad_ranks)
+        if verdict.action is Action.ALARM:
+            return f"Training diverged at {place}: {reason}.{examples}"
+
+        outcome = "Skipped" if record.optimizers else "Could not guard"
+        message = f"{outcome} {place}: {reason}.{examples}"
+        self._event("overflow" if record.overflowed else "skip", message)
+        count = entry["count"]
+        if count < _ALWAYS_SHOWN:
+            logger.warning(message)
+        elif str(count)[1:].strip("0") == "":  # 20, 30 ... 100, 200 ... 1000, 2000 ...
+            logger.warning(f"{message} That makes {count} for {cause}, so only some are logged from here on.")
+        return message
+
+    def summary(self) -> str | None:
+        """Which updates were skipped and why, if any were."""
+        if not self._tally:
+            return None
+        lines = [f"This run skipped {sum(entry['count'] for entry in self._tally.values())} update(s):"]
+        for cause, entry in self._tally.items():
+            steps = ", ".join(map(str, entry["steps"])) + (", ..." if entry["count"] > _STEPS_KEPT else "")
+            lines.append(f"  {entry['count']} for {cause}, at step {steps}")
+        return "\n".join(lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {cause: {**entry, "steps": list(entry["steps"])} for cause, entry in self._tally.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._tally = {cause: {**entry, "steps": list(entry["steps"])} for cause, entry in state.items()}
+
+
+def _cause(record: StepRecord, guard: Guard | None) -> str:
+    if record.is_finite:
+        return f"a verdict of {type(guard).__name__}"
+    if record.overflowed:
+        return "fp16 overflow"
+    return "non-finite gradients" if record.loss_is_finite else "a non-finite loss"
+
+
+def _examples(window: Window, bad_ranks: list[int]) -> str:
+    by_rank = gather_from_ranks([name for batch in window.batches for name in example_ids(batch)])
+    ids = list(dict.fromkeys(name for rank in bad_ranks or range(len(by_rank)) for name in by_rank[rank]))
+    if not ids:
+        return ""
+    more = f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else ""
+    return f" Examples: {', '.join(map(str, ids[:_IDS_SHOWN]))}{more}."

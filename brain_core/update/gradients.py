@@ -1,0 +1,90 @@
+"""Norms of gradients, and scaling them, for every kind of tensor that a model may bring."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brain_core.distributed.shards import is_sharded, local_part
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The parameters of all the optimizer's groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradient_norms(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Scan the gradients once, and return the norms of the whole ones and of this rank's shards.
+
+    The squares of the shards' norms add up over all ranks to the true square, however often each shard is
+    replicated. Nothing is read back to the host.
+    """
+    usual, others = [], []
+    for parameter in parameters:
+        grad = parameter.grad
+        if grad is None:
+            continue
+        if type(grad) is Tensor and grad.dtype is torch.float32 and not grad.is_sparse:
+            usual.append(grad)
+        else:
+            others.append(parameter)
+    norms = torch._foreach_norm(usual) if usual else ()
+    if not others:
+        return norms, ()
+
+    whole, shards, shares = [], [], []
+    for parameter in others:
+        if is_sharded(parameter.grad):
+            shard, share = local_part(_reduced_gradient(parameter))
+            shards.append(shard)
+            shares.append(math.sqrt(share))
+        elif parameter.grad is not None:
+            whole.append(parameter.grad)
+    shard_norms = torch._foreach_mul(tensor_norms(shards), shares) if shards else ()
+    return [*norms, *tensor_norms(whole)], shard_norms
+
+
+def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The norm of each tensor, in at least fp32, with one foreach kernel for each dtype."""
+    groups: dict[torch.dtype, dict[int, Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        # Coalescing sums the repeated indices of a sparse gradient, as the optimizer will.
+        groups.setdefault(tensor.dtype, {})[index] = tensor.coalesce().values() if tensor.is_sparse else tensor
+    norms: dict[int, Tensor] = {}
+    for dtype, group in groups.items():
+        wide = torch.float32 if dtype in _HALVES else None
+        norms.update(zip(group, torch._foreach_norm(list(group.values()), 2, dtype=wide), strict=True))
+    return [norms[index] for index in range(len(tensors))]
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    """Multiply every gradient by ``factor``, in place."""
+    dense = []
+    with torch.no_grad():
+        for parameter in parameters:
+            grad = parameter.grad
+            if grad is None:
+                continue
+            if type(grad) is not Tensor and is_sharded(grad):
+                grad = local_part(grad)[0]
+            if grad.is_sparse or grad.dtype in _HALVES:
+                # The foreach kernel may round the factor itself to half precision.
+                grad.mul_(factor)
+            else:
+                dense.append(grad)
+        if dense:
+            torch._foreach_mul_(dense, factor)
+
+
+def _reduced_gradient(parameter: Any) -> Tensor:
+    """Tensor parallelism can leave a gradient as a sum still to be taken, whose parts' norms mean nothing."""
+    if any(placement.is_partial() for placement in parameter.grad.placements):
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    grad: Tensor = parameter.grad
+    return grad

@@ -1,0 +1,120 @@
+"""fp32 master weights for a model that is kept in half precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from brain_core.update.gradients import parameters_of
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class MasterWeights:
+    """An ``opt_class`` that optimizes fp32 copies of the model's bf16 and fp16 parameters.
+
+    Updates too small for half precision add up in the copies, which are rounded into the model after each
+    step. The norm and the clipping use fp32 gradients, and the copies are part of the optimizer's state dict.
+
+    Args:
+        opt_class: Builds the real optimizer from parameters or parameter groups.
+    """
+
+    def __init__(self, opt_class: Callable[..., Optimizer]) -> None:
+        self.opt_class = opt_class
+
+    def __call__(self, parameters: Iterable[Any], **settings: Any) -> Optimizer:
+        masters = Masters()
+        optimizer = self.opt_class([masters.substitute(entry) for entry in parameters], **settings)
+        masters.attach(optimizer)
+        return optimizer
+
+
+def masters_of(optimizer: Optimizer) -> Masters | None:
+    """The optimizer's master weights, if :class:`MasterWeights` built it."""
+    return optimizer.__dict__.get("_masters")
+
+
+def model_parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """The optimizer's parameters, with the model's own in place of each master."""
+    masters = masters_of(optimizer)
+    parameters = parameters_of(optimizer)
+    return [masters.models.get(parameter, parameter) for parameter in parameters] if masters else parameters
+
+
+class Masters:
+    """Keeps one optimizer's fp32 copies in step with the model."""
+
+    def __init__(self) -> None:
+        self.models: dict[Tensor, Tensor] = {}
+        self._loading: list[Tensor | None] | None = None
+
+    def substitute(self, entry: Any) -> Any:
+        """Swap masters into a parameter, a named parameter or a parameter group."""
+        if isinstance(entry, dict):
+            group = [entry["params"]] if isinstance(entry["params"], Tensor) else entry["params"]
+            return {**entry, "params": [self.substitute(parameter) for parameter in group]}
+        if isinstance(entry, tuple):
+            return entry[0], self.substitute(entry[1])
+        if entry.dtype not in _HALVES:
+            return entry
+        master = torch.nn.Parameter(entry.detach().float())
+        self.models[master] = entry
+        return master
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """Hook into the optimizer, so that code that steps or saves it by itself is right too."""
+        vars(optimizer)["_masters"] = self
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_state_dict_post_hook(self._save)
+        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
+        zero_grad = optimizer.zero_grad
+
+        def zero_both(set_to_none: bool = True) -> None:
+            zero_grad(set_to_none)
+            for model in self.models.values():
+                model.grad = None
+
+        vars(optimizer)["zero_grad"] = zero_both
+
+    def take_gradients(self) -> None:
+        """Move the model's gradients to the masters, in fp32."""
+        for master, model in self.models.items():
+            if model.grad is not None:
+                grad, model.grad = model.grad.float(), None
+                master.grad = grad if master.grad is None else master.grad + grad
+
+    @torch.no_grad()
+    def _before_step(self, *_: Any) -> None:
+        self.take_gradients()
+        # The model may have been written to since (pretrained weights, a clamp): it wins where it differs.
+        for master, model in self.models.items():
+            if master.grad is not None:
+                master.copy_(torch.where(master.to(model.dtype) == model, master, model))
+
+    @torch.no_grad()
+    def _after_step(self, *_: Any) -> None:
+        for master, model in self.models.items():
+            if master.grad is not None:
+                model.copy_(master)
+
+    def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        state["master_weights"] = [
+            parameter.detach() if parameter in self.models else None for parameter in parameters_of(optimizer)
+        ]
+
+    def _before_load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        self._loading = state.get("master_weights")
+
+    @torch.no_grad()
+    def _after_load(self, optimizer: Optimizer) -> None:
+        saved, self._loading = self._loading, None
+        for parameter, value in zip(parameters_of(optimizer), saved or (), strict=False):
+            if value is not None and parameter in self.models:
+                parameter.copy_(value)

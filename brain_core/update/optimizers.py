@@ -1,0 +1,130 @@
+"""A run's optimizers, each with its schedule."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+NO_OPTIMIZER = (
+    "There is no optimizer. Give the Brain an opt_class, or fill self.optimizers_dict in init_optimizers, "
+    "which on_fit_start calls."
+)
+
+
+class Optimizers:
+    """Steps optimizers, and the schedulers that ``scheduler_factory`` made for them.
+
+    Attributes:
+        named: Every optimizer that the Brain is known to have.
+        schedulers: The scheduler of each, by the same name.
+        lr_caps: For an optimizer's name, the most that each group's learning rate may be. A cap holds only
+            around ``optimizer.step()``, so no scheduler erases or compounds it.
+        last_lrs: The learning rate of each group in the optimizer's last step.
+        stepped_by_user: The names of the optimizers that user code has stepped since this was cleared.
+    """
+
+    def __init__(self, scheduler_factory: Callable[[Optimizer], Any] | None) -> None:
+        self._scheduler_factory = scheduler_factory
+        self.named: dict[str, Optimizer] = {}
+        self.schedulers: dict[str, Any] = {}
+        self.lr_caps: dict[str, list[float]] = {}
+        self.last_lrs: dict[str, list[Any]] = {}
+        self.stepped_by_user: set[str] = set()
+        self._stepping = False
+
+    def adopt(self, optimizers: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
+        """Take on the optimizers that are new, and return those."""
+        new = {name: optimizer for name, optimizer in optimizers.items() if self.named.get(name) is not optimizer}
+        for name, optimizer in new.items():
+            if not hasattr(optimizer, "param_groups"):
+                raise TypeError(
+                    f"The optimizer {name!r} is {optimizer!r}, not a torch optimizer. opt_class must build "
+                    "one from parameters, as functools.partial(torch.optim.Adam, lr=1e-3) does."
+                )
+            self.named[name] = optimizer
+            if self._scheduler_factory is not None:
+                self.schedulers[name] = _checked(self._scheduler_factory(optimizer))
+        return new
+
+    def step(self, name: str, optimizer: Optimizer) -> None:
+        """Step the optimizer, and then its schedule."""
+        groups = optimizer.param_groups
+        rates = self.last_lrs[name] = [group.get("lr") for group in groups]
+        caps = self.lr_caps.get(name)
+        self._stepping = True
+        try:
+            if caps:
+                for group, cap in zip(groups, caps, strict=False):
+                    if group.get("lr") is not None and group["lr"] > cap:
+                        group["lr"] = group["lr"] * 0 + cap  # A tensor stays a tensor.
+                self.last_lrs[name] = [group.get("lr") for group in groups]
+            optimizer.step()
+        finally:
+            self._stepping = False
+            if caps:
+                for group, rate in zip(groups, rates, strict=True):
+                    if rate is not None:
+                        group["lr"] = rate
+        if name in self.schedulers:
+            self.schedulers[name].step()
+
+    def watch(self, name: str) -> None:
+        """Notice when user code steps the optimizer, and keep its schedule going."""
+
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
+            if not self._stepping:
+                self.stepped_by_user.add(name)
+                self.last_lrs[name] = [group.get("lr") for group in optimizer.param_groups]
+                if name in self.schedulers:
+                    self.schedulers[name].step()
+
+        if hasattr(self.named[name], "_optimizer_step_post_hooks"):  # A wrapper may lack them.
+            self.named[name].register_step_post_hook(after_step)
+
+
+def choose_optimizers(
+    known: dict[str, Optimizer], unfrozen: Mapping[str, Optimizer], names: str | Iterable[str] | None
+) -> dict[str, Optimizer]:
+    """The named optimizers that are not frozen. The frozen ones among them lose their gradients."""
+    if not known:
+        raise ValueError(NO_OPTIMIZER)
+    if names is None and unfrozen == known:
+        return known
+    chosen = {}
+    for name in known if names is None else [names] if isinstance(names, str) else names:
+        if name not in known:
+            raise KeyError(f"There is no optimizer called {name!r}. optimizers_dict has {', '.join(known)}.")
+        if known[name] in unfrozen.values():
+            chosen[name] = known[name]
+        else:
+            known[name].zero_grad()
+    return chosen
+
+
+def refuse_closures(optimizers: Mapping[str, Optimizer]) -> None:
+    """An optimizer that reruns the model by itself has no single gradient to guard."""
+    for name, optimizer in optimizers.items():
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is inspect.Parameter.empty:
+            raise TypeError(
+                f"The optimizer {name!r} ({type(optimizer).__name__}) needs a closure, which a guarded update "
+                "cannot give. Choose another, or override fit_batch and call optimizer.step(closure) there."
+            )
+
+
+def _checked(scheduler: Any) -> Any:
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise TypeError(
+            "scheduler_factory is stepped after every update, but ReduceLROnPlateau needs a validation "
+            "metric. Build it in init_optimizers, and step it in on_stage_end."
+        )
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise TypeError(
+            "scheduler_factory must return an object with step, state_dict and load_state_dict, "
+            f"but returned {scheduler!r}."
+        )
+    return scheduler

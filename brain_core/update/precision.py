@@ -1,0 +1,118 @@
+"""Autocast and the GradScaler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
+
+from brain_core.logs import logger
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def autocast_context(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    """A reusable context for the forward pass. In fp32 it is not autocast, which costs time even when off."""
+    if precision == "fp32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype=_DTYPES[precision])
+
+
+def build_scaler(factory: Callable[..., Any] | None, device: torch.device, precision: str) -> GradScaler:
+    """Call ``scaler_factory`` with ``device`` and ``enabled``, less whichever it has bound already."""
+    arguments: dict[str, Any] = {"device": device.type, "enabled": precision == "fp16"}
+    if isinstance(factory, functools.partial):
+        positional = inspect.signature(factory.func).bind_partial(*factory.args).arguments
+        arguments = {key: value for key, value in arguments.items() if key not in {*factory.keywords, *positional}}
+    scaler = (factory or GradScaler)(**arguments)
+    if not isinstance(scaler, GradScaler):
+        raise TypeError(f"scaler_factory must return a torch.amp.GradScaler, but returned {scaler!r}.")
+    if precision == "fp16" and not scaler.is_enabled():
+        logger.warning("scaler_factory gave a disabled GradScaler, so small fp16 gradients will round to zero.")
+    return scaler
+
+
+def refuse_fp16_weights(parameters: Iterable[Tensor], scaler: GradScaler) -> None:
+    """Unscaled in fp16, small gradients would round to zero, which is what scaling them was to prevent."""
+    if scaler.is_enabled() and any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
+        raise ValueError(
+            "precision is fp16, and so are some trainable weights. Keep the model in fp32 (autocast does the "
+            "casting), or wrap opt_class in brain_core.MasterWeights."
+        )
+
+
+class LossScaling:
+    """Drives a GradScaler from the update's verdict.
+
+    The updater unscales gradients itself: one pass then also corrects the accumulation weights, a skipped
+    update needs no pass, and complex and sharded gradients work. So the scaler never sees the gradients, and
+    is told what all ranks found.
+    """
+
+    def __init__(self, scaler: GradScaler, device: torch.device) -> None:
+        self.scaler = scaler
+        self._one = torch.ones((), device=device)
+        self._probe = torch.zeros(1, device=device)
+        self._probe_optimizer = cast(Any, SimpleNamespace(param_groups=[{"params": [self._probe]}]))
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the scale. It passes over what :meth:`watching` installs."""
+        return type(self.scaler).scale(self.scaler, loss)
+
+    def current(self) -> Tensor | None:
+        """The scale, on the device; ``None`` if the scaler is off."""
+        return self.scale(self._one) if self.scaler.is_enabled() else None
+
+    def unscaled_by_user(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether a hand-written ``fit_batch`` has called ``scaler.unscale_`` on the optimizer."""
+        state = self.scaler._per_optimizer_states.get(id(optimizer))
+        return state is not None and state["stage"] is not OptState.READY
+
+    def update(self, *, overflowed: bool) -> None:
+        """Back off, or count one more clean step towards growth."""
+        self._probe.grad = torch.full_like(self._probe, torch.inf if overflowed else 0.0)
+        self.scaler.unscale_(self._probe_optimizer)
+        self.scaler.update()
+
+    def hold(self) -> None:
+        """End the step with the scale and its growth count as they were: the loss, not the scale, was bad."""
+        self.scaler.update(self.current())
+
+    @contextlib.contextmanager
+    def watching(self, note: Callable[[Tensor], object]) -> Iterator[None]:
+        """Show ``note`` each loss that user code passes to ``scaler.scale``.
+
+        Without the loss, a NaN batch after a raw ``scaler.scale(loss).backward()`` would pass for an overflow.
+        """
+        scaler = self.scaler
+        scale = scaler.scale
+
+        def watched(outputs: Any) -> Any:
+            for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
+                if isinstance(output, Tensor) and output.numel() == 1:
+                    note(output)
+            return scale(outputs)
+
+        vars(scaler)["scale"] = watched
+        try:
+            yield
+        finally:
+            del vars(scaler)["scale"]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.scaler.state_dict()
+        return {"scale": state["scale"], "growth_count": state["_growth_tracker"]} if state else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the scale and growth count. The settings stay those of ``scaler_factory``."""
+        if state and self.scaler.is_enabled():
+            # The scaler grows when the count equals the interval, so a count beyond it would never grow.
+            count = min(state["growth_count"], self.scaler.get_growth_interval() - 1)
+            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state["scale"], "_growth_tracker": count})

@@ -1,0 +1,107 @@
+"""The micro-batches of one accumulation window, and the losses that they gave."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from brain_core.distributed.shards import is_sharded
+
+
+class Loss(NamedTuple):
+    """A loss on its way to the next update.
+
+    ``turn`` counts the losses of a micro-batch: a GAN's discriminator may have turn 0 and its generator turn 1.
+    """
+
+    value: Tensor
+    weight: float
+    turn: int
+
+
+class Window:
+    """What the loop and the updater know about the window in progress.
+
+    Attributes:
+        size: The most micro-batches that it takes.
+        batches: The micro-batches as they were loaded, for naming and replaying a bad one.
+        weights: Their ``batch_weight``.
+        returned: What ``fit_batch`` returned for each.
+        examples: Their number of examples, on this rank.
+        divisor: A micro-batch's loss is multiplied by its weight over this; ``None`` leaves it untouched.
+        weighted: Whether ``backward`` has made gradients, which the update must then correct.
+        marks: For each optimizer, how many micro-batches its earlier updates have used.
+        judged: The losses of the last update.
+        reading: The numbers of the last update.
+        updates: How many updates were judged.
+        frozen: Whether an update was asked of optimizers that were all frozen.
+    """
+
+    __slots__ = (
+        "applied", "batches", "divisor", "examples", "frozen", "judged", "marks", "reading", "returned", "size",
+        "skipped",        "turns", "updates", "weighted", "weights",
+    )  # fmt: skip
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.batches: list[Any] = []
+        self.weights: list[float] = []
+        self.returned: list[Any] = []
+        self.examples = 0.0
+        self.divisor: float | None = None
+        self.weighted = False
+        self.turns = 0
+        self.marks: dict[str, int] = {}
+        self.judged: list[Loss] = []
+        self.reading: Any = None
+        self.updates = 0
+        self.applied = False
+        self.skipped = False
+        self.frozen = False
+
+    def returned_what_was_judged(self) -> bool:
+        """Whether ``fit_batch`` returned the very losses that the update has read already."""
+        if len(self.returned) != len(self.judged):
+            return False
+        for returned, judged in zip(self.returned, self.judged, strict=True):
+            if type(returned) is not Tensor or returned.data_ptr() != judged.value.data_ptr():
+                return False
+        return True
+
+
+def as_scalar(loss: object, source: str) -> Tensor:
+    """The loss as a detached tensor without dimensions, or an error that names its ``source``."""
+    if type(loss) is Tensor and not loss.ndim and loss.is_floating_point():
+        return loss.detach()
+    if not isinstance(loss, Tensor):
+        fix = "Is a return statement missing?" if loss is None else "Return the loss alone, without .item()."
+        found = "None" if loss is None else f"a {type(loss).__name__}"
+        raise TypeError(f"{source} must be a scalar tensor, but is {found}. {fix}")
+    if loss.numel() != 1:
+        raise ValueError(f"{source} must be a scalar, but has shape {tuple(loss.shape)}. Reduce it, as with .mean().")
+    if loss.is_complex():
+        raise ValueError(f"{source} must be real, but is {loss.dtype}. Take its .abs() or .real.")
+    scalar: Any = loss.detach()
+    scalar = (scalar.full_tensor() if is_sharded(scalar) else scalar).as_subclass(Tensor).reshape(())
+    return scalar if scalar.is_floating_point() else scalar.float()  # type: ignore[no-any-return]
+
+
+def as_number(loss: object, source: str) -> Tensor | float:
+    """Like :func:`as_scalar`, for a loss that is only to be averaged, and so may be a plain number."""
+    if type(loss) is Tensor and not loss.ndim and not loss.requires_grad and loss.is_floating_point():
+        return loss
+    return float(loss) if isinstance(loss, numbers.Real) else as_scalar(loss, source)
+
+
+def checked_weight(weight: Any) -> float:
+    """What ``batch_weight`` returned, as a float."""
+    try:
+        number = float(weight)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ValueError(f"batch_weight must return one finite number of at least 0, but returned {weight!r}.")
+    return number
