@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import re
@@ -7,7 +8,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 
+from brain_core import Brain, TrainingDiverged
 from brain_core.telemetry.report import write_report
 from brain_core.telemetry.report.charts import color
 from brain_core.telemetry.report.drawing import MARKS, thin
@@ -113,6 +116,37 @@ def test_the_page_opens_with_how_the_run_went(report, events, opening, rest):
 )
 def test_a_loss_that_went_wrong_is_not_said_to_have_just_fallen(report, loss, words):
     assert words in report(training(**{"train/loss": loss})).sentences[0]
+
+
+class Regressor(Brain):
+    def compute_forward(self, batch, stage):
+        return self.modules.model(batch)
+
+    def compute_objectives(self, predictions, batch, stage):
+        return predictions.square().mean()
+
+
+@pytest.mark.parametrize(
+    ("from_step_11", "error", "words"),
+    [
+        ([[math.nan], [1.0]], None, "finished after 12 steps, .* It skipped 1 step.$"),
+        ([[math.nan]] * 9, TrainingDiverged, "was stopped by an alarm at step 14, "),
+        ([[1.0, 2.0]], RuntimeError, "crashed at step 11, .* No step was skipped.$"),
+    ],
+)
+def test_a_real_runs_ending_is_recognised(tmp_path, from_step_11, error, words):
+    brain = Regressor(
+        {"model": torch.nn.Linear(1, 1)},
+        lambda parameters: torch.optim.SGD(parameters, lr=0.01),
+        run_opts={"output_folder": str(tmp_path), "device": "cpu", "log_interval": 2},
+    )
+    batches = torch.utils.data.DataLoader([torch.tensor(row) for row in [[1.0]] * 10 + from_step_11])
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        brain.fit(range(1), batches)
+    page = Page(tmp_path)
+    assert re.search(words, page.sentences[0])
+    assert {"Loss", "Gradient norm, before clipping", "Learning rate", "Examples a second"} <= set(page.charts)
+    assert "could not be read" not in page.text
 
 
 def test_skips_after_the_last_total_are_counted(report):
