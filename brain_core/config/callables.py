@@ -23,9 +23,7 @@ def check_call(node: Node) -> None:
         )
     target = locate(node)
     if form == "!module" and (node.value or not inspect.ismodule(target)):
-        raise node.error(
-            "!module: takes the name of a module and no arguments. Use !name: for anything else."
-        )
+        raise node.error("!module: takes the name of a module and no arguments. Use !name: for anything else.")
     if form == "!new" and not inspect.isclass(target):
         raise node.error(f"{name} is not a class. Use !apply: to call a function, or !name: to pass it on.")
     if form.startswith("!apply") and not inspect.isroutine(target):

@@ -94,6 +94,5 @@ def _refuse_yes_and_no(root: Node) -> None:
         for node in filter(is_ambiguous, nodes):
             truth = str(YES_AND_NO[node.value.lower()]).lower()
             raise node.error(
-                f'{node.value} could be a truth value or a word. Write {truth}, or "{node.value}" with the '
-                "quotes."
+                f'{node.value} could be a truth value or a word. Write {truth}, or "{node.value}" with the quotes.'
             )

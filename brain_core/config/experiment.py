@@ -37,9 +37,9 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         argv: The arguments, without the script's name. By default, those of this process.
     """
     global _console_copy
-    arguments = [str(argument) for argument in (sys.argv[1:] if argv is None else argv)]
     if isinstance(argv, str):
         raise TypeError("argv must be a list of arguments, as in ['task.yaml', '--lr', '0.1'].")
+    arguments = [str(argument) for argument in (sys.argv[1:] if argv is None else argv)]
     if _console_copy:
         _console_copy.close()
         _console_copy = None
@@ -79,7 +79,7 @@ def _read(arguments: list[str]) -> Document:
     if command.file is None:
         _show(format_help(None))
     written = parse_file(command.file)
-    apply_overrides(written, command.overrides, "--")
+    apply_overrides(written, command.overrides, flags=True)
     if command.help:
         _show(format_help(written))
     document = Document(written)
@@ -101,11 +101,9 @@ def _show(text: str) -> NoReturn:
 def _writing(document: Document) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, ValueError) as error:  # The latter is for a name that the file system cannot hold.
         node = document.root.children["output_folder"]
-        raise node.error(
-            f"cannot write to {error.filename} ({error.strerror}). Choose another folder."
-        ) from None
+        raise node.error(f"cannot write there ({error}). Choose another folder.") from None
 
 
 def _heading(arguments: list[str]) -> str:

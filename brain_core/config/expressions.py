@@ -27,9 +27,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _NUMERIC = re.compile(r"[\d\s.eE+\-*/%()]+")
 _SPACED_OPERATOR = re.compile(r" [+*/%]+ ")
-_PYTHON = re.compile(
-    r"not \d|(?:math\.)?(?:int|float|round|abs|min|max|sqrt|ceil|floor)\(|\d+ ?[=!>]=|\d+ > "
-)
+_PYTHON = re.compile(r"not \d|(?:math\.)?(?:int|float|round|abs|min|max|sqrt|ceil|floor)\(|\d+ ?[=!>]=|\d+ > ")
 
 
 def is_arithmetic(template: str) -> bool:

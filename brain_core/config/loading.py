@@ -33,7 +33,7 @@ def load_hparams(path: str | os.PathLike[str], overrides: Mapping[str, Any] | No
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise HparamsError("overrides must be a dict with text keys, as in {'model.dropout': 0.2}.")
     written = parse_file(Path(path))
-    apply_overrides(written, overrides, "override ")
+    apply_overrides(written, overrides, flags=False)
     document = Document(written)
     # The saved file of a run on a GPU must load on a machine without one.
     document.run_options(name for name in OPTION_FIELDS if name != "device" or name in overrides)

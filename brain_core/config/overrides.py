@@ -28,8 +28,8 @@ OBJECT_KEYS: dict[str, type] = {
 }
 
 
-def apply_overrides(root: Node, overrides: Mapping[str, Any], prefix: str) -> None:
-    """Change the document in place. ``prefix`` goes before a key in messages, as ``--`` does."""
+def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) -> None:
+    """Change the document in place. ``flags`` says whether messages name the keys as flags."""
     for name in OPTION_FIELDS.keys() & root.children.keys():
         _retype_option(root.children[name], root)
 
@@ -38,7 +38,7 @@ def apply_overrides(root: Node, overrides: Mapping[str, Any], prefix: str) -> No
         return (0, key.count(".")) if is_tagged(overrides[key]) else (1, 0)
 
     for key in sorted(overrides, key=order):
-        _Override(root, key, prefix).apply(overrides[key])
+        _Override(root, key, flags).apply(overrides[key])
 
 
 def _retype_option(node: Node, root: Node) -> None:
@@ -62,9 +62,10 @@ def _as_override(value: Any, place: Node) -> Node:
 class _Override:
     """One override on its way down the document."""
 
-    def __init__(self, root: Node, key: str, prefix: str) -> None:
-        self._root, self._key, self._prefix = root, key, prefix
-        self._origin = prefix + key
+    def __init__(self, root: Node, key: str, flags: bool) -> None:
+        self._root, self._key = root, key
+        self._dashes = "--" if flags else ""
+        self._origin = f"--{key}" if flags else f"override {key}"
 
     def apply(self, value: Any) -> None:
         if value is not NO_VALUE:
@@ -107,27 +108,23 @@ class _Override:
         if node.tag.startswith(CALLS) and not node.value:
             node.value = {}
         if not isinstance(node.value, list | dict):
-            raise self._error(
-                f"{node.key} is {inline(node, 40)}, which has no keys. Set {node.key} as a whole."
-            )
+            raise self._error(f"{node.key} is {inline(node, 40)}, which has no keys. Set {node.key} as a whole.")
         return node
 
     def _add(self, parent: Node, name: str) -> Node:
         """Make room for a key that the file lacks, if it is one that has an effect."""
         known: list[Any] = list(parent.children)
-        form = self._prefix.strip().removesuffix("override") + parent.child_key("{}")
+        form = self._dashes + parent.child_key("{}")
         if isinstance(parent.value, list):
             raise self._error(
                 f"{parent.key} is a list of length {len(known)}, with no item {name}. Give an index from 0, "
-                f"or set {self._prefix}{parent.key} as a whole."
+                f"or set {parent.key} as a whole."
             )
         if parent is self._root:
             known += [*OPTION_FIELDS, *OBJECT_KEYS]
             if name not in known:
                 advice = None if nearest(name, known, 0.85) else scaler_advice(name)
-                raise self._error(
-                    advice or f"there is no such key or run option. {self._hint(name, known, form)}"
-                )
+                raise self._error(advice or f"there is no such key or run option. {self._hint(name, known, form)}")
         elif parent.tag.startswith(CALLS):
             # The signature is checked later, but one with **kwargs would swallow a typo.
             parameters = parameters_of(parent)
@@ -189,9 +186,7 @@ class _Override:
                 if old.tag or old.value is None:
                     kind = None
                 else:
-                    logger.warning(
-                        "%s holds text, so %r is kept as text and not read as YAML.", old.key, text
-                    )
+                    logger.warning("%s holds text, so %r is kept as text and not read as YAML.", old.key, text)
             new, merges = read_text(text, kind, place, self._root), merges and not is_tagged(text)
         if merges and not new.tag and isinstance(new.value, dict) and new.value:
             for name, child in new.value.items():
@@ -201,7 +196,7 @@ class _Override:
             self._retype_items(old, new)
         elif kind is object and new.is_container and not new.children and isinstance(new.value, dict):
             raise self._error("an empty mapping changes nothing. Give arguments, another object, or null.")
-        if new.children and text is None and self._prefix != "--":
+        if new.children and text is None and not self._dashes:
             for part in new.walk():
                 part.spelling = None  # Inside a Python container that is put in whole, text is text.
         old.become(new)

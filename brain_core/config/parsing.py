@@ -78,14 +78,11 @@ class _Budget:
         if self.characters < 0 or self.values < 0:
             limit = f"{limits.MAX_VALUES:,} values" if self.values < 0 else f"{limits.MAX_BYTES // 1024} KiB"
             raise node.error(
-                f"the document is over the limit of {limit}. Keep data in a file of its own, and give its "
-                "path here."
+                f"the document is over the limit of {limit}. Keep data in a file of its own, and give its path here."
             )
 
 
-def _parse_file_into(
-    root: Node, path: Path, budget: _Budget, including: tuple[Path, ...], depth: int
-) -> None:
+def _parse_file_into(root: Node, path: Path, budget: _Budget, including: tuple[Path, ...], depth: int) -> None:
     text = read_text(path, root.where)
     if path.resolve() in including:
         raise root.error(f"{path} includes itself. Remove one !include: from the cycle.")
@@ -174,8 +171,7 @@ class _Parser:
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 raise node.error(
-                    f"no complete anchor &{event.anchor} comes before this alias. If it is text, put it "
-                    "in quotes."
+                    f"no complete anchor &{event.anchor} comes before this alias. If it is text, put it in quotes."
                 )
             return node.holding(self._anchors[event.anchor], "!ref")
         node.tag = self._tag(event, node)
@@ -269,9 +265,7 @@ class _Parser:
     def _include(self, node: Node, depth: int) -> None:
         changes, folder = node.value or {}, self.files[-1].parent if self.files else Path()
         if not isinstance(changes, dict):
-            raise node.error(
-                "only `key: value` lines may follow !include:. In a file name, write %20 for a space."
-            )
+            raise node.error("only `key: value` lines may follow !include:. In a file name, write %20 for a space.")
         _parse_file_into(node, folder / node.tag.removeprefix(_INCLUDE), self.budget, self.files, depth)
         if changes and not isinstance(node.value, dict):
             raise node.error("the included file has no keys to set. Remove the lines under its !include:.")

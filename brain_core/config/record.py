@@ -27,7 +27,7 @@ HPARAMS = "hyperparams.yaml"
 def folder_remover(folder: Path) -> Callable[[], None]:
     """A function that takes the folder away again, with its empty parents, if it does not exist yet."""
     folder = folder.resolve()
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    new = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
 
     def remove() -> None:
         if new and not os.path.exists(folder / HPARAMS):  # A record there would be another run's.
@@ -57,9 +57,7 @@ def write_record(folder: Path, root: Node, argv: Sequence[str], log: int) -> Non
         entry = _new_history_entry(folder)
         for path in earlier:
             shutil.copy2(path, entry)
-        logger.info(
-            "The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root)
-        )
+        logger.info("The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root))
     for name, content in files.items():
         path, draft = folder / name, folder / f".{name}.{os.getpid()}"
         if not (path.exists() and path.read_bytes() == content):
@@ -119,7 +117,10 @@ def _have_same_shape(old: Node, new: Node) -> bool:
 
 
 def _command(argv: Sequence[str]) -> str:
-    return f"cd {shlex.quote(os.getcwd())}\n{shlex.join([sys.executable, sys.argv[0], *argv])}\n"
+    # The original keeps the interpreter's own flags, such as the -m of `python -m package.train`.
+    original = len(sys.orig_argv) > len(argv) and sys.orig_argv[-len(argv) :] == list(argv)
+    words = sys.orig_argv[1:] if original else [sys.argv[0], *argv]
+    return f"cd {shlex.quote(os.getcwd())}\n{shlex.join([sys.executable, *words])}\n"
 
 
 def _environment(script: Path) -> str:

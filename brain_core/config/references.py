@@ -181,9 +181,7 @@ class Resolver:
         for name in names:
             self._composed += len(str(values[name]))
             if self._composed > limits.MAX_BYTES:
-                raise node.error(
-                    f"composed text is over the limit of {limits.MAX_BYTES // 1024} KiB. Shorten it."
-                )
+                raise node.error(f"composed text is over the limit of {limits.MAX_BYTES // 1024} KiB. Shorten it.")
         try:
             return node.holding(combine(template, values) if names else template)
         except ValueError as error:

@@ -54,9 +54,7 @@ def read_text(text: str, kind: type | None, place: Node, scope: Node) -> Node:
     truths = _TRUTHS | YES_AND_NO | {"1": True, "0": False} if kind is bool else _TRUTHS
     if kind in (bool, None) and word in truths:
         return place.holding(truths[word])
-    if _NUMBER.fullmatch(word) and (
-        kind in (int, float) or (kind is None and not re.match(r"0\d|.*_", word))
-    ):
+    if _NUMBER.fullmatch(word) and (kind in (int, float) or (kind is None and not re.match(r"0\d|.*_", word))):
         return place.holding(_number(word, kind))
     if word[:1] + word[-1:] in ("[]", "()", "{}") and kind in (list, tuple, dict, object, None):
         node = parse_yaml(text, place, scope)

@@ -29,9 +29,7 @@ def dump(root: Node) -> str:
                 continue
             if uses[node] > 1 and not node.is_scalar:
                 anchor = re.sub(r"\W", "_", node.key, flags=re.ASCII)
-                anchors[node] = (
-                    anchor if anchor not in ("", *anchors.values()) else f"{anchor}-{len(anchors)}"
-                )
+                anchors[node] = anchor if anchor not in ("", *anchors.values()) else f"{anchor}-{len(anchors)}"
                 words.append(f"&{anchors[node]}")
             flat = isinstance(node.value, list) and all(child.is_scalar for child in node.value)
             if flat or not node.children:

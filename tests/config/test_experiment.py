@@ -19,16 +19,12 @@ from tests.ranks import free_port, run_ranks
 
 
 def files_in(folder):
-    return {
-        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
-    }
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_help_lists_run_options_and_the_files_keys(start, capsys):
     with pytest.raises(SystemExit, match="0"):
-        start(
-            "--help", "--lr", "0.5", text="lr: 0.1\nfolder: !PLACEHOLDER\nnet: !new:missing.Net\ndebug: true"
-        )
+        start("--help", "--lr", "0.5", text="lr: 0.1\nfolder: !PLACEHOLDER\nnet: !new:missing.Net\ndebug: true")
     shown = capsys.readouterr().out
     assert all(f"--{name} " in shown for name in OPTION_FIELDS)
     assert all(line in shown for line in ("--lr 0.5", "--folder !PLACEHOLDER", "--net !new:", "--debug true"))
@@ -97,8 +93,9 @@ def test_a_mistake_while_building_leaves_no_new_folder_and_spares_an_old_one(ref
     assert files_in("out") == before
 
 
-def test_a_folder_that_cannot_be_made_is_a_mistake(refusal):
-    assert "--output_folder: cannot write to " in refusal("--output_folder", "task.yaml/out")
+@pytest.mark.parametrize("folder", ["task.yaml", "task.yaml/out", "results/" + "x" * 300, "results/\0"])
+def test_a_folder_that_cannot_be_made_is_a_mistake(refusal, folder):
+    assert "--output_folder: cannot write there" in refusal("--output_folder", folder)
 
 
 def test_the_log_takes_lines_but_no_redraws(start, capsys):

@@ -118,9 +118,7 @@ def test_every_unset_placeholder_is_named_with_its_flag(refusal, start):
 
 def test_a_key_that_is_nearly_a_run_option_gets_a_warning(load, caplog):
     load("precison: fp16\nmax_grad_norm_critic: 1")
-    assert caplog.messages == [
-        "task.yaml, line 1 (precison): this is not a run option. Did you mean precision?"
-    ]
+    assert caplog.messages == ["task.yaml, line 1 (precison): this is not a run option. Did you mean precision?"]
 
 
 def test_nothing_is_built_before_the_whole_file_is_checked(refusal):
@@ -153,9 +151,7 @@ def test_a_file_as_people_save_it_gives_the_clean_values(write, saved):
 
 
 def test_an_include_is_found_beside_the_including_file_and_takes_overrides(write):
-    write(
-        "width: 4\npart: !include:parts/a.yaml\n  size: !ref <width>\nx: !ref <part[twice]>", "my runs/t.yaml"
-    )
+    write("width: 4\npart: !include:parts/a.yaml\n  size: !ref <width>\nx: !ref <part[twice]>", "my runs/t.yaml")
     write("size: !PLACEHOLDER\ntwice: !ref <size> * 2\nmore: !include:b.yaml", "my runs/parts/a.yaml")
     write("word: café".encode("utf-8-sig"), "my runs/parts/b.yaml")
     part = {"size": 4, "twice": 8, "more": {"word": "café"}}
@@ -200,9 +196,7 @@ def test_includes_that_multiply_are_refused(write):
 
 
 def test_a_whole_number_under_seed_seeds_everything_before_building(load):
-    text = (
-        "net: !new:torch.nn.Linear [2, 2]\nn: !apply:numpy.random.rand\nr: !applyref:random.random\nseed: 1"
-    )
+    text = "net: !new:torch.nn.Linear [2, 2]\nn: !apply:numpy.random.rand\nr: !applyref:random.random\nseed: 1"
     hparams = load(text, {"seed": 5})
     torch.manual_seed(5)
     assert torch.equal(hparams["net"].weight, torch.nn.Linear(2, 2).weight)

@@ -11,9 +11,7 @@ from brain_core.options import RunOptions
 
 
 def test_dotted_keys_reach_inside_objects(start):
-    hparams = start(
-        "--model.dropout", "0.2", "--opt_class.lr=1e-4", "--loader.batch_size", "8", "--sizes.1=5"
-    )
+    hparams = start("--model.dropout", "0.2", "--opt_class.lr=1e-4", "--loader.batch_size", "8", "--sizes.1=5")
     assert hparams["model"].dropout == 0.2
     assert hparams["opt_class"].keywords == {"lr": 1e-4}
     assert hparams["loader"] == {"batch_size": 8, "shuffle": True}
@@ -21,9 +19,7 @@ def test_dotted_keys_reach_inside_objects(start):
 
 
 def test_an_argument_that_the_file_lacks_is_accepted(start):
-    hparams = start(
-        "--opt_class.weight_decay", "0.1", "--opt_class.amsgrad", "no", "--model.bidirectional=true"
-    )
+    hparams = start("--opt_class.weight_decay", "0.1", "--opt_class.amsgrad", "no", "--model.bidirectional=true")
     assert hparams["opt_class"].keywords == {"lr": 0.001, "weight_decay": 0.1, "amsgrad": False}
     assert hparams["model"].bidirectional is True
 
