@@ -307,6 +307,15 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_one_spike_and_its_one_alar
     assert "20 of 49,999 skip events" in page.text
 
 
+def test_a_metrics_stages_share_a_chart(report):
+    rows = training(**{"train/wer": lambda step: 1 / step})
+    for step in (50, 100):
+        rows[step - 1]["valid/wer"] = 0.5
+    page = report(rows)
+    assert list(page.charts) == ["Loss", "wer"]
+    assert [len(page.curves("wer", color(shade))[0]) for shade in (0, 2)] == [100, 2]
+
+
 def test_monitors_do_not_crowd_out_the_users_metrics(report):
     page = report([{"step": 1, **{f"params/{index}": 1 for index in range(500)}, "wer": 0.3}])
     assert "wer" in page.charts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -39,9 +40,7 @@ def color(index: int) -> str:
     """Colours that can be told apart, on a light page and on a dark one."""
     if index < len(_COLORS):
         return _COLORS[index]
-    return "#" + "".join(
-        f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(index * 0.382 % 1, 0.5, 0.5)
-    )
+    return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(index * 0.382 % 1, 0.5, 0.5))
 
 
 def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str]]:
@@ -57,8 +56,10 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
             if name in run.series
         ]
 
-    losses = curves("train/loss", "training") + curves("valid/loss", "validation", "dots", 2)
-    losses += curves("test/loss", "test", "star", 3)
+    def by_stage(name: str) -> list[Curve]:
+        training, test = curves(f"train/{name}", "training"), curves(f"test/{name}", "test", "star", 3)
+        return training + curves(f"valid/{name}", "validation", "dots", 2) + test
+
     norms = curves("train/grad_norm_max", "largest", "faint") + curves("train/grad_norm", "mean")
     norms += curves("train/clip_level", "clip level", "dashed", 2)
     rates = curves("train/lr")
@@ -71,7 +72,7 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         units = curves("train/units_per_second")
     trouble = ("resume", "skip", "rollback", "alarm")
     standard = [
-        Chart("Loss", losses, marks=trouble, wide=True),
+        Chart("Loss", by_stage("loss"), marks=trouble, wide=True),
         Chart("Gradient norm, before clipping", norms, marks=trouble, wide=True),
         Chart("Learning rate", rates, "zero"),
         Chart("Loss scale", curves("train/loss_scale"), "log2", marks=("overflow", *trouble)),
@@ -82,8 +83,11 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         Chart("Peak memory, MB", curves("train/peak_memory_mb"), "zero"),
     ]
     # Monitors write hundreds of names, which must not crowd out the user's own.
-    names = sorted(left, key=lambda name: (name.startswith("params/"), name.startswith("time/"), name))
-    others = [Chart(name, curves(name)) for name in names[:_MOST_OTHER_CHARTS]]
+    stems = {re.sub("^(train|valid|test)/", "", name) for name in left}
+    names = sorted(stems, key=lambda name: (name.startswith("params/"), name.startswith("time/"), name))
+    others = [
+        Chart(name, (curves(name) if name in left else []) + by_stage(name)) for name in names[:_MOST_OTHER_CHARTS]
+    ]
     return [chart for chart in standard if chart.curves], others, names[_MOST_OTHER_CHARTS:]
 
 

@@ -77,10 +77,8 @@ def draw(chart: Chart, runs: Sequence[Run], columns: int) -> tuple[str, list[Mar
         box = (0.6 / width, 0.25 / (height + top), 1 - 0.8 / width, (height - 0.25) / (height + top))
         axes = figure.add_axes(box)
         last = max(1, *(run.last_step for run in runs))
-        axes.set_xlim(0, last * 1.005)
-        axes.xaxis.set_major_locator(
-            ticker.MaxNLocator(10 if chart.wide else 5, steps=[1, 2, 5], integer=True)
-        )
+        axes.set_xlim(0, last * (1.008 if chart.wide else 1.025))
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(10 if chart.wide else 5, steps=[1, 2, 5], integer=True))
         _set_scale(axes, chart)
         for curve in chart.curves:
             _draw_curve(axes, curve, last / columns)
@@ -144,9 +142,7 @@ def thin(series: Series, column: float) -> tuple[Series, Series]:
     counts = np.diff(starts, append=steps.size)
     middles = np.add.reduceat(steps, starts) / counts
     extremes = np.stack([np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)], axis=1)
-    return Series(middles, np.add.reduceat(values, starts) / counts), Series(
-        middles.repeat(2), extremes.ravel()
-    )
+    return Series(middles, np.add.reduceat(values, starts) / counts), Series(middles.repeat(2), extremes.ravel())
 
 
 def _draw_marks(axes: Axes, chart: Chart, runs: Sequence[Run], column: float, lane: float) -> list[Mark]:
@@ -184,7 +180,7 @@ def _tick_label(value: float, position: float) -> str:
     for suffix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if size <= abs(value) < 1000 * size:
             return f"{value / size:g}{suffix}"
-    if 1e-3 <= abs(value) < 1000 or value == 0:
+    if 1e-4 <= abs(value) < 1000 or value == 0:
         return f"{value:g}"
     return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", f"{value:.3e}")
 

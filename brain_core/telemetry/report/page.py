@@ -73,8 +73,7 @@ def _comparison(tags: Sequence[str], summaries: Sequence[Summary]) -> str:
     fullest_first = sorted(summaries, key=lambda summary: -len(summary.figures))
     names = list(dict.fromkeys(name for summary in fullest_first for name in summary.figures))
     rows = (
-        [tag, *(summary.figures.get(name, "") for name in names)]
-        for tag, summary in zip(tags, summaries, strict=True)
+        [tag, *(summary.figures.get(name, "") for name in names)] for tag, summary in zip(tags, summaries, strict=True)
     )
     return _table("figures", ["Run", *names], rows)
 
@@ -124,9 +123,7 @@ def _events(run: Run, tag: str) -> str:
         if listed.count(kind) < run.events.count(kind)
     ]
     note = _note(f"Listed, from the start and from the end: {'; '.join(cuts)}.") if cuts else ""
-    return (
-        _subheading(tag) + _table("events", ["Step", "Event", "What happened"], rows) + note if events else ""
-    )
+    return _subheading(tag) + _table("events", ["Step", "Event", "What happened"], rows) + note if events else ""
 
 
 def _message(event: Event) -> str:
@@ -143,9 +140,7 @@ def _cut(message: str) -> str:
 
 
 def _time_table(run: Run, tag: str) -> str:
-    timed = [
-        event.fields for event in run.events.kept() if event.kind == "timers" and event.fields.get("table")
-    ]
+    timed = [event.fields for event in run.events.kept() if event.kind == "timers" and event.fields.get("table")]
     if not timed:
         return ""
     total, rows = float(timed[-1]["seconds"]), []

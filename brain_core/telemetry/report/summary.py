@@ -39,9 +39,7 @@ def summarize(run: Run) -> Summary:
     if status == "finished" and run.events.count("rollback"):
         status = "recovered"
     course = _course_of_loss(run)
-    sentence = " ".join(
-        filter(None, [f"{opening}, and {course}." if course else f"{opening}.", _trouble(run)])
-    )
+    sentence = " ".join(filter(None, [f"{opening}, and {course}." if course else f"{opening}.", _trouble(run)]))
     cause = ending.message if ending is not None and ending.kind in ("alarm", "crash") else ""
     return Summary(status, sentence, cause, _figures(run))
 
@@ -55,9 +53,7 @@ def _ending(run: Run) -> Event | None:
 
 
 def _last_training_step(run: Run) -> int:
-    return max(
-        (int(run.series[name].steps[-1]) for name in _SIGNS_OF_TRAINING if name in run.series), default=0
-    )
+    return max((int(run.series[name].steps[-1]) for name in _SIGNS_OF_TRAINING if name in run.series), default=0)
 
 
 def _course_of_loss(run: Run) -> str:
