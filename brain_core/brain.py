@@ -96,6 +96,11 @@ class Brain:
     ) -> None:
         if isinstance(modules, nn.Module) and not isinstance(modules, nn.ModuleDict):
             raise TypeError('modules must map names to modules, as in {"model": model}.')
+        if opt_class is not None and not callable(opt_class):
+            raise TypeError(
+                f"opt_class must build an optimizer from parameters, but is a {type(opt_class).__name__}. Use "
+                "functools.partial(torch.optim.Adam, lr=1e-3), which is !name:torch.optim.Adam in YAML."
+            )
         if shadowed := [name for name in OPTION_FIELDS if self._overrides(name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
         speechbrain.warn_of_uncalled_overrides(type(self))
@@ -305,10 +310,11 @@ class Brain:
         test_loader_kwargs: Mapping[str, Any] | None = None,
     ) -> float:
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
-        loader = self._loader(test_set, Stage.TEST, test_loader_kwargs)
-        self.on_evaluate_start(max_key=max_key, min_key=min_key)
         with self._core.testing():
-            return self._run_evaluation(loader, Stage.TEST, None, progressbar, False)
+            loader = self._loader(test_set, Stage.TEST, test_loader_kwargs)
+            self.on_evaluate_start(max_key=max_key, min_key=min_key)
+            with self._core.recording(training=False):
+                return self._run_evaluation(loader, Stage.TEST, None, progressbar, False)
 
     def _run_training(self, feed: Feed, epoch: Any, bar: bool | None, resumed: bool, ends_epoch: bool) -> None:
         core, counters = self._core, self._core.counters

@@ -26,6 +26,7 @@ from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.parts import Parts
 from brain_core.progress import Counters, whole_number
+from brain_core.recovery.replaying import replaying
 from brain_core.recovery.response import AlarmResponse
 from brain_core.stage import Stage
 from brain_core.state import TrainingState
@@ -60,7 +61,7 @@ class Core:
         self.counters = Counters()
         self.layout = Layout(modules, device, parts.parallel)
         self.optimizers = Optimizers(parts.scheduler_factory)
-        outlets = Outlets(parts.loggers, hparams, device)
+        outlets = Outlets([] if replaying() else parts.loggers, hparams, device)
         self.metrics = Metrics(options, self.counters, self.layout, self.optimizers, outlets)
         self.updater = Updater(
             self.layout,
@@ -202,11 +203,14 @@ class Core:
 
     @contextlib.contextmanager
     def testing(self) -> Iterator[None]:
-        """Record a test, and leave any stage that is in progress as it was: a hook may have asked for it."""
+        """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
         modes = {module: module.training for module in self.layout.modules.modules()}
         before = self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began
-        with self.recording(training=False):
+        self.metrics.stage = Stage.TEST
+        try:
             yield
+        finally:
+            self.metrics.stage = Stage.TRAIN
         if self.state.feed is not None:
             self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began = before
             for module, training in modes.items():
@@ -235,6 +239,8 @@ class Core:
             self.counters.global_step += 1
             self.alarms.before_window()
             window = self.updater.open_window(weight, self.options.grad_accumulation_factor)
+        if self.alarms.armed:
+            self.alarms.note_batch(batch)
         window.batches.append(batch)
         window.weights.append(weight)
         window.examples += examples
@@ -282,7 +288,7 @@ class Core:
 
 
 def _output_folder(options: RunOptions) -> Path | None:
-    if options.output_folder is None:
+    if options.output_folder is None or replaying():
         return None
     folder = Path(options.output_folder)
     # A debug run starts from step 0, and would set a real run's metrics aside.

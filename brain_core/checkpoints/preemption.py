@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -22,8 +23,6 @@ class Preemption:
         caught: The number of the first signal, or 0.
     """
 
-    _listeners = 0
-
     def __init__(self) -> None:
         self.caught = 0
         self._interrupted = False
@@ -36,11 +35,11 @@ class Preemption:
             yield
             return
         earlier = {number: signal.signal(number, self._catch) for number in _SIGNALS}
-        Preemption._listeners += 1
+        _listeners(os.getpid()).value += 1
         try:
             yield
         finally:
-            Preemption._listeners -= 1
+            _listeners(os.getpid()).value -= 1
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -59,10 +58,10 @@ def shielded_iterator(loader: Any) -> Any:
     the main process needs their batches to finish its window.
     """
     has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-    if not (has_workers and Preemption._listeners and hasattr(signal, "pthread_sigmask")):
+    if not (has_workers and _listeners(os.getpid()).value and hasattr(signal, "pthread_sigmask")):
         return iter(loader)
     users_init = loader.worker_init_fn
-    loader.worker_init_fn = functools.partial(_shield_worker, os.getpid(), users_init)
+    loader.worker_init_fn = functools.partial(_shield_worker, _listeners(os.getpid()), users_init)
     # Workers inherit the mask, which covers them until their own set-up has run.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
@@ -72,19 +71,20 @@ def shielded_iterator(loader: Any) -> Any:
         loader.worker_init_fn = users_init
 
 
-def _shield_worker(parent: int, users_init: Callable[[int], None] | None, worker_id: int) -> None:
+def _shield_worker(listening: Any, users_init: Callable[[int], None] | None, worker_id: int) -> None:
+    def wait() -> None:
+        # Afterwards SIGTERM must work again: it is how an exiting parent ends its workers.
+        while signal.sigwait(_SIGNALS) != signal.SIGTERM or listening.value:
+            pass
+        os._exit(0)
+
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    if hasattr(signal, "sigwaitinfo"):
-        threading.Thread(target=_obey_only, args=(parent,), daemon=True).start()
-    else:
-        # Where a signal's sender cannot be told, SIGTERM must get through: the parent ends its workers with it.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, daemon=True).start()
     if users_init is not None:
         users_init(worker_id)
 
 
-def _obey_only(parent: int) -> None:
-    while True:
-        received = signal.sigwaitinfo(_SIGNALS)
-        if received.si_signo == signal.SIGTERM and received.si_pid == parent:
-            os._exit(0)
+@functools.cache
+def _listeners(process_id: int) -> Any:
+    """How many fits in that process are catching signals, in memory that its workers share."""
+    return multiprocessing.RawValue("i", 0)

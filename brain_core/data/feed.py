@@ -89,6 +89,9 @@ class Feed:
         if self._stateful and saved["loader"] is not None:
             self.loader.load_state_dict(saved["loader"])
             self._has_started = True
+            # torchdata loads lazily, with a random draw that the uninterrupted run never made.
+            with preserved_rng():
+                self.loader.state_dict()
 
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

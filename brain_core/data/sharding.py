@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from brain_core.distributed.collectives import broadcast
-from brain_core.distributed.group import is_main, world_size
 
 
 class Shard:
     """One rank's part of what a sampler or a batch sampler yields.
 
-    Rank 0 draws the order and sends it to the others, so no example is missed or repeated however the sampler
+    Every rank follows the order of rank 0, so no example is missed or repeated however the sampler
     shuffles. With ``ranks=1`` every process gets the whole order.
 
     Args:
@@ -34,7 +33,8 @@ class Shard:
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(self.sampler, Sized):  # It may be endless.
             return itertools.islice(self.sampler, self.rank, None, self.ranks)
-        order = broadcast(list(self.sampler) if is_main() or world_size() == 1 else [])
+        # All ranks draw, so that those which share a random state go on sharing it.
+        order = broadcast(list(self.sampler))
         return itertools.islice(itertools.cycle(order), self.rank, self._total(len(order)), self.ranks)
 
     def __len__(self) -> int:

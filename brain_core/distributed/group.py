@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -86,4 +87,5 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
 
 def _leave() -> None:
     if _joined():
+        gc.collect()  # A DDP wrapper that is freed after the group can abort the process.
         dist.destroy_process_group()

@@ -48,7 +48,8 @@ class DataParallel(Plan):
             # A container has no forward for DDP to watch. The update averages its gradients instead.
             wrappable = module in callable_modules(module) and not isinstance(module, DistributedDataParallel)
             if wrappable and any(parameter.requires_grad for parameter in module.parameters()):
-                modules[name] = Replica(module, find_unused_parameters=find_unused_parameters)
+                replica = modules[name] = Replica(module, find_unused_parameters=find_unused_parameters)
+                replica.fix_bucket_order()
 
 
 class FullyShard(Plan):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -16,6 +17,29 @@ class Replica(DistributedDataParallel):
     """
 
     synced = False
+
+    def fix_bucket_order(self) -> None:
+        """Give DDP its first backward pass, after which it settles how gradients are laid out in buckets.
+
+        The layout decides the order of the sums over ranks. If the first real step ran on the provisional
+        layout, a resumed run would round differently from an uninterrupted one.
+        """
+        embeddings = (m for m in self.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
+        parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+
+        def touch(parameter: Tensor) -> Tensor:
+            if parameter in sparse:
+                first_row = torch.zeros(1, dtype=torch.long, device=parameter.device)
+                parameter = nn.functional.embedding(first_row, parameter, sparse=True)
+            return parameter.sum().real.float()
+
+        vars(self)["_run_ddp_forward"] = lambda: torch.stack([touch(parameter) for parameter in parameters]).sum()
+        with torch.enable_grad():
+            self.forward().backward()
+        del vars(self)["_run_ddp_forward"]
+        self.synced = False
+        self.module.zero_grad()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -296,11 +296,13 @@ class Metrics:
         self._steps, self._examples, self._units = 0, 0.0, 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"means": self._means.state_dict(), "largest_norm": self._largest_norm}
+        rates = {name: [rate and float(rate) for rate in rates] for name, rates in self._optimizers.last_lrs.items()}
+        return {"means": self._means.state_dict(), "largest_norm": self._largest_norm, "rates": rates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._means.load_state_dict(state["means"])
         self._largest_norm = state["largest_norm"]
+        self._optimizers.last_lrs = dict(state["rates"])
 
 
 def _peak_memory(device: torch.device) -> float | None:

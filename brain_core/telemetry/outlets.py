@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,19 @@ from brain_core.logs import logger
 from brain_core.rng import preserved_rng
 from brain_core.telemetry.metrics_file import MetricsFile
 
+_SECRET = re.compile(r"(^|_)(token|secret|password|api_?key|access_?key)$", re.IGNORECASE)
+
 
 class Outlets:
     """Hands each row to the metrics file and to every logger, on rank 0."""
 
     def __init__(self, loggers: Sequence[Any], hparams: Mapping[str, Any], device: torch.device) -> None:
         self._loggers = list(loggers) if is_main() else []
-        self._settings = {name: value for name, value in hparams.items() if isinstance(value, str | int | float | None)}
+        self._settings = {
+            name: value
+            for name, value in hparams.items()
+            if isinstance(value, int | float | None) or (isinstance(value, str) and not _SECRET.search(str(name)))
+        }
         self._device = device
         self._file: MetricsFile | None = None
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()

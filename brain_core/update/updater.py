@@ -188,6 +188,8 @@ class Updater:
         """Outside ``fit``, each update is a window of its own, with no batches."""
         window = self.window = Window(1)
         window.weights.append(1.0)
+        if not self._has_guarded:
+            self.buffers.expect_changes()
         self.buffers.save()
         return window
 

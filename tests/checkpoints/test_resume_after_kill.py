@@ -1,0 +1,40 @@
+"""Real processes, killed by real signals, resume to the same bits."""
+
+import json
+import random
+import signal
+
+import pytest
+
+from tests.checkpoints.killable import POINTS, run, run_in_process
+from tests.tasks import assert_same
+
+SETTINGS = [{"precision": precision, "workers": workers} for precision in ("fp32", "fp16") for workers in (0, 2)]
+
+
+def curve(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == sorted({row["step"] for row in rows})
+    names = ("train/loss", "train/grad_norm_max", "train/lr", "valid/loss")
+    return {(row["step"], name): row[name] for row in rows for name in names if name in row}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize("variant", [0, 1])
+def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, tmp_path):
+    draw = random.Random(f"{point} {int(number)} {variant}")
+    settings = SETTINGS[(list(POINTS).index(point) + variant * 3 + (number == signal.SIGTERM)) % 4]
+    status, _ = run_in_process(tmp_path / "killed", point, draw.randint(2, POINTS[point]), number, **settings)
+    assert status == (-number if number == signal.SIGKILL else 128 + number)
+    assert_same(run(tmp_path / "killed", **settings), run(tmp_path / "whole", **settings))
+    assert curve(tmp_path / "killed") == curve(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_other_signals_to_the_whole_group_finish_the_window_and_save(number, tmp_path):
+    status, _ = run_in_process(tmp_path, "batch", 1, number, workers=2, ckpt_interval_steps=None)
+    assert status == 128 + number
+    batches = []
+    run(tmp_path, batches.append, workers=2)
+    assert batches.count("batch") == POINTS["batch"] - 2
