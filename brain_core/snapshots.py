@@ -1,4 +1,4 @@
-"""Copies of training state in main memory, to go back to without a checkpoint."""
+"""Copies of training state, in main memory or in a file, to go back to without a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
+from brain_core.checkpoints.trees import tensors
 from brain_core.distributed.shards import is_sharded
 from brain_core.interop.hooks import find_load_hook, find_save_hook
+
+_SHARD = "__brain_core_shard__"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,42 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> N
             load(part, path, False)
 
 
+def plain_snapshot(snapshot: Mapping[str, Any]) -> dict[str, Any]:
+    """The snapshot with each shard as a tensor and plain values. Nothing is copied."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, _Shard):
+            return value
+        return {_SHARD: (value.local, _layout(value.mesh, value.placements), value.shape, value.stride)}
+
+    return {name: _map_leaves(state, plain) for name, state in snapshot.items()}
+
+
+def write_snapshot(snapshot: Mapping[str, Any], path: Path) -> None:
+    """Write this rank's snapshot as a file that loads without running pickled code."""
+    write_state(encode(plain_snapshot(snapshot), ()), path)
+
+
+def read_snapshot(parts: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Read a snapshot of these objects. What a file cannot hold, functions and device meshes, comes from them."""
+    current = {name: part.state_dict() for name, part in parts.items() if find_save_hook(part) is None}
+    sharded: list[Any] = [tensor for _, tensor in tensors(current) if is_sharded(tensor)]
+    layouts = {_layout(*layout): layout for layout in {(each.device_mesh, each.placements) for each in sharded}}
+
+    def revive(value: Any) -> Any:
+        if not (isinstance(value, dict) and _SHARD in value):
+            return value
+        local, layout, shape, stride = value[_SHARD]
+        return _Shard(local, *layouts[layout], shape, stride)
+
+    snapshot: dict[str, Any] = _map_leaves(decode(read_state(path), current), revive)
+    return snapshot
+
+
+def _layout(mesh: Any, placements: Any) -> str:
+    return f"{mesh.mesh.tolist()} {mesh.mesh_dim_names} {tuple(placements)}"
+
+
 def _state_of(part: Any) -> Any:
     if (save := find_save_hook(part)) is None:
         return part.state_dict()
@@ -56,7 +96,7 @@ def _state_of(part: Any) -> Any:
 
 
 def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
+    if isinstance(value, dict) and _SHARD not in value:
         result = copy.copy(value)  # This keeps the type, and a module state's version metadata.
         for key, item in value.items():
             result[key] = _map_leaves(item, convert)
@@ -67,6 +107,8 @@ def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def _to_host(value: Any) -> Any:
+    if type(value) in (float, int, str):
+        return value
     if is_sharded(value):
         local = value.detach().to_local().to("cpu", copy=True)
         return _Shard(local, value.device_mesh, value.placements, value.shape, value.stride())

@@ -1,0 +1,132 @@
+"""Skipping the update whose loss or gradient norm is a gross outlier."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from brain_core.guards import settings
+from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
+
+# The limits are first set after this many updates, and renewed as often, so that most steps only compare.
+_RENEWAL = 20
+# So many outliers within so many updates are a part of the data.
+_COMMON, _RECENT = 20, 100
+
+
+@dataclasses.dataclass(slots=True)
+class _Series:
+    """The recent ordinary values of one quantity, and the limit that follows from them.
+
+    The spread has two floors. One is a share of the median, for a value that hardly varies. The other is a share
+    of the run's first median, so that a hard example is no outlier merely because the rest have reached zero.
+    """
+
+    share_of_median: float
+    share_of_first: float
+    values: list[float] = dataclasses.field(default_factory=list)
+    first: float | None = None
+    median: float = 0.0
+    limit: float = math.inf
+
+    def renew(self, window: int, threshold: float) -> None:
+        del self.values[:-window]
+        if not self.values:
+            return
+        ordered = sorted(self.values)
+        self.median = statistics.median(ordered)
+        self.first = self.first or abs(self.median)
+        tail = ordered[(len(ordered) - 1) * 9 // 10] - self.median
+        spread = max(tail, self.share_of_median * abs(self.median), self.share_of_first * self.first)
+        self.limit = self.median + threshold * spread if spread else math.inf
+
+
+@dataclasses.dataclass(slots=True)
+class _History:
+    loss: _Series = dataclasses.field(default_factory=lambda: _Series(0.05, 0.03))
+    norm: _Series = dataclasses.field(default_factory=lambda: _Series(0.5, 0.3))
+    updates: int = 0
+    # The recent outliers, each as (its number among the updates, its loss, its gradient norm).
+    outliers: list[tuple[int, float | None, float]] = dataclasses.field(default_factory=list)
+
+    def add(self, loss: float | None, norm: float) -> None:
+        self.norm.values.append(norm)
+        if loss is not None:
+            self.loss.values.append(loss)
+
+
+class SpikeGuard(Guard):
+    """Skips an update whose loss or gradient norm is far above those of the recent updates.
+
+    Non-finite values and skipped outliers stay out of its statistics, so neither can blind it. Outliers that
+    last, or that make up a fifth of the updates, become the new normal, so it cannot skip for ever.
+
+    Args:
+        threshold: How many spreads above the median an outlier lies. The spread is the distance from the median
+            to the 90th percentile.
+        window: How many updates the statistics cover.
+        patience: The most outliers in a row that are skipped.
+    """
+
+    def __init__(self, *, threshold: float = 10.0, window: int = 128, patience: int = 5) -> None:
+        self.threshold = settings.positive(self, "threshold", threshold)
+        self.window = settings.count(self, "window", window, least=_RENEWAL)
+        self.patience = settings.count(self, "patience", patience, least=1)
+        self._histories: dict[tuple[str, ...], _History] = {}
+
+    def check(self, record: StepRecord) -> Verdict:
+        if not record.is_finite:
+            return APPLY
+        history = self._histories.get(record.optimizers)
+        if history is None:
+            history = self._histories[record.optimizers] = _History()
+        history.updates += 1
+        verdict = APPLY
+        if record.loss is not None and record.loss > history.loss.limit:
+            verdict = self._judge_outlier(history, record, "loss", record.loss, history.loss)
+        elif record.grad_norm > history.norm.limit:
+            verdict = self._judge_outlier(history, record, "gradient norm", record.grad_norm, history.norm)
+        else:
+            history.add(record.loss, record.grad_norm)
+        if history.updates % _RENEWAL == 0:
+            self._renew(history)
+        return verdict
+
+    def _judge_outlier(self, history: _History, record: StepRecord, name: str, value: float, of: _Series) -> Verdict:
+        horizon = history.updates - max(_RECENT, self.patience + 1)
+        outliers = [entry for entry in history.outliers if entry[0] > horizon]
+        outliers.append((history.updates, record.loss, record.grad_norm))
+        history.outliers = outliers
+        streak = sum(number == history.updates - age for age, (number, _, _) in enumerate(reversed(outliers)))
+        finding = f"the {name} is {value:.4g}, against a recent median of {of.median:.4g} and a limit of {of.limit:.4g}"
+        if streak <= self.patience and len(outliers) < max(_COMMON, streak + 1):
+            return Verdict.skip(finding)
+
+        # The statistics start again from the outliers, with the ordinary updates that came between them.
+        accepted = outliers[-streak:] if streak > self.patience else outliers
+        between = history.updates - accepted[0][0] + 1 - len(accepted)
+        for series in (history.loss, history.norm):
+            series.values = series.values[-between:] if between else []
+        for _, loss, norm in accepted:
+            history.add(loss, norm)
+        history.outliers = []
+        self._renew(history)
+        return Verdict.apply(f"{finding}. After {len(accepted)} such updates, SpikeGuard takes this level as normal.")
+
+    def _renew(self, history: _History) -> None:
+        history.loss.renew(self.window, self.threshold)
+        history.norm.renew(self.window, self.threshold)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"histories": [(key, dataclasses.asdict(value)) for key, value in self._histories.items()]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._histories = {}
+        for key, saved in state["histories"]:
+            loss, norm = (
+                _Series(**{**saved[name], "values": list(saved[name]["values"])}) for name in ("loss", "norm")
+            )
+            self._histories[tuple(key)] = _History(loss, norm, saved["updates"], list(saved["outliers"]))

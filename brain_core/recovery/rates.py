@@ -1,0 +1,80 @@
+"""Whether the learning rate may have caused an alarm, and what to cap it at."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from brain_core.guards.guard import StepRecord
+
+# For each optimizer's name, a learning rate for each of its groups. It is 0 where none is known.
+Rates = dict[str, list[float]]
+
+# Multiples of the usual gradient norm: beyond the first it is raised, and beyond the second it has jumped.
+_RAISED, _JUMPED = 4.0, 30.0
+# A rate has leapt if it is this many times any that the run had come through.
+_LEAP = 10.0
+
+
+def note_highest(highest: Rates, used: Mapping[str, Sequence[Any]], *, read_tensors: bool = False) -> None:
+    """Raise ``highest`` to the rates last used. To read one that is a tensor may be to wait for the device."""
+    for name, rates in used.items():
+        known = highest.setdefault(name, [])
+        known += [0.0] * (len(rates) - len(known))
+        for group, rate in enumerate(rates):
+            if rate is not None and (read_tensors or getattr(rate, "is_cpu", True)) and rate > known[group]:
+                known[group] = float(rate)
+
+
+def as_rates(used: Mapping[str, Sequence[Any]]) -> Rates:
+    """The rates last used, as plain numbers."""
+    return {name: [float(rate or 0.0) for rate in rates] for name, rates in used.items()}
+
+
+def struck_at_once(records: Iterable[StepRecord], since: int) -> bool:
+    """Whether the gradients went from usual to wild in one step. A rate that is too high builds up to that."""
+    before: list[float] = []
+    for record in records:
+        if record.overflowed:
+            continue
+        if not record.is_finite:
+            if record.step >= since:
+                return True
+        elif record.step >= since and len(before) >= 5:
+            usual = statistics.median(before)
+            if record.grad_norm > _RAISED * usual:
+                return record.grad_norm > _JUMPED * usual
+            before.append(record.grad_norm)
+        else:
+            before.append(record.grad_norm)
+    return False
+
+
+def lowered_caps(caps: Rates, survived: Rates, highest: Rates, last: Rates, factor: float, *, suspect: bool) -> Rates:
+    """The caps after an alarm.
+
+    Args:
+        caps: Those in force.
+        survived: The highest rates up to the snapshot that is restored.
+        highest: The highest rates up to the alarm.
+        last: The rates around the trouble.
+        factor: What a rate under suspicion is multiplied by.
+        suspect: Whether the rates are under suspicion even if they have not leapt.
+    """
+    lowered = {name: list(each) for name, each in caps.items()}
+    for name, peaks in highest.items():
+        for group, peak in enumerate(peaks):
+            safe = _of(survived, name, group)
+            culprit = peak if peak > safe else _of(last, name, group)
+            if culprit and (suspect or (safe and peak > _LEAP * safe)):
+                own = lowered.setdefault(name, [])
+                own += [math.inf] * (len(peaks) - len(own))
+                own[group] = min(own[group], factor * culprit, safe or math.inf)
+    return lowered
+
+
+def _of(rates: Rates, name: str, group: int) -> float:
+    own = rates.get(name, [])
+    return own[group] if group < len(own) else 0.0

@@ -1,0 +1,211 @@
+"""Answering an alarm by going back to a snapshot from before the trouble began."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from brain_core.checkpoints.trees import tensors
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.guards import settings
+from brain_core.recovery.rates import Rates, as_rates, lowered_caps, note_highest, struck_at_once
+from brain_core.recovery.shelf import Shelf, Snapshot
+
+if TYPE_CHECKING:
+    from brain_core.guards.panel import Alarm
+    from brain_core.state import TrainingState
+    from brain_core.update.window import Window
+
+# A young run changes fast, so its snapshots are a tenth of its age apart, but at least this many steps.
+_LEAST_INTERVAL = 20
+# The updates just before the first bad step may be what caused it.
+_MARGIN = 5
+# A try has succeeded once the run is this many steps past the place where it failed.
+_PROBATION = 100
+# How long snapshots may hold up the checkpoint of a run that has been told to stop.
+_SECONDS_WHEN_PREEMPTED = 2.0
+
+
+class Outcome(NamedTuple):
+    """The step that the run went back to, or ``None`` if it must stop, and what to tell the user."""
+
+    to_step: int | None
+    message: str
+
+
+@dataclasses.dataclass
+class _Ledger:
+    """What no rollback rewinds, and a checkpoint keeps.
+
+    Attributes:
+        due: The step of the next snapshot.
+        restored: The step that the last try went back to.
+        on_trial_until: Trouble that begins by this step means that the last try has failed.
+        highest: The highest learning rates that led to the present weights.
+    """
+
+    tries: int = 0
+    due: int = 0
+    restored: int = 0
+    on_trial_until: int = -1
+    caps: Rates = dataclasses.field(default_factory=dict)
+    highest: Rates = dataclasses.field(default_factory=dict)
+
+
+class Rollback:
+    """The ``recovery`` that answers an alarm by restoring a snapshot, and going on with the data that comes next.
+
+    It rewinds modules, optimizers, schedulers, the scaler, guard statistics, the checkpointer's other recoverables
+    and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run.
+
+    Args:
+        max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.
+        lr_factor: The cap, as a share of the learning rate that was in use during the trouble.
+        interval: The most steps between two snapshots.
+        keep: How many snapshots are kept, each a copy of this rank's weights and optimizer state in main memory.
+        on_disk: Keep them under ``output_folder`` instead.
+    """
+
+    def __init__(
+        self, *, max_tries: int = 5, lr_factor: float = 0.1, interval: int = 200, keep: int = 5, on_disk: bool = False
+    ) -> None:
+        self.max_tries = settings.count(self, "max_tries", max_tries, least=0)
+        self.lr_factor = settings.positive(self, "lr_factor", lr_factor, most=1.0)
+        self.interval = settings.count(self, "interval", interval, least=1)
+        self.keep = settings.count(self, "keep", keep, least=2)
+        if not isinstance(on_disk, bool):
+            raise ValueError(f"Rollback's on_disk must be true or false, not {on_disk!r}. It uses output_folder.")
+        self.on_disk = on_disk
+        self._ledger = _Ledger()
+        self._shelf = Shelf(self.keep, on_disk)
+        self._state: TrainingState | None = None
+        self._nan_in_data_at = -1
+
+    @contextlib.contextmanager
+    def _watch(self, state: TrainingState, folder: Path | None) -> Iterator[None]:
+        if self.on_disk and folder is None:
+            raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")
+        step, optimizers = state.counters.global_step, state.updater.optimizers
+        if not step:  # This object may have served another run.
+            self._ledger, self._shelf = _Ledger(), Shelf(self.keep, self.on_disk)
+        self._state, self._nan_in_data_at, survivor = state, -1, None
+        optimizers.lr_caps = self._ledger.caps
+        self._shelf.open(folder and folder / "snapshots", state.learnt(), step)
+        try:
+            if not self._shelf.snapshots:
+                self._take_snapshot(state)
+            yield
+            kept = self._shelf.snapshots
+            old = [each for each in kept if each.step <= state.counters.global_step - _PROBATION]
+            survivor = (old or kept[:1] or [None])[-1]
+        finally:
+            self._state = None
+            self._shelf.close(survivor)
+
+    def _after_window(self, window: Window) -> None:
+        state = self._state
+        assert state is not None
+        if window.applied:
+            note_highest(self._ledger.highest, state.updater.optimizers.last_lrs)
+        if window.skipped:
+            if any(tensor.isnan().any() for _, tensor in tensors(window.batches) if not tensor.is_sparse):
+                self._nan_in_data_at = state.counters.global_step
+        elif window.applied and state.counters.global_step >= self._ledger.due:
+            self._take_snapshot(state)
+
+    def _recover(self, alarm: Alarm) -> Outcome:
+        state, ledger = self._state, self._ledger
+        assert state is not None
+        if ledger.tries >= self.max_tries:
+            return Outcome(None, f"Rollback has used all {self.max_tries} of its tries (max_tries), so the run stops.")
+        now, applied = state.counters.global_step, state.counters.optimizer_step
+        since = now if alarm.verdict.since is None else min(alarm.verdict.since, now)
+        nonfinite = alarm.record is not None and not alarm.record.is_finite
+        bad_data = nonfinite and max(gather_from_ranks(self._nan_in_data_at)) >= since
+        failed_again = since <= ledger.on_trial_until and not bad_data
+        # What a save finds has spoilt no loss yet, so no update is known to be at fault.
+        sudden = bad_data or alarm.record is None or self._struck_at_once(state, alarm, since)
+
+        parts = state.learnt()
+        candidates = self._candidates(parts, since, failed_again)
+        snapshot = next((each for each in candidates if self._shelf.restore(parts, each)), None)
+        if snapshot is None:
+            return Outcome(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
+        state.counters.optimizer_step = snapshot.notes["optimizer_step"]
+        state.updater.buffers.expect_changes()
+
+        undone = applied - state.counters.optimizer_step
+        capping = (
+            self._cap_rates(state, snapshot, suspect=failed_again or not sudden) if undone and not bad_data else ""
+        )
+        ledger.highest = copy.deepcopy(snapshot.notes["highest"])
+        ledger.tries += 1
+        ledger.restored = snapshot.step
+        ledger.on_trial_until = now + undone + _PROBATION
+        ledger.due = now + self._gap(state)
+        reason = "the batches held NaN" if bad_data else "nothing points to it"
+        return Outcome(
+            snapshot.step,
+            f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
+            f"(try {ledger.tries} of {self.max_tries}). {capping or f'The learning rate is left as it is: {reason}.'}",
+        )
+
+    def _state_dict(self) -> dict[str, Any]:
+        preempted = self._state is not None and any(gather_from_ranks(self._state.updater.requests()[0]))
+        snapshots = self._shelf.state_dict(_SECONDS_WHEN_PREEMPTED if preempted else math.inf)
+        return {"ledger": dataclasses.asdict(self._ledger), "snapshots": snapshots}
+
+    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._ledger = _Ledger(**copy.deepcopy(state["ledger"]))
+        self._shelf.load_state_dict(state["snapshots"])
+
+    def _take_snapshot(self, state: TrainingState) -> None:
+        modules, ledger, used = state.layout.modules, self._ledger, state.updater.optimizers.last_lrs
+        if any(map(nn.parameter.is_lazy, (*modules.parameters(), *modules.buffers()))):
+            return
+        note_highest(ledger.highest, used, read_tensors=True)
+        notes = {
+            "optimizer_step": state.counters.optimizer_step,
+            "highest": copy.deepcopy(ledger.highest),
+            "rates": as_rates(used),
+        }
+        self._shelf.take(state.learnt(), state.counters.global_step, notes)
+        ledger.due = state.counters.global_step + self._gap(state)
+
+    def _gap(self, state: TrainingState) -> int:
+        return min(self.interval, max(_LEAST_INTERVAL, state.counters.optimizer_step // 10))
+
+    def _candidates(self, parts: Mapping[str, Any], since: int, failed_again: bool) -> list[Snapshot]:
+        """The snapshots from before the trouble, best first: the latest that is clear of it, and of a failed try."""
+        clear = min(since - _MARGIN, self._ledger.restored) if failed_again else since - _MARGIN
+        before = [each for each in self._shelf.fitting(parts) if each.step < since]
+        return [each for each in reversed(before) if each.step < clear] + [e for e in before if e.step >= clear]
+
+    def _struck_at_once(self, state: TrainingState, alarm: Alarm, since: int) -> bool:
+        names = alarm.record and alarm.record.optimizers
+        return struck_at_once((each for each in state.updater.guards.recent if each.optimizers == names), since)
+
+    def _cap_rates(self, state: TrainingState, snapshot: Snapshot, *, suspect: bool) -> str:
+        """Lower the caps if there is cause to, and say so."""
+        ledger, optimizers = self._ledger, state.updater.optimizers
+        note_highest(ledger.highest, optimizers.last_lrs, read_tensors=True)
+        # A schedule with restarts may happen to be near zero at either end of the trouble.
+        last = as_rates(optimizers.last_lrs)
+        note_highest(last, snapshot.notes["rates"])
+        caps = lowered_caps(
+            ledger.caps, snapshot.notes["highest"], ledger.highest, last, self.lr_factor, suspect=suspect
+        )
+        if caps == ledger.caps:
+            return ""
+        ledger.caps = optimizers.lr_caps = caps
+        shown = {name: ", ".join(f"{cap:.3g}" for cap in own) for name, own in caps.items()}
+        several = len(optimizers.named) > 1
+        listing = " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
+        return f"The learning rate may be the cause, so from here on it is capped at {listing}."

@@ -1,0 +1,198 @@
+"""The snapshots that a run keeps: which ones, where, and for how long."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import time
+import uuid
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from brain_core.checkpoints.errors import CheckpointError, NonFiniteState
+from brain_core.checkpoints.finiteness import Baseline
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.group import rank, world_size
+from brain_core.logs import logger
+from brain_core.snapshots import plain_snapshot, read_snapshot, restore_snapshot, take_snapshot, write_snapshot
+
+_FILE = re.compile(r"(step-\d+-[0-9a-f]{8})\.rank-\d+\.pt")
+
+
+@dataclasses.dataclass(eq=False)
+class Snapshot:
+    """What was learnt by the end of a step.
+
+    Attributes:
+        name: The stem of its files. A run that is resumed twice passes a step twice, so the step is not enough.
+        structure: A digest of the objects that it fits.
+        notes: Plain values that its taker wants back with it.
+        content: This rank's copy, if it is in memory.
+        written: Whether every rank has it in a file.
+    """
+
+    step: int
+    name: str
+    structure: int
+    notes: dict[str, Any]
+    content: dict[str, Any] | None = None
+    written: bool = True
+
+
+class Shelf:
+    """Holds up to ``keep`` finite snapshots, close together in the recent past and far apart before it.
+
+    Every rank must make the same calls, and then every rank holds snapshots of the same steps.
+
+    Attributes:
+        snapshots: Oldest first.
+        folder: Where files go, while a ``fit`` with an output folder runs.
+    """
+
+    def __init__(self, keep: int, on_disk: bool) -> None:
+        self._keep, self._on_disk = keep, on_disk
+        self.snapshots: list[Snapshot] = []
+        self.folder: Path | None = None
+        self._baselines: dict[str, Baseline] = {}
+        # The files that the last checkpoint lists. They outlive their place on the shelf, in case of a crash.
+        self._promised: set[str] = set()
+
+    def open(self, folder: Path | None, parts: Mapping[str, Any], step: int) -> None:
+        """Begin a fit at ``step``, with those earlier snapshots that still exist and fit."""
+        self.folder, self._baselines = folder, {}
+        for snapshot in self.snapshots:
+            exists = folder is not None and self._path(snapshot).is_file()
+            snapshot.written = all(gather_from_ranks(snapshot.written and exists))
+        self.snapshots = [s for s in self.fitting(parts) if s.step <= step and (s.written or s.content is not None)]
+        self._sweep()
+
+    def close(self, survivor: Snapshot | None) -> None:
+        """End a fit. If it has finished, only ``survivor`` is kept, for a fit that goes on from there."""
+        if survivor is not None:
+            self.snapshots = [survivor]
+            self._promised &= {survivor.name}
+        for snapshot in self.snapshots:
+            snapshot.written = snapshot.written and snapshot.name in self._promised
+        self._sweep()
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+        self.folder = None
+
+    def fitting(self, parts: Mapping[str, Any]) -> list[Snapshot]:
+        """The snapshots that can be loaded: none from before an optimizer or a parameter was added."""
+        structure = _structure(parts)
+        return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]
+
+    def take(self, parts: Mapping[str, Any], step: int, notes: dict[str, Any]) -> None:
+        """Add a snapshot, unless the state has turned non-finite on some rank."""
+        content = take_snapshot(parts)
+        votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
+        if not all(finite for finite, _ in votes):
+            return
+        snapshot = Snapshot(step, f"step-{step}-{votes[0][1]}", _structure(parts), notes, content, written=False)
+        if self._on_disk:
+            if not self._write(snapshot):
+                return
+            snapshot.content = None
+        self.snapshots = [*(s for s in self.snapshots if s.structure == snapshot.structure), snapshot]
+        while len(self.snapshots) > self._keep:
+            del self.snapshots[_least_needed([each.step for each in self.snapshots])]
+        if self._on_disk:
+            self._sweep()
+
+    def restore(self, parts: Mapping[str, Any], snapshot: Snapshot) -> bool:
+        """Load the snapshot and forget the later ones. If any rank cannot read it, forget it and load nothing."""
+        content, problem = snapshot.content, None
+        if content is None:
+            try:
+                content = read_snapshot(parts, self._path(snapshot))
+            except (OSError, KeyError, CheckpointError) as error:
+                problem = str(error)
+        if (problem := next(filter(None, gather_from_ranks(problem)), None)) or content is None:
+            logger.warning(f"The snapshot of step {snapshot.step} cannot be read, so it is passed over: {problem}")
+            self.snapshots.remove(snapshot)
+            return False
+        restore_snapshot(parts, content)
+        del self.snapshots[self.snapshots.index(snapshot) + 1 :]
+        return True
+
+    def state_dict(self, seconds: float) -> list[dict[str, Any]]:
+        """Write the snapshots that only memory holds, starting none after ``seconds``, and list those on disk."""
+        if self.folder is not None:
+            deadline = time.monotonic() + seconds
+            for snapshot in self.snapshots:
+                if not snapshot.written and (
+                    not self._write(snapshot) or any(gather_from_ranks(time.monotonic() > deadline))
+                ):
+                    break
+            self._promised = {snapshot.name for snapshot in self.snapshots if snapshot.written}
+            self._sweep()
+        fields = ("step", "name", "structure", "notes")
+        return [{field: getattr(each, field) for field in fields} for each in self.snapshots if each.written]
+
+    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
+        self.snapshots = [Snapshot(**saved) for saved in state]
+        self._promised = {snapshot.name for snapshot in self.snapshots}
+
+    def _is_finite(self, parts: Mapping[str, Any], content: dict[str, Any]) -> bool:
+        """An infinity that an object held at its first snapshot, such as a mask's, is taken to be intended."""
+        try:
+            for name, state in plain_snapshot(content).items():
+                if name not in self._baselines:
+                    self._baselines[name] = Baseline(parts[name])
+                    self._baselines[name].accept(state)
+                self._baselines[name].check(name, state)
+        except NonFiniteState:
+            return False
+        return True
+
+    def _write(self, snapshot: Snapshot) -> bool:
+        """A full disk costs the run a snapshot, not its life."""
+        path, problem = self._path(snapshot), None
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_snapshot(snapshot.content or {}, path)
+        except (OSError, RuntimeError, CheckpointError) as error:
+            problem = str(error)
+        if problem := next(filter(None, gather_from_ranks(problem)), None):
+            logger.warning(f"The snapshot of step {snapshot.step} could not be written to {path.parent}: {problem}")
+            with contextlib.suppress(OSError):
+                path.unlink()
+        snapshot.written = problem is None
+        return snapshot.written
+
+    def _path(self, snapshot: Snapshot) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{snapshot.name}.rank-{rank()}.pt"
+
+    def _sweep(self) -> None:
+        """Delete the files that are of no more use, whichever rank or earlier run wrote them."""
+        wanted = self._promised | {snapshot.name for snapshot in self.snapshots if snapshot.written}
+        for path in self.folder.glob("step-*.pt") if self.folder else ():
+            if (match := _FILE.fullmatch(path.name)) and match[1] not in wanted:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+def _least_needed(steps: list[int]) -> int:
+    """Which snapshot leaves the smallest gap for its age. The oldest and the newest always stay."""
+    now = 2 * steps[-1] - steps[-2]
+    return min(range(1, len(steps) - 1), key=lambda i: (now - steps[i - 1]) / max(now - steps[i + 1], 1))
+
+
+def _structure(parts: Mapping[str, Any]) -> int:
+    outline: list[Any] = [world_size()]
+    for name, part in sorted(parts.items()):
+        outline += [name, type(part).__name__, [len(group["params"]) for group in getattr(part, "param_groups", ())]]
+        if isinstance(part, nn.Module):
+            outline += [
+                (key, type(weight).__name__, None if nn.parameter.is_lazy(weight) else tuple(weight.shape))
+                for key, weight in part.named_parameters()
+            ]
+    return zlib.crc32(repr(outline).encode())
