@@ -1,0 +1,211 @@
+"""The gradient noise scale of McCandlish et al. (2018), "An Empirical Model of Large-Batch Training".
+
+The mean gradient ``g`` of a batch of size ``b`` has ``E|g|^2 = signal + noise / b``. Two gradients give an
+estimate of each unknown, and the noise scale is the ratio of their moving averages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.shards import is_sharded
+from brain_core.guards.guard import StepRecord
+from brain_core.logs import logger
+from brain_core.telemetry.monitors.monitor import Monitor, Schedule, listed, shadowing
+from brain_core.telemetry.monitors.totals import squared_norms
+from brain_core.update.gradients import tensor_norms
+from brain_core.update.masters import model_parameters_of
+from brain_core.update.reading import to_host
+from brain_core.update.window import Window
+
+if TYPE_CHECKING:
+    from brain_core.core import Core
+
+_SAMPLES_BEFORE_WARNING = 20
+
+
+class NoiseScaleMonitor(Monitor):
+    """Logs ``train/noise_scale``: the batch size, in ``batch_weight`` units, at which noise equals signal.
+
+    With accumulation or DDP it compares the micro-batches with the whole batch, at the same weights. Otherwise
+    it compares consecutive updates, which holds a copy of the gradients and reads high at a large learning rate.
+
+    Args:
+        interval: The steps between samples.
+        decay: How much of the moving averages each sample keeps.
+    """
+
+    def __init__(self, *, interval: int = 10, decay: float = 0.95) -> None:
+        super().__init__(interval)
+        if not (isinstance(decay, numbers.Real) and 0 <= decay <= 1):
+            raise ValueError(f"NoiseScaleMonitor's decay must be a number from 0 to 1, but is {decay!r}.")
+        self.decay: float = float(decay)
+
+    @contextlib.contextmanager
+    def _watch(self, core: Core) -> Iterator[None]:
+        estimator = _Estimator(core, Schedule(core, self.interval), self.decay)
+        with shadowing(core.brain, "backward", estimator.backward), listed(core.updater.observers, estimator.observe):
+            yield
+
+
+class _Sample(NamedTuple):
+    signal: float
+    noise: float
+
+
+class _Gradient(NamedTuple):
+    tensors: dict[int, Tensor]
+    square: float
+    size: float
+    optimizer_step: int
+
+
+class _Estimator:
+    """Samples each optimizer's gradients by whichever comparison the run allows."""
+
+    def __init__(self, core: Core, schedule: Schedule, decay: float) -> None:
+        self._core, self._schedule, self._decay = core, schedule, decay
+        self._updater = core.updater  # The rerun of a failed step has another, and is not measured.
+        self._sums: dict[str, _Sample] = {}
+        self._unresolved: dict[str, int] = {}
+        self._earlier: dict[str, _Gradient] = {}
+        # For each optimizer, the raw norms that each of the window's backward passes gave.
+        self._parts: dict[str, list[list[Tensor]]] = {}
+        self._used: dict[str, tuple[int, int]] = {}
+        kinds = {is_sharded(weight) for weight in core.layout.modules.parameters() if weight.requires_grad}
+        self._sharded = True in kinds
+        self._replicated = core.layout.data_ranks > 1 and not self._sharded
+        # A hand-written step may mix several losses. Beside shards, whole gradients are averaged at another time.
+        self._can_split = not core.hand_written and not (core.layout.data_ranks > 1 and len(kinds) > 1)
+
+    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a micro-batch's backward pass, and measure its gradient if a sample is due."""
+        window = self._updater.window if self._core.updater is self._updater else None
+        with contextlib.ExitStack() as stack:
+            if window is not None and self._splits(window):
+                if len(window.weights) == 1:
+                    self._parts = {name: [] for name in self._core.optimizers.named if self._schedule.is_due(name)}
+                for name, parts in self._parts.items():
+                    weights = [w for w in model_parameters_of(self._core.optimizers.named[name]) if w.requires_grad]
+                    parts.append(stack.enter_context((_added_norms if self._sharded else _own_norms)(weights)))
+            return backward(*args, **kwargs)
+
+    def observe(self, record: StepRecord, parameters: dict[str, list[Tensor]], norms: list[float]) -> None:
+        """Take a sample from each optimizer that is due for one."""
+        window = self._updater.window
+        assert window is not None
+        for (name, stepped), norm in zip(parameters.items(), norms, strict=True):
+            size = self._batch_size(name, window)
+            if not size:
+                continue
+            if self._splits(window):
+                sample = self._against_parts(name, window, record, norm**2, size)
+            else:
+                sample = self._against_earlier(name, _gradients(stepped), norm**2, size)
+            if sample is not None and math.isfinite(sample.signal + sample.noise):
+                self._add(name, sample)
+
+    def _splits(self, window: Window) -> bool:
+        return self._can_split and (window.size > 1 or self._replicated)
+
+    def _batch_size(self, name: str, window: Window) -> float:
+        """The weight, over all ranks, of the micro-batches since the optimizer's last update."""
+        layout, step, weights = self._core.layout, self._core.counters.global_step, window.reading.weights
+        last_step, used = self._used.get(name, (None, 0))
+        self._used[name] = step, len(weights)
+        first = min(used, len(weights) - 1) if last_step == step else 0
+        return float(sum(weights[first:]) * layout.data_ranks / layout.ranks)
+
+    def _against_parts(
+        self, name: str, window: Window, record: StepRecord, square: float, size: float
+    ) -> _Sample | None:
+        layout, norms = self._core.layout, self._parts.pop(name, [])
+        if len(norms) != len(window.weights):
+            return None
+        # DDP's parts are each rank's own. Sharded gradients are averaged over the ranks in every backward pass.
+        weights = window.weights if self._replicated else [total / layout.ranks for total in window.reading.weights]
+        parts = [(math.hypot(*to_host(raw)), weight) for raw, weight in zip(norms, weights, strict=True) if weight]
+        if self._replicated:
+            parts = [part for of_rank in gather_from_ranks(parts) for part in of_rank]
+        if len(parts) < 2:
+            return None
+        self._schedule.serve(name)
+        # The backward pass multiplied each part's mean gradient by its weight, and by this.
+        factor = (record.loss_scale or 1.0) / (window.divisor or 1.0)
+        mean_square = sum((raw / factor) ** 2 / weight for raw, weight in parts) / sum(weight for _, weight in parts)
+        noise = (mean_square - square) * size / (len(parts) - 1)
+        return _Sample(square - noise / size, noise)
+
+    def _against_earlier(self, name: str, tensors: dict[int, Tensor], square: float, size: float) -> _Sample | None:
+        earlier, now = self._earlier.pop(name, None), self._core.counters.optimizer_step
+        if self._schedule.is_due(name):
+            self._schedule.serve(name)
+            self._earlier[name] = _Gradient(_copies(tensors), square, size, now)
+        if earlier is None or now < earlier.optimizer_step:  # A rollback has come between them.
+            return None
+        distance = _squared_distance(tensors, earlier.tensors)
+        return _Sample((earlier.square + square - distance) / 2, distance / (1 / earlier.size + 1 / size))
+
+    def _add(self, name: str, sample: _Sample) -> None:
+        sums = self._sums.get(name, _Sample(0.0, 0.0))
+        signal, noise = self._sums[name] = _Sample(
+            self._decay * sums.signal + sample.signal, self._decay * sums.noise + sample.noise
+        )
+        metric = "train/noise_scale" if len(self._core.optimizers.named) == 1 else f"train/noise_scale/{name}"
+        if signal > 0:
+            self._core.metrics.put({metric: max(noise, 0.0) / signal})
+            return
+        self._unresolved[name] = self._unresolved.get(name, 0) + 1
+        if self._unresolved[name] == _SAMPLES_BEFORE_WARNING:
+            logger.warning(
+                f"{metric} has been left out {_SAMPLES_BEFORE_WARNING} times, because no mean gradient showed above "
+                "the noise: the noise scale is far above the batch size, or consecutive gradients oppose each "
+                "other. Raise NoiseScaleMonitor's decay, or grad_accumulation_factor."
+            )
+
+
+def _gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
+    return {index: parameter.grad for index, parameter in enumerate(parameters) if parameter.grad is not None}
+
+
+def _copies(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {index: tensor.detach().clone() for index, tensor in tensors.items()}
+
+
+def _squared_distance(tensors: dict[int, Tensor], copies: dict[int, Tensor]) -> float:
+    """A missing gradient is zero. The copies are used up, so that memory holds one set of them at most."""
+    for index, tensor in tensors.items():
+        copies[index] = tensor.detach() - copies[index] if index in copies else tensor
+    return sum(squared_norms(copies).values())
+
+
+@contextlib.contextmanager
+def _own_norms(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Collect the norms of the block's gradients, before they are accumulated or DDP averages them."""
+    norms: list[Tensor] = []
+
+    def note(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            norms.extend(tensor_norms([gradient.detach()]))
+
+    with contextlib.ExitStack() as hooks:
+        for weight in weights:
+            hooks.callback(weight.register_hook(note).remove)
+        yield norms
+
+
+@contextlib.contextmanager
+def _added_norms(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Collect the norm of what the block adds to the gradients. FSDP writes them without calling any hook."""
+    norms: list[Tensor] = []
+    before = _copies(_gradients(weights))
+    yield norms
+    norms.append(torch.tensor(math.sqrt(_squared_distance(_gradients(weights), before)), dtype=torch.float64))
