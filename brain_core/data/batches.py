@@ -18,8 +18,10 @@ from torch.nn.utils.rnn import PackedSequence
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in the batch, and anything else with a ``to`` method. Containers keep their types."""
     if isinstance(batch, Tensor):
+        if batch.device == device:
+            return batch
         # On other devices a non-blocking copy may still be reading memory that the loader has reused.
-        return batch.to(device, non_blocking=True) if device.type == "cuda" else batch.to(device)
+        return batch.to(device, non_blocking=device.type == "cuda")
     if type(batch) in (list, tuple):
         return type(batch)([to_device(item, device) for item in batch])
     if callable(getattr(type(batch), "to", None)):
@@ -68,16 +70,19 @@ def example_ids(batch: Any) -> list[Any]:
 
 
 def _collect_sizes(value: Any, sizes: list[int]) -> None:
-    if isinstance(value, (Tensor, np.ndarray)):
-        sizes += value.shape[:1]
-    elif isinstance(value, PackedSequence):
-        sizes.append(int(value.batch_sizes[0]))
-    elif isinstance(value, (list, tuple)):
-        if value and type(value[0]) is str and all(type(item) is str for item in value):
+    if isinstance(value, (list, tuple)):
+        if isinstance(value, PackedSequence):
+            sizes.append(int(value.batch_sizes[0]))
+        elif value and type(value[0]) is str and all(type(item) is str for item in value):
             sizes.append(len(value))
         else:
             for item in value:
-                _collect_sizes(item, sizes)
+                if type(item) is Tensor and item.ndim:  # The usual case, without the cost of a call.
+                    sizes.append(item.shape[0])
+                else:
+                    _collect_sizes(item, sizes)
+    elif isinstance(value, (Tensor, np.ndarray)):
+        sizes += value.shape[:1]
     elif isinstance(size := getattr(value, "batchsize", None), int):
         sizes.append(size)
     else:

@@ -8,33 +8,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from brain_core.distributed.shards import is_sharded, local_part
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+# The CPU has no fused foreach kernel, and up to this many elements a copy costs less than a call for the norm.
+_SMALL = 2048
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """The parameters of all the optimizer's groups."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def gradient_norms(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """Scan the gradients once, and return the norms of the whole ones and of this rank's shards.
+    """Scan the gradients once, and return norms that cover the whole ones, and those of this rank's shards.
 
     The squares of the shards' norms add up over all ranks to the true square, however often each shard is
     replicated. Nothing is read back to the host.
     """
-    usual, others = [], []
+    usual, small, others = [], [], []
     for parameter in parameters:
         grad = parameter.grad
         if grad is None:
             continue
         if type(grad) is Tensor and grad.dtype is torch.float32 and not grad.is_sparse:
-            usual.append(grad)
+            (small if grad.numel() <= _SMALL and grad.is_cpu else usual).append(grad)
         else:
             others.append(parameter)
-    norms = torch._foreach_norm(usual) if usual else ()
+    norms = [*torch._foreach_norm(usual)] if usual else []
+    if small:
+        norms.append(torch.linalg.vector_norm(_flatten_dense_tensors(small)))
     if not others:
         return norms, ()
 
@@ -58,7 +66,7 @@ def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
         groups.setdefault(tensor.dtype, {})[index] = tensor.coalesce().values() if tensor.is_sparse else tensor
     norms: dict[int, Tensor] = {}
     for dtype, group in groups.items():
-        wide = torch.float32 if dtype in _HALVES else None
+        wide = torch.float32 if dtype in HALVES else None
         norms.update(zip(group, torch._foreach_norm(list(group.values()), 2, dtype=wide), strict=True))
     return [norms[index] for index in range(len(tensors))]
 
@@ -73,7 +81,7 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
                 continue
             if type(grad) is not Tensor and is_sharded(grad):
                 grad = local_part(grad)[0]
-            if grad.is_sparse or grad.dtype in _HALVES:
+            if grad.is_sparse or grad.dtype in HALVES:
                 # The foreach kernel may round the factor itself to half precision.
                 grad.mul_(factor)
             else:

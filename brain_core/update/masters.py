@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from brain_core.update.gradients import parameters_of
-
-_HALVES = (torch.float16, torch.bfloat16)
+from brain_core.update.gradients import HALVES, parameters_of
 
 
 class MasterWeights:
@@ -60,7 +58,7 @@ class Masters:
             return {**entry, "params": [self.substitute(parameter) for parameter in group]}
         if isinstance(entry, tuple):
             return entry[0], self.substitute(entry[1])
-        if entry.dtype not in _HALVES:
+        if entry.dtype not in HALVES:
             return entry
         master = torch.nn.Parameter(entry.detach().float())
         self.models[master] = entry
