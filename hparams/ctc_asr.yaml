@@ -1,0 +1,64 @@
+# Speech recognition with CTC: connected digits, or your own corpus.
+#   python recipes/ctc_asr/train.py hparams/ctc_asr.yaml
+
+seed: 1
+output_folder: !ref results/ctc_asr/<seed>
+hypotheses_file: !ref <output_folder>/hypotheses.jsonl
+
+# The Free Spoken Digit Dataset (CC BY-SA 4.0) is downloaded to this folder unless it is there.
+data_folder: results/fsdd
+data_url: https://github.com/Jakobovski/free-spoken-digit-dataset/archive/26eb9aaf76e81b692f806f9140c2d2777410d7a1.tar.gz
+# How many strings of digits each recording is part of.
+rounds: 5
+
+# CSV or JSON Lines files to use instead. A held-out one that is unset is a tenth of the training one.
+train_manifest: null
+valid_manifest: null
+test_manifest: null
+# What the model spells with: words or characters.
+units: words
+
+sample_rate: 8000
+batch_seconds: 16.0
+num_workers: 0
+
+# The run ends at whichever comes first.
+steps: 2000
+number_of_epochs: 1000
+optimizer_step_limit: !ref <steps>
+
+lr: 0.003
+precision: fp32
+ckpt_interval_minutes: 10
+# One bad utterance costs its whole batch. If 2% are bad, so is a batch in six, and four in a row is no rarity.
+nonfinite_patience: 10
+
+bands: 40
+
+modules:
+    features: !new:speech.features.LogMel
+        sample_rate: !ref <sample_rate>
+        bands: !ref <bands>
+    augment: !new:speech.features.Augment
+        tempo: 0.15
+        bands: 8
+        frames: 10
+
+# train.py adds the number of outputs, which depends on the transcripts.
+model_class: !name:speech.model.DilatedConvNet
+    bands: !ref <bands>
+    width: 96
+    dilations: [1, 2, 4, 1]
+
+opt_class: !name:torch.optim.AdamW
+    lr: !ref <lr>
+    weight_decay: 0.05
+
+scheduler_factory: !name:speech.model.warmup_cosine
+    steps: !ref <steps>
+
+epoch_counter: !new:brain_core.EpochCounter
+    limit: !ref <number_of_epochs>
+
+checkpointer: !new:brain_core.Checkpointer
+    checkpoints_dir: !ref <output_folder>/checkpoints

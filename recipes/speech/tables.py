@@ -1,0 +1,82 @@
+"""The rows of a CSV or JSON Lines file, however it was saved."""
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from speech.audio import DataError
+
+#: The line on which a row begins, and its cells as pairs of a column's name and a value.
+Row = tuple[int, list[tuple[str, Any]]]
+
+
+def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
+    """The rows that are not blank, or ``None`` for a CSV with no header. The content tells the format."""
+    text = _decoded(path)
+    if text.lstrip().startswith(("{", "[")):
+        return list(_json_rows(path, text))
+    lines = io.StringIO(text).readlines()
+    for number, line in enumerate(lines):  # A spreadsheet may have a title above its header.
+        for delimiter in ",;\t|":
+            header = [cell.strip().strip('"') for cell in line.split(delimiter)]
+            if is_header(header):
+                return list(_csv_rows(path, lines[number:], number, delimiter))
+    return None
+
+
+def _decoded(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise DataError(f"Cannot read the manifest {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{path}, row {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text. Save it as CSV or JSON Lines, in UTF-8.")
+    return re.sub(r"\r*\n|\r", "\n", text)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                row = json.loads(line, object_pairs_hook=tuple)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, tuple):
+                raise DataError(f"{path}, row {number}: this is not a JSON object. Write one whole object a line.")
+            yield number, list(row)
+
+
+def _csv_rows(path: Path, lines: list[str], offset: int, delimiter: str) -> Iterator[Row]:
+    # Blanks after a closing quote would be an error to the strict reader, which alone notices an open quote.
+    padding = re.compile(rf'" +(?=[{delimiter}\n]|$)(?=(?:[^"]*"[^"]*")*[^"]*$)')
+    reader = csv.reader(
+        (padding.sub('"', line) for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    header: list[str] = []
+    while True:
+        number = offset + reader.line_num + 1
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise DataError(f'{path}, row {number}: {error}. Close each quote, and write " inside one as "".') from None
+        if not header:
+            header = cells
+        elif any(cells) and cells != header:
+            named = max(index for index, name in enumerate(header, 1) if name)
+            if any(cells[named:]):
+                raise DataError(
+                    f"{path}, row {number}: there are more cells than the header's {named}. "
+                    f"Put quotes round a value that holds {delimiter!r}."
+                )
+            yield number, list(zip(header, cells, strict=False))

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import soundfile
+from speech.audio import DataError
+from speech.manifest import read_manifest, read_splits
+from speech.utterances import Utterance
+
+from tests.recipes.tones import tone
+
+CLEAN = 'id,audio,text\nu1,clips/1.wav,one\nu2,clips/2.flac,"café, two"\n'
+LINES = (
+    '{"id": "u1", "audio": "clips/1.wav", "text": "one"}\n{"id": "u2", "audio": "clips/2.flac", "text": "café, two"}\n'
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "clips").mkdir()
+    soundfile.write(tmp_path / "clips/1.wav", tone(1), 8000)
+    soundfile.write(tmp_path / "clips/2.flac", tone(2, 16000, seconds=0.25), 16000)
+    (tmp_path / "clips/noise.wav").write_text("not audio")
+
+    def read(content):
+        (tmp_path / "manifest").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_manifest(tmp_path / "manifest", 8000)
+
+    return read
+
+
+FORMS = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": "id;audio;text\nu1;clips/1.wav;one\nu2;clips/2.flac;café, two",
+    "tabs": "id\taudio\ttext\nu1\tclips/1.wav\tone\nu2\tclips/2.flac\tcafé, two\n",
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "header case": CLEAN.replace("id,audio,text", "ID, Audio ,TEXT"),
+    "other names": CLEAN.replace("id,audio,text", '"ID","Audio Path","wrd"'),
+    "title": "My corpus\n" + CLEAN,
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",c", " , c").replace('two"', ' two" '),
+    "backslashes": CLEAN.replace("/", "\\"),
+    "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "line break in a cell": CLEAN.replace(" two", "\ntwo"),
+    "json lines": LINES,
+    "json lines from windows": "\ufeff" + LINES.replace("\n", "\r\n\r\n").replace("text", "Text"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_clean_files_result(read, tmp_path, form):
+    assert read(FORMS[form]) == [
+        Utterance("u1", "one", 0.16, (tmp_path / "clips/1.wav",)),
+        Utterance("u2", "café, two", 0.25, (tmp_path / "clips/2.flac",)),
+    ]
+
+
+def test_without_ids_the_paths_name_the_rows(read, tmp_path):
+    path = tmp_path / "clips/1.wav"
+    assert [each.id for each in read(f"path,text\n{path},a\n{path},b\n")] == [str(path), f"{path}#2"]
+
+
+def test_every_bad_file_is_named_with_its_row(read):
+    with pytest.raises(DataError) as caught:
+        read(CLEAN + "\nu3,gone.wav,a\nu4,clips/noise.wav,a\nu5,clips,a\n")
+    caught.match(r"row 5: .*gone.wav does not exist")
+    caught.match(r"row 6: .*noise.wav cannot be read")
+    caught.match(r"row 7: .*clips cannot be read")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("audio,text\n", "no rows"),
+        ("audio,label\nclips/1.wav,a\n", "no header with .* a column text"),
+        (CLEAN.encode("cp1252"), "row 3: this is not UTF-8"),
+        (CLEAN.replace('"', ""), "row 3: there are more cells"),
+        (CLEAN.replace("one", '"one'), "row 2: .*Close each quote"),
+        (CLEAN.replace("one", ""), "row 2: 'text' is empty"),
+        (CLEAN.replace("u2", "u1"), "row 3: the id 'u1' is on row 2"),
+        ("wav,path,text\nclips/1.wav,x,a\n", "both 'wav' and 'path'"),
+        ("wav,start,text\nclips/1.wav,0.0,a\nclips/1.wav,0.1,a\n", "^[^\n]*row 3: 'start' selects a part"),
+        (LINES[:-5], "row 2: this is not a JSON object"),
+        (LINES.replace('"one"', '["one"]'), "row 1: 'text' must be a string"),
+        (LINES.replace('"audio"', '"sound"'), "row 1: it lacks a column audio"),
+    ],
+)
+def test_a_manifest_that_is_wrong_or_ambiguous_is_refused(read, content, message):
+    with pytest.raises(DataError, match=message):
+        read(content)
+
+
+def test_held_out_sets_are_carved_by_file_whatever_the_order_of_rows(tmp_path):
+    for number in range(20):
+        soundfile.write(tmp_path / f"{number}.wav", tone(1), 8000)
+    rows = [json.dumps({"audio": f"{number % 20}.wav", "text": "a"}) for number in range(40)]
+    results = []
+    for order in (rows, rows[::-1]):
+        (tmp_path / "all.jsonl").write_text("\n".join(order))
+        splits = read_splits(str(tmp_path / "all.jsonl"), None, None, 8000)
+        results.append([{each.audio for each in split} for split in splits])
+    assert results[0] == results[1]
+    assert [len(files) for files in results[0]] == [16, 2, 2] and len(set.union(*results[0])) == 20
