@@ -1,0 +1,167 @@
+"""The bundle that an alarm leaves in the output folder. Its format is private."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import json
+import multiprocessing
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from brain_core.checkpoints.wrappers import plain_key, plain_state
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.group import rank, working_alone
+from brain_core.distributed.shards import is_sharded
+from brain_core.interop.hooks import find_save_hook
+from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
+from brain_core.recovery.lockstep import in_lockstep
+from brain_core.recovery.replaying import BUNDLE
+from brain_core.recovery.rerun import FailedStep
+from brain_core.recovery.values import copy_of, numbers_of
+from brain_core.snapshots import take_snapshot
+
+FORMAT = 1
+INDEX, WEIGHTS, STEP = "incident.json", "weights.pt", "step.pt"
+_KEPT = 5
+_NAME = re.compile(r"(\d+)-step-\d+")
+
+_fits: collections.Counter[str] = collections.Counter()
+try:  # A script may change its directory later on, and its arguments are relative to this one.
+    _first_directory = os.getcwd()
+except OSError:
+    _first_directory = os.curdir
+
+
+def count_fit(brain: Any) -> tuple[str, int]:
+    """Tell this call of ``fit`` from the process's others: by the Brain's class and modules, and then by number."""
+    kind = f"{type(brain).__name__}({', '.join(brain.modules)})"
+    _fits[kind] += 1
+    return kind, _fits[kind]
+
+
+def write_incident(
+    folder: Path, brain: Any, fit: tuple[str, int], step: FailedStep | None, diagnosis: Diagnosis, message: str
+) -> str:
+    """Write the bundle, and return what to tell the user of it. Every rank must call this.
+
+    The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
+    """
+    core, writes = brain._core, rank() == diagnosis.rank
+
+    def write() -> str:
+        with in_lockstep(core.device):
+            state = _whole_state(brain.modules, keep=writes)
+        if not writes:
+            return ""
+        index = {
+            "format": FORMAT,
+            "arguments": _arguments(),
+            "directory": _first_directory,
+            "fit": fit,
+            "place": diagnosis.place,
+            "recent": [dataclasses.asdict(record) for record in core.updater.guards.recent],
+        }
+        texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{message}\n"}
+        with working_alone():
+            weights = {"state": state, "hooked": take_snapshot(hooked_modules(brain.modules))}
+        objects = {STEP: _circumstances(brain, step), WEIGHTS: weights}
+        return _instructions(_store(folder / "incidents", core.counters.global_step, texts, objects))
+
+    notes = gather_from_ranks(attempt(write))
+    failure = first_failure(notes)
+    return f"The incident could not be saved ({failure})." if failure else str(notes[diagnosis.rank])
+
+
+def read_index(bundle: Path) -> dict[str, Any]:
+    """What a bundle says of itself. Reading it runs no code."""
+    try:
+        index = json.loads((bundle / INDEX).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{bundle} is not an incident ({error}). Give one of the folders in OUTPUT_FOLDER/incidents."
+        ) from None
+    if not isinstance(index, dict) or index.get("format") != FORMAT:
+        raise ValueError(f"{bundle} was written by another version of brain_core. Replay it with that version.")
+    return index
+
+
+def hooked_modules(modules: Any) -> dict[str, Any]:
+    """The modules that keep state outside their state dict, as SpeechBrain's normalisers do."""
+    return {plain_key(modules, name): module for name, module in modules.named_modules() if find_save_hook(module)}
+
+
+def how_to_replay_by_hand(bundle: Path) -> str:
+    """For a run without a script."""
+    return f"set os.environ[{BUNDLE!r}] = {str(bundle)!r}, build the Brain again and call its fit"
+
+
+def _whole_state(modules: Any, *, keep: bool) -> Any:
+    """The modules' state, with shards joined one tensor at a time, so that one process can load it."""
+    state = plain_state(modules)
+    for key, value in state.items():
+        if is_sharded(value):
+            whole = value.full_tensor()
+            state[key] = whole.to("cpu", copy=True) if keep else None
+    return state
+
+
+def _circumstances(brain: Any, step: FailedStep | None) -> dict[str, Any]:
+    core, modules = brain._core, brain.modules
+    suspect = {} if step else nonfinite_optimizer_state(modules, core.optimizers.named)
+    return {
+        "step": step and dataclasses.replace(step, batches=[copy_of(batch) for batch in step.batches]),
+        "optimizer_state": {name: numbers_of(tensor) for name, tensor in suspect.items()},
+        "counters": dataclasses.asdict(core.counters),
+        "epoch": core.state.position.epoch,
+        "training": {plain_key(modules, name): module.training for name, module in modules.named_modules()},
+        "trainable": {plain_key(modules, name): each.requires_grad for name, each in modules.named_parameters()},
+    }
+
+
+def _store(folder: Path, step: int, texts: dict[str, str], objects: dict[str, Any]) -> Path:
+    """Add a whole bundle or none, and then keep the first and the latest: the first is often the cause of the rest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = sorted((int(match[1]), path) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name)))
+    bundle = folder.absolute() / f"{earlier[-1][0] + 1 if earlier else 1:03}-step-{step}"
+    draft = folder / ".draft"
+    remove = functools.partial(shutil.rmtree, ignore_errors=True)
+    try:
+        draft.mkdir(exist_ok=True)
+        for name, text in texts.items():
+            (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+        for name, value in objects.items():
+            with (draft / name).open("wb") as file:  # Through a Python file, a failed write says why.
+                torch.save(value, file)
+        draft.rename(bundle)
+    finally:
+        remove(draft)
+    for _, path in earlier[1 : 2 - _KEPT]:
+        remove(path)
+    return bundle
+
+
+def _arguments() -> list[str] | None:
+    """What followed the interpreter on the command line, if that would lead a new process here."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    is_script = script and os.path.isfile(script) and multiprocessing.parent_process() is None
+    return sys.orig_argv[1:] if is_script and "ipykernel" not in sys.modules else None
+
+
+def _instructions(bundle: Path) -> str:
+    saved = f"Rank {rank()} has saved the incident." if rank() else "The incident is saved."
+    if _arguments() is None:
+        return f"{saved} This run has no script to start, so to replay it, {how_to_replay_by_hand(bundle)}."
+    # This interpreter has brain_core, whereas `brain-core` may not be on the path.
+    command = [sys.executable, "-m", "brain_core", "replay", str(bundle)]
+    quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    return f"{saved} Replay it with:\n    {quoted}"

@@ -1,0 +1,153 @@
+"""Replaying an incident: the run's script starts again, and its ``fit`` reruns the failed step instead of training."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from brain_core.checkpoints.manifest import PREFIX
+from brain_core.checkpoints.wrappers import load_plain_state, plain_key
+from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
+from brain_core.recovery.incidents import STEP, WEIGHTS, hooked_modules, how_to_replay_by_hand, read_index
+from brain_core.recovery.replaying import BUNDLE, OUTCOME
+from brain_core.recovery.rerun import FailedStep, rerun
+from brain_core.snapshots import restore_snapshot
+from brain_core.stage import Stage
+
+_REPRODUCED, _NOT_REPRODUCED, _FAILED = 0, 1, 2
+_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def replay(bundle: Path) -> int:
+    """Replay an incident in a new process. Return 0 if it happened again, 1 if not, and 2 if it could not be run."""
+    bundle = bundle.absolute()
+    index = read_index(bundle)
+    if index["arguments"] is None:
+        raise ValueError(f"This incident's run had no script to start. In Python, {how_to_replay_by_hand(bundle)}.")
+    if not os.path.isdir(index["directory"]):
+        raise ValueError(
+            f"The run was started in {index['directory']}, which is not there. Start its script yourself, with the "
+            f"environment variable {BUNDLE} set to the incident's folder."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        outcome = Path(scratch, "outcome")
+        environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER}
+        environment |= {BUNDLE: str(bundle), OUTCOME: str(outcome)}
+        done = subprocess.run([sys.executable, *index["arguments"]], cwd=index["directory"], env=environment)
+        if not outcome.exists():
+            kind, number = index["fit"]
+            raise ValueError(
+                f"The script ended with status {done.returncode} before call {number} of fit on a {kind}, where the "
+                f"incident happened. To replay in the first such call, start the script yourself with the "
+                f"environment variable {BUNDLE} set to the incident's folder."
+            )
+        return int(outcome.read_text())
+
+
+def take_over(brain: Any, fit: tuple[str, int]) -> None:
+    """In a replay's process, exit from the incident's ``fit``. An earlier one runs, but leaves no checkpoint."""
+    bundle = Path(os.environ[BUNDLE])
+    index = read_index(bundle)
+    kind, number = index["fit"]
+    is_failed_fit = fit[0] == kind and (fit[1] == number or OUTCOME not in os.environ)
+    if brain.checkpointer is not None:
+        _divert(brain.checkpointer, with_checkpoints=not is_failed_fit)
+    if not is_failed_fit:
+        print(f"The incident is from call {number} of fit on a {kind}, so this fit runs first.", flush=True)
+        return
+    try:
+        status = _REPRODUCED if _run_again(brain, bundle, index["place"]) else _NOT_REPRODUCED
+    except Exception:
+        if OUTCOME not in os.environ:
+            raise
+        traceback.print_exc()
+        status = _FAILED
+    _exit(status)
+
+
+def _divert(checkpointer: Any, *, with_checkpoints: bool) -> None:
+    """Give the checkpointer a scratch folder. Links to the run's checkpoints spare a finished fit its training."""
+    parent = os.path.dirname(os.environ.get(OUTCOME, "")) or None
+    scratch = Path(tempfile.mkdtemp(prefix="brain_core_replay_", dir=parent))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    link: Any = shutil.copy2 if sys.platform == "win32" else os.symlink
+    for path in Path(checkpointer.checkpoints_dir).absolute().glob(f"{PREFIX}*") if with_checkpoints else ():
+        shutil.copytree(path, scratch / path.name, copy_function=link)
+    checkpointer.checkpoints_dir = scratch
+
+
+def _run_again(brain: Any, bundle: Path, place: str | None) -> bool:
+    # A batch may be any object, so this is a full unpickling.
+    saved = torch.load(bundle / STEP, map_location="cpu", weights_only=False)
+    _prepare(brain, saved, torch.load(bundle / WEIGHTS, map_location="cpu", weights_only=False))
+    step: FailedStep | None = saved["step"]
+    print(f"Replaying step {brain.global_step}.")
+    if step is not None and step.record.is_finite:
+        return _compare_losses(brain, step)
+    if step is None:
+        diagnosis = diagnose_state(brain.modules, lambda: saved["optimizer_state"])
+    else:
+        diagnosis = diagnose_step(brain, step)
+    if diagnosis.failed:
+        raise RuntimeError(diagnosis.text)
+    reproduced = diagnosis.place is not None and place in (None, diagnosis.place)
+    in_run = f" In the run, non-finite values first appeared in {place}." if place else ""
+    print(diagnosis.text, "Reproduced." if reproduced else f"Not reproduced.{in_run}", sep="\n")
+    return reproduced
+
+
+def _prepare(brain: Any, saved: dict[str, Any], weights: dict[str, Any]) -> None:
+    """Take the Brain through the hooks that come before a step, and give it the incident's state."""
+    brain.on_fit_start()
+    brain._adopt_optimizers()
+    for name, count in saved["counters"].items():
+        setattr(brain._core.counters, name, count)
+    for value in vars(brain.hparams).values():
+        if saved["epoch"] is not None and isinstance(getattr(value, "current", None), int):  # An epoch counter.
+            value.current = saved["epoch"]
+    brain.on_stage_start(Stage.TRAIN, saved["epoch"])
+
+    modules = brain.modules
+    load_plain_state(modules, weights["state"])
+    restore_snapshot(hooked_modules(modules), weights["hooked"])
+    for name, module in modules.named_modules():
+        module.training = saved["training"].get(plain_key(modules, name), True)
+    for name, parameter in modules.named_parameters():
+        parameter.requires_grad_(saved["trainable"].get(plain_key(modules, name), parameter.requires_grad))
+    brain._core.updater.buffers.expect_changes()
+
+
+def _compare_losses(brain: Any, step: FailedStep) -> bool:
+    """A finite alarm comes of many steps. All that one step can show is that its loss is what it was."""
+    losses = rerun(brain, step).losses
+    reproduced = len(losses) == len(step.losses) and all(
+        math.isclose(now, then, rel_tol=1e-3) for now, then in zip(losses, step.losses, strict=True)
+    )
+    now, then = (", ".join(f"{loss:.6g}" for loss in each) for each in (losses, step.losses))
+    print(f"The loss is {now}, and was {then} in the run.")
+    if not reproduced and step.rng is None:
+        print("The step's random state was not kept, so dropout and the like drew other numbers.")
+    print("Reproduced." if reproduced else "Not reproduced.")
+    return reproduced
+
+
+def _exit(status: int) -> NoReturn:
+    if OUTCOME not in os.environ:
+        raise SystemExit(status)
+    Path(os.environ[OUTCOME]).write_text(str(status))
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    # An exception would run the script's handlers, which may well save the incident's weights over good ones.
+    os._exit(status)

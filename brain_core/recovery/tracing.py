@@ -1,0 +1,280 @@
+"""Following each non-finite value from the place where it arises.
+
+Blame goes by data flow: only what reaches the loss or a gradient counts, so a mask or a log-probability of -inf
+that does no harm is never named.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from brain_core.checkpoints.wrappers import plain_key, unwrap
+from brain_core.recovery.lockstep import has_subclasses, is_collective
+from brain_core.recovery.values import as_tensor, bad_examples, fields_of, is_mask, kinds_in, numbers_of
+
+LOSS = "the loss"
+_OUTSIDE = "fit_batch, outside any module"
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_NO_NEW_VALUES = {"resize_", "set_", "record_stream", "wait_tensor"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where non-finite values came into being.
+
+    Attributes:
+        source: ``input``, ``weight``, ``forward``, ``backward``, or ``remote`` for another rank.
+        place: The place in words, which is what a replay must match.
+        detail: What happened there.
+        tick: How many operators had run by then.
+        batch: The index of the micro-batch.
+        intended: Whether they are infinities that the code asked for, as in a mask.
+    """
+
+    source: str
+    place: str
+    detail: str = ""
+    tick: int = 0
+    batch: int | None = None
+    intended: bool = False
+
+
+REMOTE = Origin("remote", "another rank")
+
+
+class Tracer(TorchDispatchMode):
+    """Checks the result of every operator, forward and backward, and remembers the origin of each bad one.
+
+    Attributes:
+        batch: The index of the micro-batch in progress.
+        sent: The origin of the first values that this rank passed to the others.
+        saw_fp16: Whether any operator gave an fp16 result.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.batch = 0
+        self.sent: Origin | None = None
+        self.saw_fp16 = False
+        # By storage, so that views and in-place operators need no care of their own.
+        self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        # The modules in progress, each with the backward node that it runs for if it is being recomputed.
+        self._places: list[tuple[str, object]] = [(_OUTSIDE, None)]
+        # A reentrant checkpoint builds its graph during the backward pass, where no module may see it.
+        self._recomputing: str | None = None
+        self._tick = 0
+        # These stand in for a storage where values come from NumPy, or leave through .item().
+        self._bad_array: Origin | None = None
+        self._read_out: Origin | None = None
+
+    def origin_of(self, tensor: Tensor) -> Origin | None:
+        """Where the tensor's non-finite values arose, if it has any."""
+        if not kinds_in(tensor):
+            return None
+        return self._known(tensor) or self._read_out or Origin("forward", LOSS, tick=self._tick)
+
+    def note_weights(self, modules: nn.Module) -> None:
+        """Mark the parameters and buffers that are not finite to begin with."""
+        for name, tensor in (*modules.named_parameters(), *modules.named_buffers()):
+            if kinds := kinds_in(tensor):
+                trained = isinstance(tensor, nn.Parameter)
+                place = f"the {'weight' if trained else 'buffer'} {plain_key(modules, name)}"
+                intended = kinds == ["-inf"] and (not trained or is_mask(tensor))
+                self._mark(tensor, Origin("weight", place, f"it holds {_listed(kinds)}", intended=intended))
+
+    def note_batch(self, batch: Any) -> None:
+        """Mark the batch's non-finite fields."""
+        self._bad_array = None
+        for name, field in fields_of(batch):
+            tensor = as_tensor(field)
+            if kinds := kinds_in(tensor):
+                detail = f"it holds {_listed(kinds)}{bad_examples(tensor, batch)}"
+                origin = Origin("input", f"the input {name}", detail, self._tick, self.batch, is_mask(tensor))
+                if tensor is field:
+                    self._mark(tensor, origin)
+                elif not origin.intended:
+                    self._bad_array = self._bad_array or origin
+
+    @contextlib.contextmanager
+    def watching(self, modules: nn.Module) -> Iterator[None]:
+        """Trace the block, and know at each operator which of the modules it belongs to."""
+        with contextlib.ExitStack() as stack:
+            for name, module in modules.named_modules():
+                if name and unwrap(module) is module and not isinstance(module, torch.jit.ScriptModule):
+                    enter = functools.partial(self._enter, f"{plain_key(modules, name)} ({_class_name(module)})")
+                    stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                    stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            with self:
+                yield
+
+    def labelled(self, place: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, with whatever it does outside any module put down to ``place``."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._enter(place, None, args, kwargs)
+            result = function(*args, **kwargs)
+            self._leave(None, args, result)
+            return result
+
+        return call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if has_subclasses(types):
+            return NotImplemented
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view or name in _NO_NEW_VALUES:
+            return func(*args, **kwargs)
+        self._tick += 1
+        node: Any = torch._C._current_autograd_node()
+        if node is None or torch.is_grad_enabled():
+            self._recomputing = node and node.metadata.get(self)
+        inputs = _tensors((args, kwargs))
+        # An in-place operator is about to overwrite the evidence.
+        causes = [(origin, kinds) for each in inputs if (origin := self._known(each)) and (kinds := kinds_in(each))]
+        result = func(*args, **kwargs)
+        outputs = _tensors((result, _written(func, args, kwargs)))
+
+        if name in _UNINITIALISED:
+            for output in outputs:
+                output.zero_()
+        elif name == "_local_scalar_dense" and causes:
+            self._read_out = _worst(causes)
+        elif is_collective(func):  # Its results may not have arrived yet.
+            origin = _worst(causes) if causes else REMOTE
+            if self.sent is None and origin is not REMOTE and not origin.intended:
+                self.sent = origin
+            for tensor in (*inputs, *outputs):
+                self._mark(tensor, origin)
+        elif name == "copy_" and not causes and self._known(args[0]) and kinds_in(args[1]):
+            pass  # Gloo delivers the result of a collective from a buffer that no operator has shown.
+        else:
+            for output in outputs:
+                self.saw_fp16 |= output.dtype is torch.float16
+                if kinds := kinds_in(output):
+                    self._mark(output, self._blame(func, (args, kwargs), output, kinds, causes))
+        return result
+
+    def _blame(
+        self, func: Any, arguments: Any, output: Tensor, kinds: list[str], causes: list[tuple[Origin, list[str]]]
+    ) -> Origin:
+        node: Any = torch._C._current_autograd_node()
+        place, recomputed_for = self._places[-1]
+        backward = node is not None and node is not recomputed_for
+        inputs = [] if func._schema.is_mutable else _tensors(arguments)
+        if causes and torch.Tag.pointwise in func.tags and inputs and _has_new_faults(output, inputs):
+            causes = []
+
+        if causes:
+            cause = _worst(causes)
+            # What the forward pass has survived is not at fault for what the backward pass makes of it.
+            harmless = cause.intended or (backward and cause.source == "forward")
+            if not harmless or (not backward and "NaN" not in kinds):
+                return cause
+            detail, intended = f", given non-finite values from {cause.place}", False
+        else:
+            literal = any(isinstance(each, float) and math.isinf(each) for each in tree_leaves(arguments))
+            intended = "NaN" not in kinds and (literal or any(map(is_mask, inputs)))
+            unknown = not inputs or any(map(kinds_in, inputs))
+            if self._bad_array and unknown and not intended and not backward:
+                return self._bad_array
+            detail = "" if unknown else _range_of(inputs)
+
+        operator = func.overloadpacket.__name__
+        if backward:
+            operator, place = node.name(), f"the backward pass of {node.metadata.get(self, self._recomputing or place)}"
+        elif place.endswith(")"):
+            place = f"the forward pass of {place}"
+        dtype = " in fp16" if output.dtype is torch.float16 else ""
+        detail = f"{operator} gave {_listed(kinds)}{dtype}{detail}"
+        return Origin("backward" if backward else "forward", place, detail, self._tick, self.batch, intended)
+
+    def _enter(self, place: str, module: object, args: Any, kwargs: Any) -> None:
+        self._claim((args, kwargs))
+        self._places.append((place, torch._C._current_autograd_node()))
+
+    def _leave(self, module: object, args: Any, result: Any) -> None:
+        self._claim(result)
+        self._places.pop()
+
+    def _claim(self, values: Any) -> None:
+        """Put the graph's newest nodes down to the present place. Backward hooks would forbid in-place operators."""
+        nodes: list[Any] = [field.grad_fn for _, field in fields_of(values) if isinstance(field, Tensor)]
+        while nodes:
+            node = nodes.pop()
+            if node is not None and self not in node.metadata:
+                node.metadata[self] = self._places[-1][0]
+                nodes += [parent for parent, _ in node.next_functions]
+
+    def _known(self, tensor: Tensor) -> Origin | None:
+        values = numbers_of(tensor) if self._origins else None
+        return None if values is None else self._origins.get(values.untyped_storage())
+
+    def _mark(self, tensor: Tensor, origin: Origin) -> None:
+        if (values := numbers_of(tensor)) is not None:
+            self._origins[values.untyped_storage()] = origin
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not has_subclasses([type(leaf)])]
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator without results writes to, as the foreach ones do."""
+    schema = func._schema
+    if schema.returns:
+        return []
+    values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    return [values.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def _worst(causes: Iterable[tuple[Origin, list[str]]]) -> Origin:
+    """Among an operator's non-finite inputs, the least likely to be harmless, and then the oldest."""
+
+    def innocence(cause: tuple[Origin, list[str]]) -> tuple[Any, ...]:
+        origin, kinds = cause
+        return origin.intended, origin.source != "backward", kinds == ["-inf"], origin is REMOTE, origin.tick
+
+    return min(causes, key=innocence)[0]
+
+
+def _has_new_faults(output: Tensor, inputs: list[Tensor]) -> bool:
+    """Whether a pointwise operator is non-finite at some place where all its inputs are finite."""
+    if any(each.layout != torch.strided or each.is_nested for each in (output, *inputs)):
+        return False
+    new = ~output.isfinite()
+    for each in inputs:
+        new = new & each.isfinite().to(new.device)
+    return bool(new.any()) and not any(each.isnan().any() for each in inputs)
+
+
+def _range_of(inputs: list[Tensor]) -> str:
+    arrays = [
+        values.float() if values.element_size() == 1 else values
+        for values in map(numbers_of, inputs)
+        if values is not None and not values.is_complex()
+    ]
+    if not arrays:
+        return ""
+    low, high = min(each.min().item() for each in arrays), max(each.max().item() for each in arrays)
+    return f", given finite values from {low:.3g} to {high:.3g}"
+
+
+def _listed(kinds: list[str]) -> str:
+    return " and ".join(kinds)
+
+
+def _class_name(module: nn.Module) -> str:
+    """FSDP swaps in a subclass of its own."""
+    kind = type(module)
+    return (kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind).__name__
