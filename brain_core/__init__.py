@@ -1,47 +1,63 @@
 """A PyTorch trainer with stability guards: a bad step leaves no trace."""
 
-import importlib
-from typing import Any
+from brain_core.brain import Brain
+from brain_core.checkpoints.checkpointer import Checkpointer
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.config.errors import HparamsError
+from brain_core.config.experiment import start_experiment
+from brain_core.config.loading import load_hparams
+from brain_core.data.buckets import BucketBatchSampler
+from brain_core.data.epochs import EpochCounter
+from brain_core.data.padded import PaddedBatch
+from brain_core.distributed.collectives import gather_from_ranks, run_on_main
+from brain_core.distributed.group import ddp_init_group
+from brain_core.distributed.plans import DataParallel, FullyShard, TensorParallel
+from brain_core.guards.divergence import DivergenceGuard
+from brain_core.guards.guard import Guard, StepRecord, TrainingDiverged, Verdict
+from brain_core.guards.scale import ScaleGuard
+from brain_core.guards.spike import SpikeGuard
+from brain_core.recovery.rollback import Rollback
+from brain_core.rng import seed_everything
+from brain_core.stage import Stage
+from brain_core.telemetry.loggers import CometLogger, TensorBoardLogger, WandbLogger
+from brain_core.telemetry.monitors.flops import FlopsMonitor
+from brain_core.telemetry.monitors.noise_scale import NoiseScaleMonitor
+from brain_core.telemetry.monitors.parameters import ParameterMonitor
+from brain_core.telemetry.monitors.timers import TimerMonitor
+from brain_core.update.masters import MasterWeights
 
-_HOMES = {
-    "Brain": "brain",
-    "Stage": "stage",
-    "Guard": "guards.guard",
-    "StepRecord": "guards.guard",
-    "TrainingDiverged": "guards.guard",
-    "Verdict": "guards.guard",
-    "ScaleGuard": "guards.scale",
-    "SpikeGuard": "guards.spike",
-    "DivergenceGuard": "guards.divergence",
-    "Rollback": "recovery.rollback",
-    "Checkpointer": "checkpoints.checkpointer",
-    "CheckpointError": "checkpoints.checkpointer",
-    "EpochCounter": "data.epochs",
-    "PaddedBatch": "data.padded",
-    "BucketBatchSampler": "data.buckets",
-    "start_experiment": "config.experiment",
-    "load_hparams": "config.loading",
-    "HparamsError": "config.errors",
-    "seed_everything": "rng",
-    "ddp_init_group": "distributed.group",
-    "run_on_main": "distributed.collectives",
-    "gather_from_ranks": "distributed.collectives",
-    "DataParallel": "distributed.plans",
-    "FullyShard": "distributed.plans",
-    "TensorParallel": "distributed.plans",
-    "MasterWeights": "update.masters",
-    "TensorBoardLogger": "telemetry.loggers",
-    "WandbLogger": "telemetry.loggers",
-    "CometLogger": "telemetry.loggers",
-    "ParameterMonitor": "telemetry.monitors.parameters",
-    "NoiseScaleMonitor": "telemetry.monitors.noise_scale",
-    "FlopsMonitor": "telemetry.monitors.flops",
-    "TimerMonitor": "telemetry.monitors.timers",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__ = [
+    "Brain",
+    "BucketBatchSampler",
+    "CheckpointError",
+    "Checkpointer",
+    "CometLogger",
+    "DataParallel",
+    "DivergenceGuard",
+    "EpochCounter",
+    "FlopsMonitor",
+    "FullyShard",
+    "Guard",
+    "HparamsError",
+    "MasterWeights",
+    "NoiseScaleMonitor",
+    "PaddedBatch",
+    "ParameterMonitor",
+    "Rollback",
+    "ScaleGuard",
+    "SpikeGuard",
+    "Stage",
+    "StepRecord",
+    "TensorBoardLogger",
+    "TensorParallel",
+    "TimerMonitor",
+    "TrainingDiverged",
+    "Verdict",
+    "WandbLogger",
+    "ddp_init_group",
+    "gather_from_ranks",
+    "load_hparams",
+    "run_on_main",
+    "seed_everything",
+    "start_experiment",
+]

@@ -90,7 +90,7 @@ class AlarmResponse:
         message, incident = explained
         state.metrics.event("alarm", message + incident)
         if state.recovery is not None:
-            outcome = state.recovery._recover(alarm)
+            outcome = state.recovery._recover(alarm, window)
             if outcome.to_step is not None:
                 logger.warning(f"{message}\n{outcome.message}{incident}")
                 state.metrics.event("rollback", outcome.message, to_step=outcome.to_step)
