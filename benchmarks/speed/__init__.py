@@ -1,0 +1,1 @@
+"""Time per step beside a plain loop and other trainers, and the other performance targets."""

@@ -1,0 +1,135 @@
+"""The same training in each trainer, with bars, loggers and checkpoints off.
+
+Each imports its library when it is called, so that a process holds only the one that it uses.
+"""
+
+import contextlib
+import io
+import operator
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.processes import place
+from benchmarks.speed.workloads import Batch, Task
+
+FULL = "brain_core_full"
+
+
+def loader(data: Dataset[Batch], split: bool = True) -> DataLoader[Any]:
+    """Hand out ready-made batches, so that collation does not dilute the difference between trainers."""
+    sampler = torch.utils.data.DistributedSampler[Batch](data, shuffle=False) if split and place()[1] > 1 else None
+    return DataLoader(data, sampler=sampler, collate_fn=operator.itemgetter(0))
+
+
+def plain(task: Task, data: Dataset[Batch], device: str) -> None:
+    model = task.model.to(device)
+    if place()[1] > 1:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = task.optimizer(model.parameters())
+    for inputs, targets in loader(data):
+        loss = task.loss(model(inputs.to(device)), targets.to(device))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), task.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def brain_core(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
+    from brain_core import Brain
+
+    class Learner(Brain):
+        def compute_forward(self, batch: Batch, stage: Any) -> Any:
+            return self.modules.model(batch[0])
+
+        def compute_objectives(self, predictions: Tensor, batch: Batch, stage: Any) -> Tensor:
+            return task.loss(predictions, batch[1])
+
+    hparams = {"device": device, "max_grad_norm": task.max_grad_norm, "noprogressbar": True, **extras}
+    brain = Learner({"model": task.model}, task.optimizer, hparams)
+    brain.fit(range(1), loader(data))
+    if brain.optimizer_step != brain.global_step:
+        raise RuntimeError("A guard refused an update, so this run did less work than the others.")
+
+
+class Terminal(io.StringIO):
+    """Has a progress bar redraw itself as it would for a user."""
+
+    def isatty(self) -> bool:
+        return True
+
+
+def brain_core_full(task: Task, data: Dataset[Batch], device: str) -> None:
+    from brain_core import DivergenceGuard, Rollback, SpikeGuard
+
+    extras = {"guards": [SpikeGuard(), DivergenceGuard()], "recovery": Rollback(), "noprogressbar": False}
+    with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stderr(Terminal()):
+        brain_core(task, data, device, output_folder=folder, **extras)
+
+
+def speechbrain(task: Task, data: Dataset[Batch], device: str) -> None:
+    import speechbrain as sb
+
+    class Learner(sb.Brain):
+        def compute_forward(self, batch: Batch, stage: Any) -> Any:
+            return self.modules.model(batch[0].to(device))
+
+        def compute_objectives(self, predictions: Tensor, batch: Batch, stage: Any) -> Tensor:
+            return task.loss(predictions, batch[1].to(device))
+
+    options = {"device": device, "max_grad_norm": task.max_grad_norm, "distributed_backend": "gloo"}
+    Learner({"model": task.model}, task.optimizer, {}, options).fit(range(1), loader(data), progressbar=False)
+
+
+def lightning(task: Task, data: Dataset[Batch], device: str) -> None:
+    import lightning.pytorch as pl
+
+    class Learner(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = task.model
+
+        def training_step(self, batch: Batch) -> Tensor:
+            return task.loss(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return task.optimizer(self.parameters())
+
+    ranks, target = place()[1], torch.device(device)
+    trainer = pl.Trainer(
+        accelerator=target.type,
+        devices=[target.index] if target.index else ranks,
+        strategy="ddp" if ranks > 1 else "auto",
+        max_epochs=1,
+        gradient_clip_val=task.max_grad_norm,
+        barebones=True,
+    )
+    trainer.fit(Learner(), loader(data))
+
+
+def accelerate(task: Task, data: Dataset[Batch], device: str) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device == "cpu")
+    optimizer = task.optimizer(task.model.parameters())
+    model, optimizer, batches = accelerator.prepare(task.model, optimizer, loader(data, split=False))
+    for inputs, targets in batches:
+        accelerator.backward(task.loss(model(inputs), targets))
+        accelerator.clip_grad_norm_(model.parameters(), task.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+CONTENDERS: dict[str, Callable[[Task, Dataset[Batch], str], None]] = {
+    "plain": plain,
+    "control": plain,  # Its ratio to the first is the method's own error.
+    "brain_core": brain_core,
+    FULL: brain_core_full,
+    "speechbrain": speechbrain,
+    "lightning": lightning,
+    "accelerate": accelerate,
+}

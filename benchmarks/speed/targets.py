@@ -1,0 +1,84 @@
+"""The performance targets: each is measured, and compared with its limit."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from benchmarks.speed import footprint
+from benchmarks.speed.contenders import FULL
+from benchmarks.speed.timing import Spread, Timings, ratio, time_steps
+from benchmarks.speed.workloads import WORKLOADS, with_tensors
+
+
+class Target(NamedTuple):
+    what: str
+    limit: float
+    value: float
+    unit: str
+    detail: str
+
+    def row(self) -> list[str]:
+        verdict = "met" if self.value <= self.limit else "MISSED"
+        measured = f"{self.value:.3f}{self.unit} ({self.detail})"
+        return [self.what, f"at most {self.limit:.2f}{self.unit}", measured, verdict]
+
+
+def _time_target(what: str, limit: float, spread: Spread) -> Target:
+    return Target(what, limit, spread.median, "x", f"quartiles {spread.low:.2f}-{spread.high:.2f}")
+
+
+def step_time(results: dict[str, Timings]) -> Iterator[Target]:
+    for name, timings in results.items():
+        if "brain_core" in timings:
+            limit = {"tiny": 0.90, "ddp": 1.05}.get(name, 1.00)
+            yield _time_target(f"step time, {WORKLOADS[name].title}", limit, ratio(timings, "brain_core"))
+
+
+def extras_time(repeats: int, device: str) -> Iterator[Target]:
+    """A round is 200 steps, Rollback's interval: the median of shorter ones would leave its snapshots out."""
+    workload = dataclasses.replace(WORKLOADS["language"], turn=4, turns=50, rounds=1)
+    timings = time_steps(workload, ["brain_core", FULL], repeats, device)
+    what = f"with metrics file, bar, both guards and Rollback, {workload.title}"
+    yield _time_target(what, 1.03, ratio(timings, FULL, "brain_core"))
+
+
+def peak_memory(repeats: int, device: str) -> Iterator[Target]:
+    for name in ("wide", "language"):
+        workload = WORKLOADS[name]
+        plain, ours = (
+            statistics.median(footprint.peak_memory(workload, contender, device) for _ in range(repeats))
+            for contender in ("plain", "brain_core")
+        )
+        yield Target(f"peak memory, {workload.title}", 1.02, ours / plain, "x", f"{ours:.0f} against {plain:.0f} MiB")
+
+
+def memory_growth(repeats: int, device: str) -> Iterator[Target]:
+    """Flat is taken as under 1 MiB, which one float kept per step would exceed threefold."""
+    resident = footprint.resident_memory(WORKLOADS["tiny"], "brain_core", device, 100_000, 10_000)
+    early, late = resident[10_000], resident[100_000]
+    yield Target("memory growth, step 10,000 to 100,000", 1.0, late - early, " MiB", f"from {early:.0f} MiB")
+
+
+def tensor_growth(repeats: int, device: str) -> Iterator[Target]:
+    """The plain loop is linear in the tensors, so the ratio to it rises only if the overhead is worse than linear.
+
+    The overhead itself, a difference that may be near zero or below, cannot be divided by.
+    """
+    runs = [time_steps(with_tensors(count), ["plain", "brain_core"], repeats, device) for count in (100, 1000)]
+    few, many = (ratio(timings, "brain_core").median for timings in runs)
+    what = "ratio to the plain loop, 1,000 against 100 parameter tensors"
+    yield Target(what, 1.05, many / few, "x", f"{many:.3f} against {few:.3f}")
+
+
+def import_time(repeats: int, device: str) -> Iterator[Target]:
+    yield Target("import beyond torch", 0.2, footprint.import_seconds(repeats), " s", f"median of {repeats}")
+
+
+MEASUREMENTS: dict[str, Callable[[int, str], Iterator[Target]]] = {
+    "extras": extras_time,
+    "peak": peak_memory,
+    "growth": memory_growth,
+    "tensors": tensor_growth,
+    "import": import_time,
+}

@@ -1,0 +1,102 @@
+"""What is trained: a model, its data and its optimizer, built the same in every process."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from recipes.language_model import corpus
+from recipes.language_model.model import ByteTransformer
+
+Batch = tuple[Tensor, Tensor]
+HPARAMS = Path(__file__).parents[2] / "hparams" / "language_model.yaml"
+DISTINCT_BATCHES = 256
+
+
+@dataclasses.dataclass
+class Task:
+    model: nn.Module
+    batches: list[Batch]
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.mse_loss
+    optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
+    max_grad_norm: float = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A task and how it is timed.
+
+    Attributes:
+        turn: Steps that a contender takes before the next one has the machine.
+        turns: Turns in a round. A round spans 20 steps or more, so that it includes work done every few steps.
+        rounds: Rounds in one set of processes.
+    """
+
+    title: str
+    build: Callable[[], Task]
+    turn: int
+    turns: int
+    rounds: int
+    ranks: int = 1
+
+    def task(self) -> Task:
+        torch.manual_seed(0)
+        return self.build()
+
+
+def regression(width: int, *layers: nn.Module) -> Task:
+    batches = [(torch.randn(32, width), torch.randn(32, 1)) for _ in range(DISTINCT_BATCHES)]
+    return Task(nn.Sequential(*layers, nn.Linear(width, 1)), batches)
+
+
+def mlp(width: int, depth: int) -> Task:
+    return regression(width, *(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+
+
+class NormBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear, self.norm = nn.Linear(width, width), nn.BatchNorm1d(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + 0.1 * torch.tanh(self.norm(self.linear(x)))
+
+
+def batchnorm_blocks() -> Task:
+    return regression(64, *(NormBlock(64) for _ in range(24)))
+
+
+def next_byte_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def language_model() -> Task:
+    """The recipe's model, batch and text, at a constant learning rate: its schedule's value a quarter into warm-up."""
+    # BaseLoader leaves tags alone, so that no contender has to import brain_core to read the sizes.
+    hparams: dict[str, Any] = yaml.load(HPARAMS.read_text(), yaml.BaseLoader)
+    context, size = int(hparams["context"]), int(hparams["batch_size"])
+    model = ByteTransformer(context, *(int(hparams["model"][name]) for name in ("width", "layers", "heads")))
+    text = torch.frombuffer(bytearray(corpus.read_text(None)), dtype=torch.uint8).unfold(0, context + 1, 1)
+    windows = [text[torch.randint(len(text), (size,))].long() for _ in range(DISTINCT_BATCHES)]
+    batches = [(window[:, :-1].contiguous(), window[:, 1:].contiguous()) for window in windows]
+    optimizer = functools.partial(torch.optim.AdamW, lr=float(hparams["lr"]) / 4)
+    return Task(model, batches, next_byte_loss, optimizer, float(hparams["max_grad_norm"]))
+
+
+def with_tensors(count: int) -> Workload:
+    """A deep and narrow model of ``count`` parameter tensors."""
+    return Workload(f"{count} tensors", functools.partial(mlp, 8, count // 2 - 1), max(1000 // count, 1), 20, 1)
+
+
+WORKLOADS = {
+    "tiny": Workload("tiny MLP", functools.partial(mlp, 32, 1), turn=50, turns=4, rounds=4),
+    "batchnorm": Workload("24 BatchNorm blocks", batchnorm_blocks, turn=4, turns=5, rounds=3),
+    "wide": Workload("wide MLP", functools.partial(mlp, 1024, 4), turn=2, turns=10, rounds=2),
+    "language": Workload("language model", language_model, turn=2, turns=10, rounds=2),
+    "ddp": Workload("language model, two DDP ranks", language_model, turn=2, turns=10, rounds=2, ranks=2),
+}
