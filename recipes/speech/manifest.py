@@ -20,6 +20,7 @@ _COLUMNS = {
     "text": ("text", "transcript", "transcription", "sentence", "words", "wrd"),
     "id": ("id",),
     "start": ("start", "offset"),
+    "stop": ("stop", "end"),
 }
 _PROBLEMS_SHOWN = 20
 
@@ -99,9 +100,11 @@ def _fields(cells: list[tuple[str, Any]]) -> tuple[str, str, str]:
     for role in ("audio", "text"):
         if not values.get(role):
             raise DataError(f"{columns[role]!r} is empty" if role in columns else f"it lacks {_wanted(role)}")
-    if values.get("start", "").strip("0.,"):
-        raise DataError(f"{columns['start']!r} selects a part of a file, but files are read whole; cut it out first")
-    text = " ".join(unicodedata.normalize("NFC", values["text"]).split())
+    for role in ("start", "stop"):
+        if values.get(role, "").strip("0.,"):
+            raise DataError(f"{columns[role]!r} selects a part of a file, but files are read whole; cut it out first")
+    # A word processor curls some apostrophes, which would make two words of one.
+    text = " ".join(unicodedata.normalize("NFC", values["text"]).replace("\u2019", "'").split())
     return values["audio"], text, values.get("id", "")
 
 

@@ -5,7 +5,7 @@ import torch
 from brain_core import Brain, BucketBatchSampler, Checkpointer, EpochCounter, PaddedBatch, seed_everything
 from tests.ranks import run_ranks
 
-LENGTHS = np.random.default_rng(0).integers(5, 30, size=62).tolist()
+LENGTHS = np.random.default_rng(0).integers(5, 30, size=68).tolist()
 
 
 @pytest.mark.parametrize("seed", range(20))

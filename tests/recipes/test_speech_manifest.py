@@ -58,6 +58,10 @@ def test_every_form_gives_the_clean_files_result(read, tmp_path, form):
     ]
 
 
+def test_a_curled_apostrophe_is_a_plain_one(read):
+    assert read("audio,text\nclips/1.wav,it\u2019s\n")[0].text == "it's"
+
+
 def test_without_ids_the_paths_name_the_rows(read, tmp_path):
     path = tmp_path / "clips/1.wav"
     assert [each.id for each in read(f"path,text\n{path},a\n{path},b\n")] == [str(path), f"{path}#2"]
@@ -84,6 +88,7 @@ def test_every_bad_file_is_named_with_its_row(read):
         (CLEAN.replace("u2", "u1"), "row 3: the id 'u1' is on row 2"),
         ("wav,path,text\nclips/1.wav,x,a\n", "both 'wav' and 'path'"),
         ("wav,start,text\nclips/1.wav,0.0,a\nclips/1.wav,0.1,a\n", "^[^\n]*row 3: 'start' selects a part"),
+        ("wav,start,stop,text\nclips/1.wav,0,800,a\n", "row 2: 'stop' selects a part"),
         (LINES[:-5], "row 2: this is not a JSON object"),
         (LINES.replace('"one"', '["one"]'), "row 1: 'text' must be a string"),
         (LINES.replace('"audio"', '"sound"'), "row 1: it lacks a column audio"),

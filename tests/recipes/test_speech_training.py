@@ -18,9 +18,10 @@ from tests.recipes.tones import tone, write_digits
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {
-    "spoken_digits": "--modules.model.width 16 --modules.model.dilations [1] --batch_seconds 4 --steps 30",
-    "ctc_asr": "--model_class.width 24 --model_class.dilations [1] --batch_seconds 4 --steps 150 --rounds 6",
+    "spoken_digits": "--modules.model.width 16 --modules.model.dilations [1] --batch_seconds 2 --steps 21",
+    "ctc_asr": "--model_class.width 24 --model_class.dilations [1] --batch_seconds 3 --steps 50 --rounds 6",
 }
+UNMASKED = "--modules.augment.bands 0 --modules.augment.frames 0"
 recipes = pytest.mark.parametrize("recipe", SMALL)
 
 
@@ -30,7 +31,7 @@ def data(tmp_path_factory):
 
 
 def command(recipe, data, folder, *flags):
-    settings = f"{SMALL[recipe]} --lr 0.02 --modules.augment.bands 0 --device cpu --noprogressbar"
+    settings = f"{SMALL[recipe]} --lr 0.05 {UNMASKED} --device cpu --noprogressbar"
     places = ["--data_folder", data, "--data_url", (data / "absent").as_uri(), "--output_folder", folder]
     script, hparams = ROOT / f"recipes/{recipe}/train.py", ROOT / f"hparams/{recipe}.yaml"
     return [str(part) for part in (script, hparams, *settings.split(), *places, *flags)]
@@ -111,7 +112,7 @@ def write_manifest(path, count, damaged=False):
     for number in range(count):
         letters = draws.permutation(4)[:3]
         name, text = f"{path.stem}{number}", "".join("abcé"[letter] for letter in letters)
-        samples = np.concatenate([tone(2 * letter, 16000) for letter in letters])
+        samples = np.concatenate([tone(2 * letter, 16000, 0.08) for letter in letters])
         if damaged and number == 0:
             name, samples[100] = "has-nan", np.nan
         if damaged and number == 1:
@@ -130,7 +131,7 @@ def test_ctc_learns_a_users_manifest_despite_damaged_rows_and_names_them(data, t
     hypotheses = rows(folder / "hypotheses.jsonl")
     assert [row["id"] for row in hypotheses] == [f"test{number}" for number in range(10)]
     assert error_percent(output) == 10 * sum(row["text"] != row["hypothesis"] for row in hypotheses) <= 10
-    skips = re.findall(r"Skipped step.*Examples: (.*)\.", (folder / "log.txt").read_text())
+    skips = re.findall(r"Skipped step.*Examples: ([^.]*)\.", (folder / "log.txt").read_text())
     named = [{"has-nan", "too-long"} & set(skip.split(", ")) for skip in skips]
     assert all(named) and set.union(*named) == {"has-nan", "too-long"}
 

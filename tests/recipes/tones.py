@@ -16,6 +16,7 @@ def write_digits(folder, takes=(0, 5, 10, 11, 12)):
     for speaker in ("a", "b"):
         for take in takes:
             for digit in range(10):
-                samples = tone(digit, seconds=draws.uniform(0.12, 0.2))
+                # A longer tone looks alike throughout, and CTC takes long to choose a frame to name it in.
+                samples = tone(digit, seconds=draws.uniform(0.06, 0.09))
                 soundfile.write(folder / f"{digit}_{speaker}_{take}.wav", samples, 8000)
     return folder
