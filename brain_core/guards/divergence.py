@@ -14,13 +14,15 @@ from brain_core.guards import settings
 from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
 
 # A regression must exceed this many times the loss's usual change from one update to the next.
-_NOISE = 2.5
+_NOISE = 2.0
 # Growth of the loss or gradient norm that no order of the data explains, and the same for rival losses.
 _EXPLOSION, _RIVAL_EXPLOSION = 15.0, 100.0
 # Gradients that have grown by this factor show a model that is disturbed, as by a restart, but still learning.
 _LIVELY = 1.5
 # A loss is level if it moves by less than this share of its rise in a third of the time. A steady climb gives 1/3.
 _LEVEL = 1 / 12
+# A rise that has been level and harmless for this many blocks is no longer the beginning of any later trouble.
+_SETTLED = 25
 
 _ADVICE = (
     "Lower the learning rate or lengthen its warm-up. If the loss is meant to rise here, as when the data or the "
@@ -37,6 +39,7 @@ class _EpochProfile:
     epoch: int | None = None
     began: int = 0
     length: int = 0
+    finished: int = 0
 
     def enter(self, record: StepRecord, previous_step: int) -> None:
         """Begin the record's epoch."""
@@ -45,6 +48,7 @@ class _EpochProfile:
             self.length = record.step - self.began
         elif self.epoch is not None and self.length:  # A rollback has hidden the epoch's first step.
             began = min(began, self.began + self.length * (record.epoch - self.epoch))
+        self.finished += bool(self.current)
         for place, level in self.current.items():
             self.lowest[place] = min(level, self.lowest.get(place, level))
         self.current, self.epoch, self.began = {}, record.epoch, began
@@ -64,11 +68,12 @@ class _History:
         start: The mean loss of the first block.
         best: The lowest level.
         sound_step: The first step of the last block that was near the best. Trouble began no earlier.
-        sound_norm: That block's median gradient norm.
+        sound_norm: The median gradient norm of the last block that was no worse than expected.
         noise: The loss's usual change from one update to the next, over such blocks.
         trail: The levels since that block.
         regressed: How many blocks in a row have been beyond the tolerance.
-        largest: The largest size of a level before those.
+        shocked: Whether the loss has been explosive for several updates in a row since it was sound.
+        largest: The largest size of a level that was no explosion.
     """
 
     losses: list[float] = dataclasses.field(default_factory=list)
@@ -82,8 +87,14 @@ class _History:
     noise: float = 0.0
     trail: list[float] = dataclasses.field(default_factory=list)
     regressed: int = 0
+    shocked: bool = False
     largest: float = 0.0
     profile: _EpochProfile = dataclasses.field(default_factory=_EpochProfile)
+
+    def mark_sound(self, level: float, norm: float, noise: float) -> None:
+        self.sound_norm, self.trail, self.shocked = norm, [], False
+        self.noise += (noise - self.noise) / 3
+        self.largest = max(self.largest, abs(level))
 
 
 class DivergenceGuard(Guard):
@@ -100,7 +111,7 @@ class DivergenceGuard(Guard):
         patience: How many medians in a row must be beyond the tolerance.
     """
 
-    def __init__(self, *, tolerance: float = 0.12, window: int = 20, patience: int = 3) -> None:
+    def __init__(self, *, tolerance: float = 0.1, window: int = 20, patience: int = 3) -> None:
         self.tolerance = settings.positive(self, "tolerance", tolerance)
         self.window = settings.count(self, "window", window, least=3)
         self.patience = settings.count(self, "patience", patience, least=1)
@@ -136,28 +147,37 @@ class DivergenceGuard(Guard):
         expected = history.profile.visit(history.last_step, self.window, level)
         reference = history.best if expected is None else max(history.best, expected)
         rise, scale = level - reference, max(history.start - history.best, abs(reference))
-        allowance = max(self.tolerance * scale, _NOISE * history.noise)
+        # Progress makes a small rise harmless, but not one that an explosion has left behind.
+        allowance = max(self.tolerance * (abs(reference) if history.shocked else scale), _NOISE * history.noise)
+        explosive = max(history.start, reference + _EXPLOSION * abs(reference), reference + 4 * allowance)
 
         if rise <= allowance / 4:
-            history.sound_step, history.sound_norm, history.trail = history.first_step, norm, []
-            history.noise += (noise - history.noise) / 3
-            history.largest = max(history.largest, abs(level))
+            history.mark_sound(level, norm, noise)
+            # The first epoch's high losses may have come from an untrained model. They excuse, but prove nothing.
+            if history.profile.finished > 1 or level - history.best <= allowance / 4:
+                history.sound_step = history.first_step
         history.trail.append(level)
-        history.regressed = history.regressed + 1 if rise > allowance else 0
-        if history.regressed < self.patience:
-            return None
+        if not history.shocked and max(history.losses) > explosive:
+            triples = zip(history.losses, history.losses[1:], history.losses[2:], strict=False)
+            history.shocked = max(map(min, triples)) > explosive
+        # The bar is lower once it has been passed, or noise would keep breaking the count.
+        history.regressed = history.regressed + 1 if rise > allowance * (0.75 if history.regressed else 1) else 0
 
-        change = f"from {reference:.4g} to {level:.4g} since step {history.sound_step} (medians of {self.window})"
-        grown = rise > _EXPLOSION * abs(reference) or norm > _EXPLOSION * history.sound_norm
-        if grown and level > history.start:
-            return f"the loss has exploded {change}"
-        if norm > _LIVELY * history.sound_norm and rise < scale / 2:
-            return None
         third = max(len(history.trail) // 3, 1)
-        trend = (median(history.trail[-third:]) - median(history.trail[-2 * third : -third])) / rise
-        if trend < -_LEVEL or (trend > _LEVEL and expected is None):
-            return None
-        return f"the loss has risen {change}, and is not coming back"
+        drift = median(history.trail[-third:]) - median(history.trail[-2 * third : -third] or [level])
+        falling, climbing = drift < -_LEVEL * rise, drift > _LEVEL * rise
+        if history.regressed >= self.patience:
+            change = f"{reference:.4g} to {level:.4g} since step {history.sound_step} (medians of {self.window})"
+            if history.shocked or (level > history.start and norm > _EXPLOSION * history.sound_norm):
+                return f"the loss has exploded, and has gone from {change}"
+            lively = norm > _LIVELY * history.sound_norm and rise < scale / 2
+            if not (lively or falling or (climbing and expected is None)):
+                return f"the loss has risen from {change}, and is not coming back"
+        if len(history.trail) >= _SETTLED and not (falling or climbing or 0 < history.regressed < self.patience):
+            history.best = level if history.regressed else history.best
+            history.mark_sound(level, norm, noise)
+            history.sound_step = history.first_step
+        return None
 
     def _judge_rival(self, history: _History) -> str | None:
         """One side's loss rises whenever the other side learns, so only its size tells anything."""
@@ -172,6 +192,12 @@ class DivergenceGuard(Guard):
         if history.regressed < self.patience:
             return None
         return f"the loss has exploded from at most {largest:.4g} to {level:.4g} since step {history.sound_step}"
+
+    def _sound_until(self) -> float:
+        """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""
+        now = max((history.last_step for history in self._histories.values()), default=0)
+        active = [history for history in self._histories.values() if history.last_step >= now - 10 * self.window]
+        return min((history.sound_step or history.first_step or math.inf for history in active), default=math.inf)
 
     def state_dict(self) -> dict[str, Any]:
         return {"histories": [(key, dataclasses.asdict(value)) for key, value in self._histories.items()]}

@@ -37,17 +37,24 @@ class _Series:
         if not self.values:
             return
         ordered = sorted(self.values)
-        self.median = statistics.median(ordered)
-        self.first = self.first or abs(self.median)
-        tail = ordered[(len(ordered) - 1) * 9 // 10] - self.median
+        middle = statistics.median(ordered)
+        tail = ordered[(len(ordered) - 1) * 9 // 10] - middle
+        self.median = max(middle, statistics.median(self.values[-10:]))  # The window's own lags behind a climb.
+        self.first = self.first or abs(middle)
         spread = max(tail, self.share_of_median * abs(self.median), self.share_of_first * self.first)
         self.limit = self.median + threshold * spread if spread else math.inf
+
+    def is_spike(self, value: float, window: int, threshold: float) -> bool:
+        """Whether a value beyond the limit is beyond a renewed one too, and has leapt there rather than climbed."""
+        self.renew(window, threshold)
+        leap = min((abs(value - recent) for recent in self.values[-5:]), default=0.0)
+        return value > self.limit and leap > (self.limit - self.median) / 2
 
 
 @dataclasses.dataclass(slots=True)
 class _History:
     loss: _Series = dataclasses.field(default_factory=lambda: _Series(0.05, 0.03))
-    norm: _Series = dataclasses.field(default_factory=lambda: _Series(0.5, 0.3))
+    norm: _Series = dataclasses.field(default_factory=lambda: _Series(1.0, 0.3))
     updates: int = 0
     # The recent outliers, each as (its number among the updates, its loss, its gradient norm).
     outliers: list[tuple[int, float | None, float]] = dataclasses.field(default_factory=list)
@@ -84,13 +91,13 @@ class SpikeGuard(Guard):
         if history is None:
             history = self._histories[record.optimizers] = _History()
         history.updates += 1
-        verdict = APPLY
-        if record.loss is not None and record.loss > history.loss.limit:
-            verdict = self._judge_outlier(history, record, "loss", record.loss, history.loss)
-        elif record.grad_norm > history.norm.limit:
-            verdict = self._judge_outlier(history, record, "gradient norm", record.grad_norm, history.norm)
+        verdict, loss, norm = APPLY, record.loss, record.grad_norm
+        if loss is not None and loss > history.loss.limit and history.loss.is_spike(loss, self.window, self.threshold):
+            verdict = self._judge_outlier(history, record, "loss", loss, history.loss)
+        elif norm > history.norm.limit and history.norm.is_spike(norm, self.window, self.threshold):
+            verdict = self._judge_outlier(history, record, "gradient norm", norm, history.norm)
         else:
-            history.add(record.loss, record.grad_norm)
+            history.add(loss, norm)
         if history.updates % _RENEWAL == 0:
             self._renew(history)
         return verdict
