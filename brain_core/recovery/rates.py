@@ -1,10 +1,10 @@
-"""Whether the learning rate may have caused an alarm, and what to cap it at."""
+"""When trouble began, whether the learning rate may have caused it, and what to cap that at."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from brain_core.guards.guard import StepRecord
@@ -33,23 +33,24 @@ def as_rates(used: Mapping[str, Sequence[Any]]) -> Rates:
     return {name: [float(rate or 0.0) for rate in rates] for name, rates in used.items()}
 
 
-def struck_at_once(records: Iterable[StepRecord], since: int) -> bool:
-    """Whether the gradients went from usual to wild in one step. A rate that is too high builds up to that."""
-    before: list[float] = []
-    for record in records:
-        if record.overflowed:
-            continue
-        if not record.is_finite:
-            if record.step >= since:
-                return True
-        elif record.step >= since and len(before) >= 5:
-            usual = statistics.median(before)
-            if record.grad_norm > _RAISED * usual:
-                return record.grad_norm > _JUMPED * usual
-            before.append(record.grad_norm)
-        else:
-            before.append(record.grad_norm)
-    return False
+def find_onset(records: Sequence[StepRecord], since: int) -> tuple[int, bool]:
+    """The step at which the gradients began to grow, if that was before ``since``, and whether they leapt at once.
+
+    A rate that is too high builds up to wild gradients, where a damaged weight or bad data gives them in one step.
+    """
+    # An fp16 overflow is routine, unless it is what raised the alarm.
+    records = [record for record in records if not record.overflowed or record is records[-1]]
+    finite = [record for record in records if record.is_finite]
+    calm = max(sum(record.step < since for record in finite), 5)
+    usual = statistics.median([record.grad_norm for record in finite[:calm]] or [0.0])
+    norms = [record.grad_norm if record.is_finite else math.inf for record in records]
+    raised = [norm > _RAISED * usual for norm in norms]
+    first = next((index for index, record in enumerate(records) if record.step >= since and raised[index]), None)
+    if first is None:
+        return since, False
+    while first and raised[first - 1]:
+        first -= 1
+    return min(since, records[first].step), norms[first] > _JUMPED * usual
 
 
 def lowered_caps(caps: Rates, survived: Rates, highest: Rates, last: Rates, factor: float, *, suspect: bool) -> Rates:

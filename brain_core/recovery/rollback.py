@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from brain_core.checkpoints.trees import tensors
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
-from brain_core.recovery.rates import Rates, as_rates, lowered_caps, note_highest, struck_at_once
+from brain_core.guards.guard import StepRecord
+from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest
 from brain_core.recovery.shelf import Shelf, Snapshot
+from brain_core.recovery.values import as_tensor, fields_of, kinds_in
 
 if TYPE_CHECKING:
     from brain_core.guards.panel import Alarm
@@ -29,6 +30,8 @@ _LEAST_INTERVAL = 20
 _MARGIN = 5
 # A try has succeeded once the run is this many steps past the place where it failed.
 _PROBATION = 100
+# How many intervals the snapshots reach back, unless a guard suspects an earlier step.
+_REACH = 10
 # How long snapshots may hold up the checkpoint of a run that has been told to stop.
 _SECONDS_WHEN_PREEMPTED = 2.0
 
@@ -46,17 +49,23 @@ class _Ledger:
 
     Attributes:
         due: The step of the next snapshot.
+        answered: The step of the last alarm.
         restored: The step that the last try went back to.
         on_trial_until: Trouble that begins by this step means that the last try has failed.
         highest: The highest learning rates that led to the present weights.
+        last: The rates last used, as of the last checkpoint or the end of the last ``fit``.
+        recent: The recent step records, likewise.
     """
 
     tries: int = 0
     due: int = 0
+    answered: int = 0
     restored: int = 0
     on_trial_until: int = -1
     caps: Rates = dataclasses.field(default_factory=dict)
     highest: Rates = dataclasses.field(default_factory=dict)
+    last: Rates = dataclasses.field(default_factory=dict)
+    recent: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 class Rollback:
@@ -70,6 +79,7 @@ class Rollback:
         lr_factor: The cap, as a share of the learning rate that was in use during the trouble.
         interval: The most steps between two snapshots.
         keep: How many snapshots are kept, each a copy of this rank's weights and optimizer state in main memory.
+            One more exists while a snapshot is being taken or restored.
         on_disk: Keep them under ``output_folder`` instead.
     """
 
@@ -84,9 +94,8 @@ class Rollback:
             raise ValueError(f"Rollback's on_disk must be true or false, not {on_disk!r}. It uses output_folder.")
         self.on_disk = on_disk
         self._ledger = _Ledger()
-        self._shelf = Shelf(self.keep, on_disk)
+        self._shelf = self._empty_shelf()
         self._state: TrainingState | None = None
-        self._nan_in_data_at = -1
 
     @contextlib.contextmanager
     def _watch(self, state: TrainingState, folder: Path | None) -> Iterator[None]:
@@ -94,18 +103,20 @@ class Rollback:
             raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")
         step, optimizers = state.counters.global_step, state.updater.optimizers
         if not step:  # This object may have served another run.
-            self._ledger, self._shelf = _Ledger(), Shelf(self.keep, self.on_disk)
-        self._state, self._nan_in_data_at, survivor = state, -1, None
+            self._ledger, self._shelf = _Ledger(), self._empty_shelf()
+        self._state, survivor = state, None
         optimizers.lr_caps = self._ledger.caps
+        optimizers.last_lrs.update(self._ledger.last)
+        state.updater.guards.recent.clear()
+        state.updater.guards.recent.extend(StepRecord(**fields) for fields in self._ledger.recent)
         self._shelf.open(folder and folder / "snapshots", state.learnt(), step)
         try:
             if not self._shelf.snapshots:
                 self._take_snapshot(state)
             yield
-            kept = self._shelf.snapshots
-            old = [each for each in kept if each.step <= state.counters.global_step - _PROBATION]
-            survivor = (old or kept[:1] or [None])[-1]
+            survivor = self._needed(state, state.learnt())
         finally:
+            self._catch_up(state)
             self._state = None
             self._shelf.close(survivor)
 
@@ -114,24 +125,23 @@ class Rollback:
         assert state is not None
         if window.applied:
             note_highest(self._ledger.highest, state.updater.optimizers.last_lrs)
-        if window.skipped:
-            if any(tensor.isnan().any() for _, tensor in tensors(window.batches) if not tensor.is_sparse):
-                self._nan_in_data_at = state.counters.global_step
-        elif window.applied and state.counters.global_step >= self._ledger.due:
-            self._take_snapshot(state)
+            if not window.skipped and state.counters.global_step >= self._ledger.due:
+                self._take_snapshot(state)
 
-    def _recover(self, alarm: Alarm) -> Outcome:
+    def _recover(self, alarm: Alarm, window: Window | None) -> Outcome:
         state, ledger = self._state, self._ledger
         assert state is not None
         if ledger.tries >= self.max_tries:
             return Outcome(None, f"Rollback has used all {self.max_tries} of its tries (max_tries), so the run stops.")
         now, applied = state.counters.global_step, state.counters.optimizer_step
-        since = now if alarm.verdict.since is None else min(alarm.verdict.since, now)
-        nonfinite = alarm.record is not None and not alarm.record.is_finite
-        bad_data = nonfinite and max(gather_from_ranks(self._nan_in_data_at)) >= since
-        failed_again = since <= ledger.on_trial_until and not bad_data
+        record, since = alarm.record, now if alarm.verdict.since is None else min(alarm.verdict.since, now)
         # What a save finds has spoilt no loss yet, so no update is known to be at fault.
-        sudden = bad_data or alarm.record is None or self._struck_at_once(state, alarm, since)
+        bad_data, sudden = False, True
+        if record is not None:
+            bad_data = not record.is_finite and window is not None and _holds_nan(window)
+            alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
+            since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
+        failed_again = since <= ledger.on_trial_until and not bad_data
 
         parts = state.learnt()
         candidates = self._candidates(parts, since, failed_again)
@@ -142,29 +152,42 @@ class Rollback:
         state.updater.buffers.expect_changes()
 
         undone = applied - state.counters.optimizer_step
-        capping = (
-            self._cap_rates(state, snapshot, suspect=failed_again or not sudden) if undone and not bad_data else ""
-        )
+        if bad_data:
+            left_because = "the batches held NaN"
+        elif record is not None and not record.optimizers:
+            left_because = "fit_batch steps the optimizer by itself"
+        elif undone and self._cap_rates(state, snapshot, suspect=failed_again or not sudden):
+            left_because = ""
+        else:
+            left_because = "nothing points to it"
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
         ledger.tries += 1
-        ledger.restored = snapshot.step
+        ledger.answered, ledger.restored = now, snapshot.step
         ledger.on_trial_until = now + undone + _PROBATION
         ledger.due = now + self._gap(state)
-        reason = "the batches held NaN" if bad_data else "nothing points to it"
+        rates = f"is left as it is: {left_because}" if left_because else f"may be the cause, so {self._caps(state)}"
         return Outcome(
             snapshot.step,
             f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
-            f"(try {ledger.tries} of {self.max_tries}). {capping or f'The learning rate is left as it is: {reason}.'}",
+            f"(try {ledger.tries} of {self.max_tries}). The learning rate {rates}.",
         )
 
     def _state_dict(self) -> dict[str, Any]:
-        preempted = self._state is not None and any(gather_from_ranks(self._state.updater.requests()[0]))
+        preempted = False
+        if self._state is not None:
+            self._catch_up(self._state)
+            preempted = any(gather_from_ranks(self._state.updater.requests()[0]))
         snapshots = self._shelf.state_dict(_SECONDS_WHEN_PREEMPTED if preempted else math.inf)
         return {"ledger": dataclasses.asdict(self._ledger), "snapshots": snapshots}
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._ledger = _Ledger(**copy.deepcopy(state["ledger"]))
         self._shelf.load_state_dict(state["snapshots"])
+
+    def _catch_up(self, state: TrainingState) -> None:
+        """Copy what else an answer depends on, so that a resumed run gives the same one."""
+        self._ledger.last = as_rates(state.updater.optimizers.last_lrs)
+        self._ledger.recent = [dataclasses.asdict(record) for record in state.updater.guards.recent]
 
     def _take_snapshot(self, state: TrainingState) -> None:
         modules, ledger, used = state.layout.modules, self._ledger, state.updater.optimizers.last_lrs
@@ -176,8 +199,18 @@ class Rollback:
             "highest": copy.deepcopy(ledger.highest),
             "rates": as_rates(used),
         }
-        self._shelf.take(state.learnt(), state.counters.global_step, notes)
+        parts = state.learnt()
+        self._shelf.take(parts, state.counters.global_step, notes, self._needed(state, parts))
         ledger.due = state.counters.global_step + self._gap(state)
+
+    def _needed(self, state: TrainingState, parts: Mapping[str, Any]) -> Snapshot | None:
+        """The snapshot that would be restored if what the guards now suspect became an alarm."""
+        doubts = [guard._sound_until() for guard in state.updater.guards.guards if hasattr(guard, "_sound_until")]
+        since = max(min([state.counters.global_step, *doubts]), 1)
+        return next(iter(self._candidates(parts, since, failed_again=False)), None)
+
+    def _empty_shelf(self) -> Shelf:
+        return Shelf(self.keep, _REACH * max(self.interval, _PROBATION), self.on_disk)
 
     def _gap(self, state: TrainingState) -> int:
         return min(self.interval, max(_LEAST_INTERVAL, state.counters.optimizer_step // 10))
@@ -188,12 +221,8 @@ class Rollback:
         before = [each for each in self._shelf.fitting(parts) if each.step < since]
         return [each for each in reversed(before) if each.step < clear] + [e for e in before if e.step >= clear]
 
-    def _struck_at_once(self, state: TrainingState, alarm: Alarm, since: int) -> bool:
-        names = alarm.record and alarm.record.optimizers
-        return struck_at_once((each for each in state.updater.guards.recent if each.optimizers == names), since)
-
-    def _cap_rates(self, state: TrainingState, snapshot: Snapshot, *, suspect: bool) -> str:
-        """Lower the caps if there is cause to, and say so."""
+    def _cap_rates(self, state: TrainingState, snapshot: Snapshot, *, suspect: bool) -> bool:
+        """Lower the caps if there is cause to, and return whether any has changed."""
         ledger, optimizers = self._ledger, state.updater.optimizers
         note_highest(ledger.highest, optimizers.last_lrs, read_tensors=True)
         # A schedule with restarts may happen to be near zero at either end of the trouble.
@@ -202,10 +231,17 @@ class Rollback:
         caps = lowered_caps(
             ledger.caps, snapshot.notes["highest"], ledger.highest, last, self.lr_factor, suspect=suspect
         )
-        if caps == ledger.caps:
-            return ""
+        changed = caps != ledger.caps
         ledger.caps = optimizers.lr_caps = caps
-        shown = {name: ", ".join(f"{cap:.3g}" for cap in own) for name, own in caps.items()}
-        several = len(optimizers.named) > 1
+        return changed
+
+    def _caps(self, state: TrainingState) -> str:
+        shown = {name: ", ".join(f"{cap:.3g}" for cap in own) for name, own in self._ledger.caps.items()}
+        several = len(state.updater.optimizers.named) > 1
         listing = " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
-        return f"The learning rate may be the cause, so from here on it is capped at {listing}."
+        return f"from here on it is capped at {listing}"
+
+
+def _holds_nan(window: Window) -> bool:
+    """Whether the window's batches do on any rank. An infinity does not count, as it may be a mask's."""
+    return any(gather_from_ranks(any("NaN" in kinds_in(as_tensor(field)) for _, field in fields_of(window.batches))))

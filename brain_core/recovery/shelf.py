@@ -47,6 +47,7 @@ class Snapshot:
 class Shelf:
     """Holds up to ``keep`` finite snapshots, close together in the recent past and far apart before it.
 
+    The oldest goes once the next is ``reach`` steps old, so that no retry throws away most of a long run.
     Every rank must make the same calls, and then every rank holds snapshots of the same steps.
 
     Attributes:
@@ -54,8 +55,8 @@ class Shelf:
         folder: Where files go, while a ``fit`` with an output folder runs.
     """
 
-    def __init__(self, keep: int, on_disk: bool) -> None:
-        self._keep, self._on_disk = keep, on_disk
+    def __init__(self, keep: int, reach: int, on_disk: bool) -> None:
+        self._keep, self._reach, self._on_disk = keep, reach, on_disk
         self.snapshots: list[Snapshot] = []
         self.folder: Path | None = None
         self._baselines: dict[str, Baseline] = {}
@@ -89,8 +90,10 @@ class Shelf:
         structure = _structure(parts)
         return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]
 
-    def take(self, parts: Mapping[str, Any], step: int, notes: dict[str, Any]) -> None:
-        """Add a snapshot, unless the state has turned non-finite on some rank."""
+    def take(self, parts: Mapping[str, Any], step: int, notes: dict[str, Any], needed: Snapshot | None) -> None:
+        """Add a snapshot, unless the state has turned non-finite on some rank. ``needed`` does not make way."""
+        if len(self.snapshots) == self._keep == 2 and self.snapshots[0] is needed:
+            return  # If the newer one always made way, it would never grow old enough to be trusted.
         content = take_snapshot(parts)
         votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
         if not all(finite for finite, _ in votes):
@@ -102,7 +105,7 @@ class Shelf:
             snapshot.content = None
         self.snapshots = [*(s for s in self.snapshots if s.structure == snapshot.structure), snapshot]
         while len(self.snapshots) > self._keep:
-            del self.snapshots[_least_needed([each.step for each in self.snapshots])]
+            del self.snapshots[self._least_useful(needed)]
         if self._on_disk:
             self._sweep()
 
@@ -139,6 +142,15 @@ class Shelf:
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         self.snapshots = [Snapshot(**saved) for saved in state]
         self._promised = {snapshot.name for snapshot in self.snapshots}
+
+    def _least_useful(self, needed: Snapshot | None) -> int:
+        """Which snapshot leaves the smallest gap for its age."""
+        steps = [snapshot.step for snapshot in self.snapshots]
+        if steps[-1] - steps[1] >= self._reach and self.snapshots[0] is not needed:
+            return 0
+        ages = [2 * steps[-1] - steps[-2] - step for step in steps]
+        inner = [index for index in range(1, len(steps) - 1) if self.snapshots[index] is not needed]
+        return min(inner, key=lambda index: ages[index - 1] / max(ages[index + 1], 1), default=0)
 
     def _is_finite(self, parts: Mapping[str, Any], content: dict[str, Any]) -> bool:
         """An infinity that an object held at its first snapshot, such as a mask's, is taken to be intended."""
@@ -178,12 +190,6 @@ class Shelf:
             if (match := _FILE.fullmatch(path.name)) and match[1] not in wanted:
                 with contextlib.suppress(OSError):
                     path.unlink()
-
-
-def _least_needed(steps: list[int]) -> int:
-    """Which snapshot leaves the smallest gap for its age. The oldest and the newest always stay."""
-    now = 2 * steps[-1] - steps[-2]
-    return min(range(1, len(steps) - 1), key=lambda i: (now - steps[i - 1]) / max(now - steps[i + 1], 1))
 
 
 def _structure(parts: Mapping[str, Any]) -> int:
