@@ -75,6 +75,11 @@ def _flops(event: Any) -> int | None:
     if name in ("aten::_cudnn_rnn", "aten::_cudnn_rnn_backward"):
         mode, hidden, projected, layers, _, _, _, both_ways = values[6 if passes == 1 else 10 :][:8]
         return passes * _recurrent(shapes[0], _GATES[mode], hidden, projected, layers, 1 + both_ways)
+    if name == "aten::convolution_backward":
+        # Each gradient costs one forward pass. torch's formula multiplies the weight's by the number of groups.
+        transposed, (for_input, for_weight, _) = values[7], values[10]
+        batch, _, *positions = shapes[1 if transposed else 0]
+        return int((for_input + for_weight) * 2 * batch * math.prod(positions) * math.prod(shapes[2]))
     if name in ("aten::mv", "aten::dot", "aten::addmv"):
         return 2 * int(math.prod(shapes[name == "aten::addmv"]))
     return _by_torch(name, shapes, values)
@@ -96,9 +101,7 @@ def _by_torch(name: str, shapes: list[list[int]], values: list[Any]) -> int | No
         torch.empty(shape, device="meta") if shape else value for shape, value in zip(shapes, values, strict=True)
     ]
     result: Any = None
-    if name == "aten::convolution_backward":
-        result = arguments[1:3]
-    elif name in ("aten::convolution", "aten::_convolution"):
+    if name in ("aten::convolution", "aten::_convolution"):
         result = torch.convolution(*arguments[:9])
     elif name in ("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm"):
         arguments = arguments[: 3 if "add" in name else 2]  # Without the scalars, and an out= tensor.

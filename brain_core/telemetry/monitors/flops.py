@@ -52,22 +52,22 @@ class FlopsMonitor(Monitor):
 
     @contextlib.contextmanager
     def _watch(self, core: Core) -> Iterator[None]:
-        meter = _Meter(self, core)
-        with (
-            contextlib.nullcontext() if self.formula else shadowing(core.brain, "fit_batch", meter.fit_batch),
-            after(core.metrics, "start_training_clock", meter.start_clock),
-            after(core.metrics, "note_window", meter.note_window),
-        ):
-            yield
+        with self._scheduled(core) as schedule:
+            meter = _Meter(self, core, schedule)
+            with (
+                contextlib.nullcontext() if self.formula else shadowing(core.brain, "fit_batch", meter.fit_batch),
+                after(core.metrics, "start_training_clock", meter.start_clock),
+                after(core.metrics, "note_window", meter.note_window),
+            ):
+                yield
 
 
 class _Meter:
     """Adds up the work and the time of one fit's training steps."""
 
-    def __init__(self, monitor: FlopsMonitor, core: Core) -> None:
-        self._monitor, self._core = monitor, core
+    def __init__(self, monitor: FlopsMonitor, core: Core, schedule: Schedule) -> None:
+        self._monitor, self._core, self._schedule = monitor, core, schedule
         self._updater = core.updater  # The rerun of a failed step has another, and is not counted.
-        self._schedule = Schedule(core, monitor.interval)
         # The first step compiles and autotunes, which the profiler would take for work.
         self._first_step = core.counters.global_step + 1
         self._attempts_left = _ATTEMPTS

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from brain_core.logs import logger
+
 if TYPE_CHECKING:
     from brain_core.core import Core
 
@@ -30,18 +32,36 @@ class Monitor:
         """Measure inside the block. Every rank enters it, once the run's state is loaded."""
         raise NotImplementedError
 
+    @contextlib.contextmanager
+    def _scheduled(self, core: Core) -> Iterator[Schedule]:
+        """Yield the schedule of one fit. If the fit finishes with no measurement made, say why."""
+        schedule = Schedule(core, self.interval)
+        yield schedule
+        nothing, step = f"{type(self).__name__} measured nothing", core.counters.global_step
+        if schedule.was_served or step == schedule.start:
+            return
+        if not schedule.is_due():
+            logger.info(f"{nothing}: the fit ended at step {step}, short of its interval of {self.interval}.")
+        elif core.hand_written:
+            logger.warning(f"{nothing}: it sees only the updates that self.optimizers_step() applies.")
+
 
 class Schedule:
     """Falls due at each multiple of the interval and stays due until served, so a skipped step loses nothing."""
 
     def __init__(self, core: Core, interval: int) -> None:
         self._counters, self._interval = core.counters, interval
-        self._start = core.counters.global_step
+        self.start = core.counters.global_step
         self._served: dict[Hashable, int] = {}
+
+    @property
+    def was_served(self) -> bool:
+        """Whether any measurement has been made."""
+        return bool(self._served)
 
     def is_due(self, key: Hashable = None) -> bool:
         """Whether a measurement is owed. Each key has its own turn."""
-        return self._counters.global_step // self._interval > self._served.get(key, self._start) // self._interval
+        return self._counters.global_step // self._interval > self._served.get(key, self.start) // self._interval
 
     def serve(self, key: Hashable = None) -> None:
         """Note that the measurement was made at this step."""

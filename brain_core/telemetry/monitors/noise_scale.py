@@ -6,7 +6,9 @@ estimate of each unknown, and the noise scale is the ratio of their moving avera
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import is_sharded
 from brain_core.guards.guard import StepRecord
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, listed, shadowing
+from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, listed, shadowing
 from brain_core.telemetry.monitors.totals import squared_norms
 from brain_core.update.gradients import tensor_norms
 from brain_core.update.masters import model_parameters_of
@@ -51,9 +53,15 @@ class NoiseScaleMonitor(Monitor):
 
     @contextlib.contextmanager
     def _watch(self, core: Core) -> Iterator[None]:
-        estimator = _Estimator(core, Schedule(core, self.interval), self.decay)
-        with shadowing(core.brain, "backward", estimator.backward), listed(core.updater.observers, estimator.observe):
-            yield
+        with self._scheduled(core) as schedule:
+            estimator = _Estimator(core, schedule, self.decay)
+            with (
+                shadowing(core.brain, "backward", estimator.backward),
+                listed(core.updater.observers, estimator.observe),
+                after(core.alarms, "respond", estimator.forget),
+            ):
+                yield
+            estimator.explain_silence()
 
 
 class _Sample(NamedTuple):
@@ -65,7 +73,6 @@ class _Gradient(NamedTuple):
     tensors: dict[int, Tensor]
     square: float
     size: float
-    optimizer_step: int
 
 
 class _Estimator:
@@ -75,11 +82,13 @@ class _Estimator:
         self._core, self._schedule, self._decay = core, schedule, decay
         self._updater = core.updater  # The rerun of a failed step has another, and is not measured.
         self._sums: dict[str, _Sample] = {}
-        self._unresolved: dict[str, int] = {}
+        self._unresolved: collections.Counter[str] = collections.Counter()
+        self._logged: set[str] = set()
         self._earlier: dict[str, _Gradient] = {}
         # For each optimizer, the raw norms that each of the window's backward passes gave.
         self._parts: dict[str, list[list[Tensor]]] = {}
         self._used: dict[str, tuple[int, int]] = {}
+        self._in_pieces: set[Tensor] = set()
         kinds = {is_sharded(weight) for weight in core.layout.modules.parameters() if weight.requires_grad}
         self._sharded = True in kinds
         self._replicated = core.layout.data_ranks > 1 and not self._sharded
@@ -95,7 +104,8 @@ class _Estimator:
                     self._parts = {name: [] for name in self._core.optimizers.named if self._schedule.is_due(name)}
                 for name, parts in self._parts.items():
                     weights = [w for w in model_parameters_of(self._core.optimizers.named[name]) if w.requires_grad]
-                    parts.append(stack.enter_context((_added_norms if self._sharded else _own_norms)(weights)))
+                    measuring = _added_norms(weights) if self._sharded else _own_norms(weights, self._in_pieces)
+                    parts.append(stack.enter_context(measuring))
             return backward(*args, **kwargs)
 
     def observe(self, record: StepRecord, parameters: dict[str, list[Tensor]], norms: list[float]) -> None:
@@ -112,6 +122,17 @@ class _Estimator:
                 sample = self._against_earlier(name, _gradients(stepped), norm**2, size)
             if sample is not None and math.isfinite(sample.signal + sample.noise):
                 self._add(name, sample)
+
+    def forget(self, *_: object) -> None:
+        """Start afresh after a rollback: the squares of a divergence would swamp thousands of later samples."""
+        self._sums.clear()
+        self._earlier.clear()
+
+    def explain_silence(self) -> None:
+        """At the end of a fit, give the reason for each metric that has had neither a value nor a warning."""
+        for metric, count in self._unresolved.items():
+            if metric not in self._logged and count < _SAMPLES_BEFORE_WARNING:
+                _warn_of_no_signal(metric, count)
 
     def _splits(self, window: Window) -> bool:
         return self._can_split and (window.size > 1 or self._replicated)
@@ -145,11 +166,11 @@ class _Estimator:
         return _Sample(square - noise / size, noise)
 
     def _against_earlier(self, name: str, tensors: dict[int, Tensor], square: float, size: float) -> _Sample | None:
-        earlier, now = self._earlier.pop(name, None), self._core.counters.optimizer_step
+        earlier = self._earlier.pop(name, None)
         if self._schedule.is_due(name):
             self._schedule.serve(name)
-            self._earlier[name] = _Gradient(_copies(tensors), square, size, now)
-        if earlier is None or now < earlier.optimizer_step:  # A rollback has come between them.
+            self._earlier[name] = _Gradient(_copies(tensors), square, size)
+        if earlier is None:
             return None
         distance = _squared_distance(tensors, earlier.tensors)
         return _Sample((earlier.square + square - distance) / 2, distance / (1 / earlier.size + 1 / size))
@@ -162,14 +183,19 @@ class _Estimator:
         metric = "train/noise_scale" if len(self._core.optimizers.named) == 1 else f"train/noise_scale/{name}"
         if signal > 0:
             self._core.metrics.put({metric: max(noise, 0.0) / signal})
+            self._logged.add(metric)
             return
-        self._unresolved[name] = self._unresolved.get(name, 0) + 1
-        if self._unresolved[name] == _SAMPLES_BEFORE_WARNING:
-            logger.warning(
-                f"{metric} has been left out {_SAMPLES_BEFORE_WARNING} times, because no mean gradient showed above "
-                "the noise: the noise scale is far above the batch size, or consecutive gradients oppose each "
-                "other. Raise NoiseScaleMonitor's decay, or grad_accumulation_factor."
-            )
+        self._unresolved[metric] += 1
+        if self._unresolved[metric] == _SAMPLES_BEFORE_WARNING:
+            _warn_of_no_signal(metric, _SAMPLES_BEFORE_WARNING)
+
+
+def _warn_of_no_signal(metric: str, count: int) -> None:
+    logger.warning(
+        f"{metric} has been left out {count} time(s), because no mean gradient showed above the noise: the noise "
+        "scale is far above the batch size, or consecutive gradients oppose each other. Raise NoiseScaleMonitor's "
+        "decay, or grad_accumulation_factor."
+    )
 
 
 def _gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
@@ -188,18 +214,34 @@ def _squared_distance(tensors: dict[int, Tensor], copies: dict[int, Tensor]) -> 
 
 
 @contextlib.contextmanager
-def _own_norms(weights: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Collect the norms of the block's gradients, before they are accumulated or DDP averages them."""
-    norms: list[Tensor] = []
+def _own_norms(weights: list[Tensor], in_pieces: set[Tensor]) -> Iterator[list[Tensor]]:
+    """Collect the norms of the block's gradients, before they are accumulated or DDP averages them.
 
-    def note(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            norms.extend(tensor_norms([gradient.detach()]))
+    A weight that reentrant checkpoints share gets its gradient in pieces, which must be summed first. The pass
+    that shows this adds the weight to ``in_pieces``, and gives NaN.
+    """
+    norms: list[Tensor] = []
+    seen: set[Tensor] = set()
+    sums: dict[Tensor, Tensor] = {}
+
+    def note(weight: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        if weight in in_pieces:
+            sums[weight] = sums[weight] + gradient.detach() if weight in sums else gradient.detach().clone()
+            return
+        (norm,) = tensor_norms([gradient.detach()])
+        if weight in seen:
+            in_pieces.add(weight)
+            norm = norm * math.nan
+        seen.add(weight)
+        norms.append(norm)
 
     with contextlib.ExitStack() as hooks:
         for weight in weights:
-            hooks.callback(weight.register_hook(note).remove)
+            hooks.callback(weight.register_hook(functools.partial(note, weight)).remove)
         yield norms
+    norms.extend(tensor_norms(list(sums.values())))
 
 
 @contextlib.contextmanager

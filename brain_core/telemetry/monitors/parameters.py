@@ -31,10 +31,15 @@ class ParameterMonitor(Monitor):
     def __init__(self, *, interval: int = 100) -> None:
         super().__init__(interval)
 
-    def _watch(self, core: Core) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _watch(self, core: Core) -> Iterator[None]:
         # FSDP swaps other tensors into a module between its forward and backward passes, so look now as well.
         names = _names(core.layout.modules)
-        return listed(core.updater.observers, functools.partial(_observe, core, Schedule(core, self.interval), names))
+        with (
+            self._scheduled(core) as schedule,
+            listed(core.updater.observers, functools.partial(_observe, core, schedule, names)),
+        ):
+            yield
 
 
 def _observe(

@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -88,8 +89,12 @@ class TimerMonitor(Monitor):
 
     @contextlib.contextmanager
     def _watch(self, core: Core) -> Iterator[None]:
+        trace = None
+        if self.trace_steps is not None and core.options.output_folder is None:
+            raise ValueError("TimerMonitor has trace_steps, but nowhere to write the trace. Set output_folder.")
+        if self.trace_steps is not None and core._folder is not None:  # A replay writes nothing.
+            trace = _Trace(core, core._folder, *map(int, self.trace_steps))
         with contextlib.ExitStack() as stack:
-            trace = None if self.trace_steps is None else _Trace(core, *map(int, self.trace_steps))
             timers = _Timers(core, Schedule(core, self.interval))
             stack.callback(timers.sum_up)
             for name, path, applies in TIMED:
@@ -105,6 +110,8 @@ class TimerMonitor(Monitor):
                     stack.enter_context(after(core, method, trace.between_steps))
                 trace.between_steps()
             yield
+            if trace is not None:
+                trace.warn_if_not_reached()
 
 
 class _Timers:
@@ -171,11 +178,9 @@ class _Timers:
 class _Trace:
     """Runs ``torch.profiler`` over a range of steps."""
 
-    def __init__(self, core: Core, first: int, last: int) -> None:
-        if core._folder is None:
-            raise ValueError("TimerMonitor has trace_steps, but nowhere to write the trace. Set output_folder.")
+    def __init__(self, core: Core, folder: Path, first: int, last: int) -> None:
         self._counters, self._first, self._last = core.counters, first, last
-        self._path = core._folder / "traces" / f"steps_{first}-{last}_rank_{rank()}.json"
+        self._path = folder / "traces" / f"steps_{first}-{last}_rank_{rank()}.json"
         self._profiler: torch.profiler.profile | None = None
 
     def between_steps(self, *_: object) -> None:
@@ -189,6 +194,11 @@ class _Trace:
                 return
             self._profiler = torch.profiler.profile()
             self._profiler.start()
+
+    def warn_if_not_reached(self) -> None:
+        """Called when the fit has finished."""
+        if (step := self._counters.global_step) < self._first:
+            logger.warning(f"The fit ended at step {step}, short of the trace's first step, {self._first}.")
 
     def stop(self) -> None:
         """Write the trace, if one is being taken."""

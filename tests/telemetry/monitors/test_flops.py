@@ -69,6 +69,21 @@ def test_convolutions_match_torchs_counter(counted):
     assert counted(model, (3, 2, 9, 9)) == reference.get_total_flops()
 
 
+@pytest.mark.parametrize(
+    ("model", "shape", "positions"),
+    [
+        (nn.Conv1d(16, 16, 5, padding=2, groups=16), (2, 16, 20), 20),
+        (nn.Conv2d(8, 16, 3, stride=2, groups=4), (2, 8, 7, 5), 3 * 2),
+        (nn.ConvTranspose1d(8, 16, 3, stride=2, groups=4), (2, 8, 5), 5),
+    ],
+    ids=["depthwise", "grouped", "transposed"],
+)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_grouped_convolutions_match_the_hand_formula(counted, model, shape, positions, frozen):
+    model.weight.requires_grad_(not frozen)
+    assert counted(model, shape) == (2 if frozen else 3) * 2 * shape[0] * positions * model.weight.numel()
+
+
 def test_an_optimizers_products_are_not_the_models(counted):
     assert counted(nn.Linear(4, 8, bias=False), (6, 4), torch.optim.Muon) == 3 * 2 * 6 * 4 * 8
 

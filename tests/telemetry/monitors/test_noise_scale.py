@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel
+from torch.utils.checkpoint import checkpoint
 
-from brain_core import Brain, DataParallel, FullyShard, NoiseScaleMonitor, TensorParallel
+from brain_core import Brain, DataParallel, FullyShard, NoiseScaleMonitor, Rollback, TensorParallel
 from tests.ranks import run_ranks
 from tests.tasks import NAN, train, warnings_in
 from tests.telemetry.monitors.recording import Rows
@@ -73,6 +74,26 @@ def test_samples_keep_to_the_interval():
     assert list(measured(batches, interval=2, grad_accumulation_factor=2).curve("train/noise_scale")) == [2, 4, 6]
 
 
+@pytest.mark.parametrize("factor", [1, 2])
+def test_what_a_rollback_undoes_leaves_the_averages(factor):
+    batches = draws([8] * 100) + draws([8] * 4, mean=1e4) + draws([8] * 4 * factor, mean=NAN) + draws([8] * 80, seed=1)
+    rows = measured(batches, grad_accumulation_factor=factor, recovery=Rollback())
+    assert last(rows) == pytest.approx(SIGMA**2, rel=0.05)
+
+
+class SharedByCheckpoints(Centre):
+    def compute_forward(self, batch, stage):
+        ones = torch.ones(len(batch), 1, requires_grad=True)
+        return sum(checkpoint(self.modules.model, ones, use_reentrant=True) for _ in range(3)) / 3
+
+
+def test_a_gradient_that_arrives_in_pieces_is_measured_whole():
+    run = partial(measured, draws([8] * 8), decay=0, grad_accumulation_factor=2)
+    expected = run().curve("train/noise_scale")
+    del expected[1]
+    assert run(cls=SharedByCheckpoints).curve("train/noise_scale") == pytest.approx(expected, rel=1e-3)
+
+
 class SparseAndComplex(nn.Module):
     def __init__(self):
         super().__init__()
@@ -117,8 +138,9 @@ def test_each_optimizer_has_its_own(cls):
     assert last(rows, "train/noise_scale/far") == pytest.approx(SIGMA**2 / 4, rel=0.05)
 
 
-def test_gradients_that_oppose_each_other_give_a_warning_and_no_number(caplog):
-    assert not measured([torch.full((2, WIDTH), sign) for sign in [1.0, -1.0] * 25]).curve("train/noise_scale")
+@pytest.mark.parametrize("pairs", [2, 25])
+def test_gradients_that_oppose_each_other_give_a_warning_and_no_number(caplog, pairs):
+    assert not measured([torch.full((2, WIDTH), sign) for sign in [1.0, -1.0] * pairs]).curve("train/noise_scale")
     assert ["has been left out" in warning for warning in warnings_in(caplog)] == [True]
 
 

@@ -9,10 +9,10 @@ from torch.utils.data import IterableDataset
 from brain_core import Checkpointer, FlopsMonitor, Rollback, TimerMonitor, TrainingDiverged
 from brain_core.telemetry.monitors import timeline, timers
 from tests.ranks import run_ranks
-from tests.tasks import Regressor, loader, make_batches, make_brain, mlp, train, with_fault
+from tests.tasks import Regressor, loader, make_batches, make_brain, mlp, train, warnings_in, with_fault
 from tests.telemetry.monitors.recording import PLANS, Clock, Rows, share_of
 
-HOOKS = [name for name, path, _ in timers.TIMED if path == f"brain.{name}"]
+HOOKS = [name for name, path, _ in timers.TIMED if path == f"brain.{name}" and name != "backward"]
 
 
 def passing_on(name):
@@ -116,6 +116,11 @@ def test_the_trace_has_the_timers_names_for_its_steps_alone(tmp_path):
     names = [event["name"] for event in events if event.get("name", "").startswith("time/")]
     phases = ["data", "transfer", "forward", "loss", "backward", "grad_norm", "clip", "optimizer"]
     assert sorted(names) == sorted(f"time/{name}" for name in phases * 2)
+
+
+def test_a_trace_whose_steps_never_come_is_not_missed_in_silence(tmp_path, caplog):
+    train(make_batches(3), monitors=[TimerMonitor(trace_steps=[10, 12])], output_folder=tmp_path)
+    assert warnings_in(caplog) == ["The fit ended at step 3, short of the trace's first step, 10."]
 
 
 def test_a_trace_needs_an_output_folder():

@@ -1,6 +1,7 @@
 """Watching a run does not change it. The loggers' clients run in a process of their own: this file as a script."""
 
 import json
+import logging
 import os
 import random
 import subprocess
@@ -22,7 +23,7 @@ from brain_core import (
     seed_everything,
 )
 from tests.ranks import run_ranks
-from tests.tasks import ADAM, Regressor, assert_same, loader, make_batches, make_brain, mlp, with_fault
+from tests.tasks import ADAM, Regressor, assert_same, loader, make_batches, make_brain, mlp, train, with_fault
 from tests.telemetry.monitors.recording import PLANS, share_of
 from tests.telemetry.test_loggers import offline_loggers, refuse_the_network
 
@@ -133,6 +134,34 @@ def test_a_fit_removes_all_that_the_monitors_installed(tmp_path, fails):
     assert shadows == ["on_fit_batch_end"]
     assert brain.on_fit_batch_end is own
     assert core.updater.observers == observers
+
+
+class StepsByItself(Regressor):
+    def fit_batch(self, batch):
+        loss = self.compute_objectives(self.compute_forward(batch, None), batch, None)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+
+@pytest.mark.parametrize(
+    ("monitor", "cls", "reason"),
+    [
+        (ParameterMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
+        (FlopsMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
+        (NoiseScaleMonitor(), Regressor, "the fit ended at step 3, short of its interval of 10."),
+        (ParameterMonitor(interval=1), StepsByItself, "it sees only the updates that self.optimizers_step() applies."),
+        (NoiseScaleMonitor(interval=1), StepsByItself, "it sees only the updates that self.optimizers_step() applies."),
+        (FlopsMonitor(interval=1), StepsByItself, None),
+        (ParameterMonitor(interval=2), Regressor, None),
+    ],
+)
+def test_a_monitor_that_measured_nothing_says_why(caplog, monitor, cls, reason):
+    with caplog.at_level(logging.INFO, "brain_core"):
+        train(make_batches(3), cls=cls, monitors=[monitor])
+    found = [message for message in caplog.messages if "measured nothing" in message]
+    assert found == ([f"{type(monitor).__name__} measured nothing: {reason}"] if reason else [])
 
 
 @pytest.mark.parametrize(
