@@ -16,14 +16,15 @@ class MetricsFile:
     """Appends rows. What arrives for the step of the last row is merged into it, so no step appears twice.
 
     Args:
-        resumed_at: The step that training goes on from, beyond which earlier rows are void. At 0 an earlier
-            file is set aside. ``None``, for evaluation, keeps every row.
+        resumed_at: The step that training goes on from, beyond which earlier rows are void. ``None``, for
+            evaluation, keeps every row.
+        fresh: Whether a new run begins, so that an earlier file is set aside.
     """
 
-    def __init__(self, folder: Path, resumed_at: int | None) -> None:
+    def __init__(self, folder: Path, resumed_at: int | None, *, fresh: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / "metrics.jsonl"
-        if resumed_at == 0 and path.exists() and path.stat().st_size:
+        if fresh and path.exists() and path.stat().st_size:
             aside = next(p for n in itertools.count(1) if not (p := folder / f"metrics.{n}.jsonl").exists())
             path.rename(aside)
             logger.info("The metrics of the earlier run in this folder are now in %s.", aside)

@@ -33,13 +33,15 @@ class Outlets:
         self._device = device
         self._file: MetricsFile | None = None
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
-        self._last_step = 0
+        self._last_step = -1
 
     def open(self, folder: Path | None, step: int, *, training: bool) -> None:
         """Get ready for the rows after ``step``. Training voids what an earlier process wrote beyond it."""
+        # An evaluation at step 0 begins a run as well, and the training that follows it is the same run.
+        fresh = step == 0 and (self._last_step < 0 or (training and self._last_step > 0))
         self._last_step = step if training else max(step, self._last_step)
         if folder is not None and is_main():
-            self._file = MetricsFile(folder, step if training else None)
+            self._file = MetricsFile(folder, step if training else None, fresh=fresh)
             self._last_step = max(self._last_step, self._file.last_step)
         self._tell_loggers("open", self._last_step, folder and str(folder), self._settings)
 

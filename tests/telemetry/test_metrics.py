@@ -180,6 +180,32 @@ def test_a_fresh_run_sets_the_earlier_metrics_aside(tmp_path):
     assert (tmp_path / "metrics.1.jsonl").read_text() == earlier
 
 
+def test_an_evaluation_before_training_belongs_to_the_new_run_and_leaves_the_earlier_one_alone(tmp_path):
+    data = loader(make_batches(3))
+    for seed in (0, 1):
+        earlier = [path.read_text() for path in tmp_path.glob("*.jsonl")]
+        brain = make_brain(mlp(seed), output_folder=tmp_path)
+        before = brain.evaluate(data)
+        brain.fit(range(1), data)
+        after = brain.evaluate(data)
+        assert {step: row["test/loss"] for step, row in rows_in(tmp_path).items()} == {0: before, 3: after}
+        assert [path.read_text() for path in tmp_path.glob("metrics.*.jsonl")] == earlier
+
+
+def test_loggers_get_the_plain_hparams_without_the_secret_ones():
+    class Listener(dict):
+        def open(self, step, output_folder, hparams):
+            self.update(hparams)
+
+        def log_metrics(self, metrics, step):
+            pass
+
+    plain = {"lr": 0.1, "note": "text", "unset": None, "pad_token": 0, "tokenizer": "bpe"}
+    sent = Listener()
+    train(make_batches(1), loggers=[sent], sizes=[1], hf_token="x", API_KEY="x", db_password="x", **plain)
+    assert sent == {**plain, "device": "cpu", "noprogressbar": True}
+
+
 def test_a_logger_cannot_end_the_run_or_disturb_its_random_numbers(caplog):
     class Unruly:
         def open(self, step, folder, settings):
