@@ -316,10 +316,32 @@ def test_a_metrics_stages_share_a_chart(report):
     assert [len(page.curves("wer", color(shade))[0]) for shade in (0, 2)] == [100, 2]
 
 
-def test_monitors_do_not_crowd_out_the_users_metrics(report):
-    page = report([{"step": 1, **{f"params/{index}": 1 for index in range(500)}, "wer": 0.3}])
-    assert "wer" in page.charts
-    assert f"Not charted: {501 - len(page.charts)} more metrics" in page.text
+def test_metrics_beyond_the_pages_room_are_counted(report):
+    page = report([{"step": 1, **{f"train/part{index}": 1 for index in range(20)}}])
+    assert len(page.charts) == 18
+    assert "Not charted: 2 more metrics" in page.text
+
+
+def test_a_monitors_names_share_a_chart_that_shows_the_highest(tmp_path):
+    rows = [{"step": step, "train/wer": 0.3, "time/data": 1, "time/forward": 2} for step in (1, 2)]
+    rows[0] |= {f"params/grad_norm/layer.{index}": index for index in range(500)}
+    rows[1] |= {"params/grad_norm/layer.3": 1000, "params/grad_norm/layer.4": "NaN"}
+    run = write_run(tmp_path / "a", rows)
+
+    def legends(page):
+        return {title: [entry.tail for entry in chart.iter("i")] for title, chart in page.charts.items()}
+
+    assert legends(Page(run)) == {
+        "wer": ["training"],
+        "params/grad_norm, the highest 8 of 500": [f"layer.{index}" for index in (3, 4, *range(494, 500))],
+        "time": ["data", "forward"],
+    }
+    assert legends(Page(run, write_run(tmp_path / "b", rows)))["time, the highest 1 of 2"] == ["forward"]
+
+
+def test_a_run_is_not_named_by_its_seed_alone(tmp_path):
+    (run,) = read_runs([write_run(tmp_path / "conformer" / "1234", [])])
+    assert run.name == str(Path("conformer/1234"))
 
 
 def test_the_output_may_be_a_file_or_a_folder(tmp_path):

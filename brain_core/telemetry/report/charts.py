@@ -16,6 +16,8 @@ Style = Literal["line", "faint", "dashed", "dots", "star"]
 
 _COLORS = ("#2f7ed8", "#e8731a", "#1fa67a", "#b45fd0", "#c9a400", "#e0559b", "#19a9c4", "#9c7153")
 _MOST_OTHER_CHARTS = 18
+# Monitors write hundreds of names. Those with one such prefix share a chart.
+_FAMILY = re.compile(r"time/|params/[^/]+/")
 _NOT_CHARTED = {"step", "time", "epoch", "train/stage_loss", "train/nonfinite_steps", "train/skipped_steps"}
 
 
@@ -44,7 +46,7 @@ def color(index: int) -> str:
 
 
 def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str]]:
-    """The standard charts, a chart for each other metric, and the names that there was no room for."""
+    """The standard charts, charts for the other metrics, and the names that there was no room for."""
     left = {name for run in runs for name in run.series} - _NOT_CHARTED
 
     def curves(name: str, label: str = "", style: Style = "line", shade: int = 0) -> list[Curve]:
@@ -80,15 +82,29 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         Chart("Batch-weight units a second", units, "zero"),
         Chart("Share of steps clipped", curves("train/clipped_share"), "zero"),
         Chart("Seconds a step", curves("train/step_time"), "zero"),
-        Chart("Peak memory, MB", curves("train/peak_memory_mb"), "zero"),
+        Chart("Peak memory, MiB", curves("train/peak_memory_mb"), "zero"),
     ]
-    # Monitors write hundreds of names, which must not crowd out the user's own.
-    stems = {re.sub("^(train|valid|test)/", "", name) for name in left}
-    names = sorted(stems, key=lambda name: (name.startswith("params/"), name.startswith("time/"), name))
+    families: dict[str, list[str]] = {}
+    for name in sorted(left):
+        if prefix := _FAMILY.match(name):
+            families.setdefault(prefix[0], []).append(name)
+            left.discard(name)
+    names = sorted({re.sub("^(train|valid|test)/", "", name) for name in left})
     others = [
         Chart(name, (curves(name) if name in left else []) + by_stage(name)) for name in names[:_MOST_OTHER_CHARTS]
     ]
+    for prefix, members in families.items():
+        # In an overlay colour is taken, so several members could not be told apart.
+        shown = sorted(members, key=lambda name: -_peak(runs, name))[: len(_COLORS) if len(runs) == 1 else 1]
+        title = prefix[:-1] + (f", the highest {len(shown)} of {len(members):,}" if len(shown) < len(members) else "")
+        lines = [curves(name, name.removeprefix(prefix), shade=shade) for shade, name in enumerate(sorted(shown))]
+        others.append(Chart(title, [curve for line in lines for curve in line], wide=True))
     return [chart for chart in standard if chart.curves], others, names[_MOST_OTHER_CHARTS:]
+
+
+def _peak(runs: Sequence[Run], name: str) -> float:
+    """The metric's highest value in any run. NaN is the highest of all, since it is what one looks for."""
+    return max(float(np.nan_to_num(run.series[name].values.max(), nan=np.inf)) for run in runs if name in run.series)
 
 
 def _same(run: Run, name: str, other: str) -> bool:

@@ -149,7 +149,7 @@ def _time_table(run: Run, tag: str) -> str:
         share = seconds / total if total else 0.0
         bar = f'<span class="bar"><i style="width:{min(share, 1):.1%}"></i></span>'
         each = duration(seconds / calls) if calls else ""
-        rows.append([escape(name), f"{calls:,}", duration(seconds), each, f"{share:.1%}", bar])
+        rows.append([escape(name), f"{calls:,}" if calls else "", duration(seconds), each, f"{share:.1%}", bar])
     table = _table("figures timers", ["Timer", "Calls", "Total", "A call", "Share", ""], rows)
     return _subheading(tag) + table + _note(f"Shares are of {duration(total)} of wall time.")
 

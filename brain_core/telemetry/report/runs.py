@@ -101,6 +101,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     files = list({file.resolve(): file for file in map(_metrics_file, paths)}.values())
     places = [Path(os.path.abspath(file.parent if file.name == "metrics.jsonl" else file)) for file in files]
     root = os.path.commonpath([place.parent for place in places])
+    if any(os.path.relpath(place, root).isdecimal() for place in places):  # A seed alone names nothing.
+        root = os.path.dirname(root)
     return [_read(Run(os.path.relpath(place, root), file)) for place, file in zip(places, files, strict=True)]
 
 

@@ -113,7 +113,7 @@ def _figures(run: Run) -> dict[str, str]:
     if speed := run.finite("train/examples_per_second"):
         figures["Examples a second"] = number(float(np.median(speed.values)))
     if memory := run.finite("train/peak_memory_mb"):
-        figures["Peak memory"] = f"{memory.values.max():,.0f} MB"
+        figures["Peak memory"] = f"{memory.values.max():,.0f} MiB"
     if clock := run.finite("time"):
         moment = datetime.datetime.fromtimestamp(clock.values[-1], datetime.timezone.utc)
         figures["Last row (UTC)"] = f"{moment:%Y-%m-%d %H:%M}"
