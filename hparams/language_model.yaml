@@ -21,6 +21,11 @@ max_grad_norm: 1.0
 precision: fp32
 ckpt_interval_minutes: 10
 
+guards:
+    - !new:brain_core.SpikeGuard
+    - !new:brain_core.DivergenceGuard
+recovery: !new:brain_core.Rollback
+
 prompt: "The "
 sample_length: 300
 temperature: 0.7

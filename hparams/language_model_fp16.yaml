@@ -25,6 +25,11 @@ scaler_factory: !name:torch.amp.GradScaler
     init_scale: 1024
     growth_interval: 500
 
+guards:
+    - !new:brain_core.SpikeGuard
+    - !new:brain_core.DivergenceGuard
+recovery: !new:brain_core.Rollback
+
 prompt: "The "
 sample_length: 300
 temperature: 0.7
