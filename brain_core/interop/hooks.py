@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from brain_core.interop.classes import imported
 
 SaveHook = Callable[[Any, Path], object]
 LoadHook = Callable[[Any, Path, bool], object]
@@ -19,13 +20,23 @@ def find_save_hook(obj: object) -> SaveHook | None:
 
 def find_load_hook(obj: object) -> LoadHook | None:
     """The object's ``hook(obj, path, end_of_epoch)``, if its class has one of its own."""
-    return _find(obj, "_speechbrain_loader", "DEFAULT_LOAD_HOOKS")
+    marked = _find(obj, "_speechbrain_loader", "DEFAULT_LOAD_HOOKS")
+    registered = _find(obj, None, "DEFAULT_LOAD_HOOKS")
+    if marked is None or registered is None or registered is marked:
+        return marked
+
+    # SpeechBrain passes over the hooks of a subclass that is not registered, as its own EpochCounterWithStopper
+    # is not, so its folders hold the base class's format.
+    def load(obj: Any, path: Path, end_of_epoch: bool) -> object:
+        return (registered if path.with_name("CKPT.yaml").exists() else marked)(obj, path, end_of_epoch)
+
+    return load
 
 
-def _find(obj: object, mark: str, registry_name: str) -> Callable[..., object] | None:
-    registry = getattr(sys.modules.get("speechbrain.utils.checkpoints"), registry_name, {})
+def _find(obj: object, mark: str | None, registry_name: str) -> Callable[..., object] | None:
+    registry = imported("utils.checkpoints", registry_name) or {}
     for cls in type(obj).__mro__:
-        marked = (item for item in vars(cls).values() if inspect.isfunction(item) and hasattr(item, mark))
+        marked = (item for item in vars(cls).values() if mark and inspect.isfunction(item) and hasattr(item, mark))
         hook: Callable[..., object] | None = registry.get(cls) or next(marked, None)
         if hook is None:
             continue

@@ -1,0 +1,84 @@
+"""SpeechBrain's data sets and loaders: its padding, its order of examples, and its way to a saved position."""
+
+from __future__ import annotations
+
+import os
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from brain_core.data.loader import splits_over_ranks
+from brain_core.interop.classes import imported, is_from_speechbrain
+from brain_core.logs import logger
+
+_DEFAULT_SEED = 563375142
+
+
+def loader_arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, ddp_training: bool) -> dict[str, Any]:
+    """Give a ``DynamicItemDataset`` the batches that SpeechBrain's Brain would, so that a run can move in mid-epoch."""
+    random_sorting = getattr(hparams, "sorting", "random") == "random"
+    batch_sampler = arguments.get("batch_sampler")
+    unordered = arguments.get("sampler") is None and batch_sampler is None
+    if not is_from_speechbrain(dataset, "DynamicItemDataset"):
+        relies_on_ddp = ddp_training and random_sorting and unordered and "shuffle" not in arguments
+        if relies_on_ddp and imported("core", "Brain") and not isinstance(dataset, IterableDataset):
+            logger.warning(
+                "SpeechBrain would shuffle this training set under DDP, and this Brain does not. "
+                "Put shuffle in train_loader_kwargs to say which you want."
+            )
+        return arguments
+
+    arguments = {"collate_fn": imported("dataio.batch", "PaddedBatch"), **arguments}
+    if ddp_training and unordered:
+        return {**arguments, "shuffle": None, "sampler": _Shuffled(range(len(dataset)), 0) if random_sorting else None}
+    if ddp_training and random_sorting and batch_sampler is not None:
+        if hasattr(batch_sampler, "__len__") and not splits_over_ranks(types.SimpleNamespace(sampler=batch_sampler)):
+            return {**arguments, "batch_sampler": _Shuffled(batch_sampler, 0)}
+    elif unordered and arguments.get("shuffle") and arguments.get("generator") is None:
+        seed = int(os.environ.get("SB_GLOBAL_SEED", _DEFAULT_SEED))
+        return {**arguments, "shuffle": None, "sampler": _Shuffled(range(len(dataset)), seed)}
+    return arguments
+
+
+def is_seekable(loader: Any) -> bool:
+    """Whether this is a ``SaveableDataLoader`` that can pass over batches without loading them."""
+    saveable = is_from_speechbrain(loader, "SaveableDataLoader") and not isinstance(loader.dataset, IterableDataset)
+    return saveable and loader._iterator is None  # Persistent workers keep their iterator, which skips only when new.
+
+
+def seek(loader: Any, taken: int) -> bool:
+    """Have one of SpeechBrain's loaders begin its next epoch after ``taken`` batches. Return whether it will.
+
+    This overrules the loader's own load hook, which takes a checkpoint from a validation for one from the end
+    of the training stage, and would pass over the whole of the next epoch.
+    """
+    if is_seekable(loader):
+        loader._speechbrain_recovery_skip_to = taken or None
+        return True
+    if not is_from_speechbrain(loader, "LoopedLoader") or (taken and not loader.total_steps):
+        return False
+    loader.step = taken
+    if loader.iterator is None and loader.total_steps and is_seekable(loader.loader):
+        seek(loader.loader, loader.total_steps % len(loader.loader))
+    return True
+
+
+class _Shuffled:
+    """A sampler's items, in an order that depends only on the seed and the epoch."""
+
+    def __init__(self, sampler: Any, seed: int) -> None:
+        self.sampler, self.seed, self.epoch = sampler, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        items = list(self.sampler)
+        order = torch.randperm(len(items), generator=torch.Generator().manual_seed(self.seed + self.epoch))
+        return (items[index] for index in order.tolist())
+
+    def __len__(self) -> int:
+        return len(self.sampler)

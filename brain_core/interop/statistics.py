@@ -1,0 +1,55 @@
+"""Modules that keep state in plain attributes, where ``state_dict``, ``to`` and the guards would miss it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from brain_core.interop.classes import is_from_speechbrain
+from brain_core.interop.hooks import find_save_hook
+
+
+def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """The modules without parameters that save through hooks, at any depth, by their paths."""
+    found = _named_modules(modules, hparams)
+    return {name: m for m, name in found.items() if find_save_hook(m) and next(m.parameters(), None) is None}
+
+
+def statistics_savers(modules: nn.Module, hparams: Mapping[str, Any]) -> list[Callable[[], Callable[[], None]]]:
+    """For each normalizer, which one NaN batch would ruin, a function that saves it and returns the undo."""
+    found = _named_modules(modules, hparams)
+    return [functools.partial(_save, m) for m in found if is_from_speechbrain(m, "InputNormalization", "GlobalNorm")]
+
+
+def place_statistics(modules: nn.Module, device: torch.device) -> None:
+    """``InputNormalization`` learns its device from its own ``to``, which a parent's ``to`` does not call."""
+    for module in modules.modules():
+        if is_from_speechbrain(module, "InputNormalization"):
+            module.to(device)
+
+
+def _named_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[nn.Module, str]:
+    found: dict[nn.Module, str] = {}
+    for prefix, holder in [("", modules), *_held(hparams)]:
+        for name, module in holder.named_modules(prefix=prefix):
+            found.setdefault(module, name)
+    return found
+
+
+def _held(hparams: Mapping[str, Any]) -> Iterator[tuple[str, nn.Module]]:
+    for key, value in hparams.items():
+        if isinstance(value, nn.Module):
+            yield str(key), value
+        elif isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{key}.{inner}", item) for inner, item in items if isinstance(item, nn.Module))
+
+
+def _save(module: nn.Module) -> Callable[[], None]:
+    # An update binds new tensors and writes into none, so there is nothing to copy.
+    saved = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
+    return lambda: vars(module).update(saved)

@@ -1,0 +1,86 @@
+"""What a subclass written for SpeechBrain's Brain expects of its base class."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brain_core.distributed.group import rank
+from brain_core.logs import logger
+
+_UNCALLED = (
+    "_fit_train",
+    "_fit_valid",
+    "_save_intra_epoch_ckpt",
+    "_should_save_intra_epoch_ckpt",
+    "_train_loader_specifics",
+)
+
+
+class SpeechBrainNames:
+    """Attributes that SpeechBrain's recipes use, and that our own loop does not. A subclass may assign any."""
+
+    auto_mix_prec = bfloat16_mix_prec = data_parallel_backend = False
+    remove_vector_weight_decay = skip_nonfinite_grads = False
+
+    @functools.cached_property
+    def rank(self) -> int:
+        """This process's rank."""
+        return rank()
+
+    @functools.cached_property
+    def device_type(self: Any) -> str:
+        """The device without its index."""
+        return torch.device(self.device).type
+
+    @functools.cached_property
+    def raw_modules(self: Any) -> Any:
+        """The same as ``modules``."""
+        return self.modules
+
+    @functools.cached_property
+    def tqdm_barcolor(self) -> dict[str, str]:
+        """No colour for any stage."""
+        return collections.defaultdict(str)
+
+    def update_average(self: Any, loss: Tensor, avg_loss: float) -> float:
+        """Fold this step's loss, if it is finite, into the unweighted mean of the steps before it."""
+        value = float(torch.as_tensor(loss).detach())
+        return avg_loss + (value - avg_loss) / self.step if math.isfinite(value) else avg_loss
+
+    def check_gradients(self: Any) -> None:
+        """If any gradient is not finite, drop them all, and have the update skipped."""
+        trained = [parameter for parameter in self.modules.parameters() if parameter.grad is not None]
+        # In fp16 the loss scale has to see an overflow in order to back off.
+        if not self.scaler.is_enabled() and not all(parameter.grad.isfinite().all() for parameter in trained):
+            for parameter in trained:
+                parameter.grad = None
+            self.check_loss_isfinite(torch.tensor(math.nan, device=self.device))
+
+
+def warn_of_uncalled_overrides(brain_class: type) -> None:
+    """Say which of the subclass's methods only SpeechBrain's loop would call."""
+    if uncalled := [name for name in _UNCALLED if hasattr(brain_class, name)]:
+        logger.warning(f"{brain_class.__name__} defines {', '.join(uncalled)}, which this Brain never calls.")
+
+
+def report_skips_to_batch_end(brain: Any) -> None:
+    """A ``fit_batch`` written for SpeechBrain tells ``on_fit_batch_end`` of every update, even a skipped one."""
+    if not (brain._overrides("fit_batch") and brain._overrides("on_fit_batch_end")):
+        return
+
+    def on_fit_batch_end(*args: Any, **kwargs: Any) -> Any:
+        window = brain._core.updater.window
+        if window is not None and window.skipped and not window.applied:
+            if "should_step" in kwargs:
+                kwargs["should_step"] = False
+            elif len(args) == 4:
+                args = (*args[:3], False)
+        return type(brain).on_fit_batch_end(brain, *args, **kwargs)
+
+    brain.on_fit_batch_end = on_fit_batch_end
