@@ -30,10 +30,10 @@ from brain_core.telemetry.bars import with_bar
 from brain_core.update.gradients import scale_gradients
 from brain_core.update.optimizers import NO_OPTIMIZER, choose_optimizers
 from brain_core.update.precision import autocast_context
-from brain_core.update.window import as_number, checked_weight
+from brain_core.update.window import Window, as_number, checked_weight
 
 
-class Brain:
+class Brain(speechbrain.SpeechBrainNames):
     """Trains and evaluates modules, and lets no bad step leave a trace in them.
 
     Implement :meth:`compute_forward` and :meth:`compute_objectives`; every other method has a default.
@@ -94,7 +94,7 @@ class Brain:
         run_opts: Mapping[str, Any] | None = None,
         checkpointer: Any = None,
     ) -> None:
-        if isinstance(modules, nn.Module) and not isinstance(modules, nn.ModuleDict):
+        if not isinstance(modules, Mapping | nn.ModuleDict | None):
             raise TypeError('modules must map names to modules, as in {"model": model}.')
         if opt_class is not None and not callable(opt_class):
             raise TypeError(
@@ -119,6 +119,7 @@ class Brain:
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None
         self._optimizer_origin: object = None
+        speechbrain.report_skips_to_batch_end(self)
 
     # The task
 
@@ -142,6 +143,8 @@ class Brain:
         self._adopt_optimizers()
         if self._core.autosave is not None:
             self._core.autosave.recover()
+        if self._core.hand_written:  # It may be called from a loop of the user's own.
+            self._core.updater.remember_buffers()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
         """Load the best checkpoint by the key, or else the latest. Inside ``fit``, nothing is loaded."""
@@ -200,7 +203,7 @@ class Brain:
 
         It is called before the transfer. Return the number of tokens if the loss is a mean over tokens.
         """
-        return count_examples(batch)
+        return count_examples(batch, self._core.batch_size)
 
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
         """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
@@ -212,6 +215,7 @@ class Brain:
         """Train on one batch, and return its loss."""
         if self._core.updater.window is None:  # The caller has a loop of its own.
             self._core.updater.stand_in_window()
+            self._core.updater.remember_buffers()
             batch, self.should_step = self.transfer_batch_to_device(batch), True
         should_step = self.should_step
         self.on_fit_batch_start(batch, should_step)
@@ -318,7 +322,7 @@ class Brain:
 
     def _run_training(self, feed: Feed, epoch: Any, bar: bool | None, resumed: bool, ends_epoch: bool) -> None:
         core, counters = self._core, self._core.counters
-        with core.start_stage(Stage.TRAIN, epoch, resumed=resumed):
+        with core.start_stage(Stage.TRAIN, epoch, feed.loader, resumed=resumed):
             self.on_stage_start(Stage.TRAIN, epoch)
         self.modules.train()
         self.zero_grad()
@@ -329,38 +333,43 @@ class Brain:
         with self._progress(batches, Stage.TRAIN, epoch, last, bar) as batches:
             for batch in () if core.limit_reached else batches:
                 weight = checked_weight(self.batch_weight(batch))
-                window = core.add_to_window(batch, weight, weight if counts_examples else count_examples(batch))
+                examples = weight if counts_examples else count_examples(batch, core.batch_size)
+                window = core.add_to_window(batch, weight, examples)
                 ends_window = self.should_step = len(window.weights) >= window.size or counters.step == last
                 try:
                     loss = self.fit_batch(self.transfer_batch_to_device(batch))
                     window.returned.append(as_number(loss, "What fit_batch returns"))
                     if ends_window:
-                        core.close_window(window)
+                        self._close_window(window)
                 except Alarm as alarm:
                     core.answer(alarm, window)
                 if ends_window and core.limit_reached:
                     break
-        self._apply_pending()
+        if (pending := core.updater.window) is not None:  # A stream's end is known only once it has come.
+            try:
+                self._close_window(pending)
+            except Alarm as alarm:
+                core.answer(alarm, pending)
         core.end_epoch_data(feed, last)
 
         self.zero_grad(set_to_none=True)
         with core.ending_stage(Stage.TRAIN, ends_epoch=ends_epoch) as mean_loss:
             self.on_stage_end(Stage.TRAIN, mean_loss, epoch)
 
-    def _apply_pending(self) -> None:
-        """A stream's end is known only once it has come, which may be inside a window."""
-        if (window := self._core.updater.window) is not None:
-            try:
-                if not window.updates and self._core.updater.expects_update:
-                    self.optimizers_step()
-                self._core.close_window(window)
-            except Alarm as alarm:
-                self._core.answer(alarm, window)
+    def _close_window(self, window: Window) -> None:
+        """Apply what a short window, or a ``fit_batch`` that returned early, has accumulated."""
+        if not window.updates and (owed := self._core.updater.owed_update(window)):
+            names = [name for name in self._optimizers() if name in owed]
+            if names == list(self._optimizers()):
+                self.optimizers_step()  # An override written for SpeechBrain takes no names.
+            else:
+                Brain.optimizers_step(self, names)
+        self._core.close_window(window)
 
     def _run_evaluation(self, loader: Any, stage: Stage, epoch: Any, bar: bool | None, resumed: bool) -> float:
         core = self._core
         with core.evaluating(stage) as interruptible:
-            with core.start_stage(stage, epoch, resumed=resumed):
+            with core.start_stage(stage, epoch, loader, resumed=resumed):
                 self.on_stage_start(stage, epoch)
             self.modules.eval()
             last = self._last_step(checked_length(loader, stage))

@@ -47,12 +47,13 @@ class Core:
         brain: The owner, for the parts that rerun or time its hooks.
         hand_written: Whether the owner has its own ``fit_batch`` or ``optimizers_step``.
         autosave: ``None`` without a checkpointer.
+        batch_size: That of the stage's loader, if it has one.
     """
 
     def __init__(self, brain: Any, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
         self.brain = brain
         self.hand_written = brain._overrides("fit_batch") or brain._overrides("optimizers_step")
-        options = self.options = RunOptions.resolve(speechbrain.explicit_run_opts(run_opts), hparams)
+        options = self.options = RunOptions.resolve(speechbrain.explicit_run_opts(run_opts, hparams), hparams)
         parts = self.parts = Parts.from_hparams(hparams)
         ddp_init_group(vars(options))
         device = self.device = select_device(options.device)
@@ -60,6 +61,7 @@ class Core:
 
         self.counters = Counters()
         self.layout = Layout(modules, device, parts.parallel)
+        speechbrain.place_statistics(modules, device)
         self.optimizers = Optimizers(parts.scheduler_factory)
         outlets = Outlets([] if replaying() else parts.loggers, hparams, device)
         self.metrics = Metrics(options, self.counters, self.layout, self.optimizers, outlets)
@@ -70,12 +72,15 @@ class Core:
             self.optimizers,
             GuardPanel(parts.guards, lambda: options.nonfinite_patience),
             SkipLog(self.metrics.event),
+            hand_written=self.hand_written,
         )
         self.updater.observers.append(self.metrics.note_update)
         self.updater.buffers.extras += speechbrain.statistics_savers(modules, hparams)
         self.state = TrainingState(self.updater, self.metrics, parts.recovery)
+        self.state.hooked = speechbrain.hooked_modules(modules, hparams)
         self.alarms = AlarmResponse(brain, self.state)
         self.autosave: Autosave | None = None
+        self.batch_size: int | None = None
         self._folder = _output_folder(options)
         self._stage_began = 0.0
 
@@ -148,7 +153,7 @@ class Core:
         position, count = self.state.position, 0
         left = position.epochs_left(epoch_counter)
         for epoch in () if self.limit_reached and position.remaining is None else left:
-            resume_at = position.remaining if whole_number(epoch) == position.epoch else None
+            resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), resume_at or "train"
             if resume_at != "train":
                 self.state.take_saved_feed()
@@ -164,11 +169,16 @@ class Core:
             if self.limit_reached or (self.options.debug and count >= self.options.debug_epochs):
                 return
         if not count:
-            logger.info("No epoch is left to train: the epoch counter or optimizer_step_limit is used up.")
+            logger.warning(
+                "No epoch is left to train: the epoch counter or optimizer_step_limit is used up. With a "
+                "checkpointer a finished epoch is never repeated, so to train on, count on: range(3, 6) after range(3)."
+            )
 
-    def start_stage(self, stage: Stage, epoch: Any, *, resumed: bool) -> contextlib.AbstractContextManager[None]:
+    def start_stage(
+        self, stage: Stage, epoch: Any, loader: Any, *, resumed: bool
+    ) -> contextlib.AbstractContextManager[None]:
         """Begin a stage. The context is for ``on_stage_start``, which a resumed stage has been through once."""
-        self._stage_began = time.perf_counter()
+        self._stage_began, self.batch_size = time.perf_counter(), getattr(loader, "batch_size", None)
         self.metrics.start_stage(stage, whole_number(epoch), resumed=resumed)
         if not (resumed and stage is Stage.TRAIN):
             self.counters.step = 0
@@ -194,6 +204,7 @@ class Core:
         elif not all(gather_from_ranks(feed.taken)):
             raise no_batches(Stage.TRAIN)
         feed.finish()
+        self.updater.end_epoch()
 
     def evaluating(self, stage: Stage) -> contextlib.AbstractContextManager[Callable[..., Iterator[Any]]]:
         """Yield a wrapper for the stage's batches, which lets a signal end a validation early."""
@@ -205,14 +216,14 @@ class Core:
     def testing(self) -> Iterator[None]:
         """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
         modes = {module: module.training for module in self.layout.modules.modules()}
-        before = self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began
+        before = self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began, self.batch_size
         self.metrics.stage = Stage.TEST
         try:
             yield
         finally:
             self.metrics.stage = Stage.TRAIN
         if self.state.feed is not None:
-            self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began = before
+            self.counters.step, self.metrics.stage, self.metrics.epoch, self._stage_began, self.batch_size = before
             for module, training in modes.items():
                 module.training = training
 

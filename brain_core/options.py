@@ -125,6 +125,8 @@ class RunOptions:
     @classmethod
     def resolve(cls, run_opts: Mapping[str, Any] | None, hparams: Mapping[str, Any] | None) -> RunOptions:
         """Take each option from ``run_opts``, else from ``hparams``, else its default."""
+        if not isinstance(run_opts, Mapping | None):
+            raise TypeError(f"run_opts must be a dict, but is a {type(run_opts).__name__}. Try vars(run_opts).")
         values = {name: hparams[name] for name in OPTION_FIELDS if hparams and name in hparams}
         values.update(run_opts or {})
         return cls(**{name: read_option(name, value) for name, value in values.items()})

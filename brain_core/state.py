@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from brain_core.data.feed import Feed
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank
+from brain_core.interop import speechbrain
 from brain_core.logs import logger
 from brain_core.progress import Position
 from brain_core.rng import capture_rng, restore_rng
@@ -32,6 +33,7 @@ class TrainingState:
     Attributes:
         feed: The training data, while ``fit`` runs.
         recovery: The ``recovery`` object from hparams, whose own state is checkpointed here.
+        hooked: The modules whose state only their save hooks reach, such as SpeechBrain's normalizers.
         is_current: Whether memory holds the end of this Brain's last ``fit``, so that there is nothing to load.
         was_loaded: Whether a checkpoint has been loaded since the last ``fit`` ended.
         validation_rng: The random state that the validation in progress began with, to run it again from.
@@ -45,6 +47,7 @@ class TrainingState:
         self.metrics = metrics
         self.recovery = recovery
         self.recoverables: Mapping[str, Any] = {}
+        self.hooked: Mapping[str, nn.Module] = {}
         self.position = Position()
         self.feed: Feed | None = None
         self.is_current = False
@@ -62,6 +65,7 @@ class TrainingState:
         parts: dict[str, Any] = {"modules": self.layout.modules, "updater": self.updater}
         parts |= {f"optimizer {name}": optimizer for name, optimizer in optimizers.named.items()}
         parts |= {f"scheduler {name}": scheduler for name, scheduler in optimizers.schedulers.items()}
+        parts |= {f"hooked {name}": module for name, module in self.hooked.items()}
         known = {id(part) for part in (self, *parts.values())}
         inside = {id(tensor) for tensor in (*self.layout.modules.parameters(), *self.layout.modules.buffers())}
         for name, part in self.recoverables.items():
@@ -148,6 +152,9 @@ class TrainingState:
         if "ranks" not in state:  # SpeechBrain's Brain wrote this, and its epoch counter restores itself.
             self.counters.global_step = self.counters.optimizer_step
             self.position, self._place, self._cut = Position(), None, None
+            if state["step"]:
+                self.counters.step, self.position.remaining = state["step"], "train"
+                self._place = speechbrain.unfinished_epoch(state, self.metrics)
             return
         self._load_place(state)
         self._cut = state["cut"]

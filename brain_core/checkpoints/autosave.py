@@ -61,19 +61,22 @@ class Autosave:
         saved |= {id(t) for part in recoverables if isinstance(part, nn.Module) for t in _tensors(part)}
         missing: dict[str, Any] = {}
         for name, module in self._state.layout.modules.items():
-            state = {id(tensor) for tensor in _tensors(module)} or speechbrain.hooked_ids(module)
+            state = {id(tensor) for tensor in _tensors(module)}
             if not state <= saved:
                 missing[name] = module
-                saved |= state
+                saved |= {id(module), *state}
+        hooked = {name: module for name, module in self._state.hooked.items() if id(module) not in saved}
+        missing |= hooked
         optimizers = self._state.updater.optimizers
         for kind, parts in (("optimizer", optimizers.named), ("scheduler", optimizers.schedulers)):
             for name, part in parts.items():
                 if id(part) not in saved:
                     missing[kind if name == "opt_class" else f"{name}_{kind}"] = part
         for name, part in missing.items():
+            optional = name in hooked  # A checkpoint that SpeechBrain wrote lacks them.
             while name in self.checkpointer.recoverables and name not in self._own:
                 name += "_"
-            self._add(name, part, optional=False)
+            self._add(name, part, optional=optional)
         return bool(missing)
 
     def recover(self, max_key: str | None = None, min_key: str | None = None) -> None:

@@ -254,12 +254,8 @@ class Checkpointer:
                 held = list(checkpoint.paramfiles)
                 raise CheckpointError(f"Checkpoint {checkpoint.path} lacks {name!r}; it holds {held}.")
         if len(chosen) < (max_num_checkpoints or 0):
-            logger.warning(
-                "Averaging %d checkpoints, not %d: there are no more.", len(chosen), max_num_checkpoints
-            )
-        mean: dict[str, Any] = average(
-            loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen
-        )
+            logger.warning("Averaging %d checkpoints, not %d: there are no more.", len(chosen), max_num_checkpoints)
+        mean: dict[str, Any] = average(loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen)
         return mean
 
     def _claim(self) -> None:
@@ -328,12 +324,8 @@ class Checkpointer:
             )
         return []
 
-    def _delete(
-        self, rankings: list[Ranking], keep: int, predicate: Predicate | None, verbosity: int
-    ) -> None:
-        manifests = [
-            found for found in self._store.scan() if predicate is None or predicate(found.checkpoint)
-        ]
+    def _delete(self, rankings: list[Ranking], keep: int, predicate: Predicate | None, verbosity: int) -> None:
+        manifests = [found for found in self._store.scan() if predicate is None or predicate(found.checkpoint)]
         for key in (ranking.meta_key for ranking in rankings):
             if key is not None and manifests and not any(key in manifest.meta for manifest in manifests):
                 logger.warning("No checkpoint has %r in its meta, so none is kept for being best at it.", key)

@@ -37,9 +37,7 @@ def encode(value: Any, address: Address) -> Any:
     if kind in (list, tuple):
         return kind(encode(item, (*address, index)) for index, item in enumerate(value))
     if kind in (dict, OrderedDict) and TAG not in value and all(type(key) in _PLAIN for key in value):
-        return _with_metadata(
-            kind((key, encode(item, (*address, key))) for key, item in value.items()), value
-        )
+        return _with_metadata(kind((key, encode(item, (*address, key))) for key, item in value.items()), value)
     if (converted := _convert(value, address)) is not None:
         return {TAG: converted[0], "value": converted[1]}
     if not _loads_safely(value):
@@ -130,9 +128,7 @@ def read_state(path: Path) -> Any:
         with path.open("rb") as file:
             begun_by_torch = b"PK".startswith(file.read(2))
         if begun_by_torch and not isinstance(error, pickle.UnpicklingError) and not zipfile.is_zipfile(path):
-            raise DamagedCheckpoint(
-                f"Checkpoint {path.parent} is damaged: {path.name} is cut short."
-            ) from error
+            raise DamagedCheckpoint(f"Checkpoint {path.parent} is damaged: {path.name} is cut short.") from error
         raise CheckpointError(
             f"{path} is not a state dict that loads without running pickled code. If a hook wrote it, "
             "add the recoverable with a matching custom_load_hook"

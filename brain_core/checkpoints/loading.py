@@ -23,6 +23,7 @@ from brain_core.checkpoints.recoverable import Recoverable, in_step
 from brain_core.checkpoints.trees import Address, replaced, tensors
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state
 from brain_core.distributed.group import rank, world_size
+from brain_core.interop.checkpoints import read_text_state
 
 
 def verify(path: Path) -> Manifest:
@@ -71,15 +72,12 @@ class _HookLoad:
 class _StateLoad:
     """A load through ``load_state_dict``. Making it reads and checks the state; ``apply`` hands it over."""
 
-    def __init__(self, item: Recoverable, path: Path, manifest: Manifest) -> None:
+    def __init__(self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool) -> None:
         self.item = item
         self._shards = sharded.ShardReader(path) if path.is_dir() else None
         self._current = _current_state(item)
-        if manifest.format == 0 and item.name == "brain":
-            import yaml
-
-            self._state = yaml.safe_load(path.read_bytes())
-        else:
+        self._state: Any = read_text_state(item.obj, path, end_of_epoch) if manifest.format == 0 else None
+        if self._state is None:
             self._state = decode(read_state(path / sharded.SKELETON if self._shards else path), self._current)
 
         mismatches = []
@@ -151,11 +149,11 @@ class _StateLoad:
 
 
 def _plan(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest) -> _HookLoad | _StateLoad:
-    path = Path(checkpoint.paramfiles[item.name])
+    path, end_of_epoch = Path(checkpoint.paramfiles[item.name]), checkpoint.meta.get("end-of-epoch", True)
     if item.load_hook is not None:
-        return _HookLoad(item, path, checkpoint.meta.get("end-of-epoch", True))
+        return _HookLoad(item, path, end_of_epoch)
     with _blaming(item, checkpoint):
-        return _StateLoad(item, path, manifest)
+        return _StateLoad(item, path, manifest, end_of_epoch)
 
 
 def _apply(load: _HookLoad | _StateLoad, checkpoint: Checkpoint) -> None:

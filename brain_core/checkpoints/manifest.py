@@ -108,9 +108,7 @@ def plain_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
         try:
             plain |= json.loads(json.dumps({key: value}, default=_plain))
         except (TypeError, ValueError) as error:
-            raise CheckpointError(
-                f"Cannot save meta[{key!r}]: {error}. Use numbers, text, lists and dicts."
-            ) from error
+            raise CheckpointError(f"Cannot save meta[{key!r}]: {error}. Use numbers, text, lists and dicts.") from error
     if not isinstance(plain.get("unixtime", 0), int | float):
         raise CheckpointError(f"meta['unixtime'] must be a number of seconds, not {plain['unixtime']!r}.")
     return plain

@@ -35,9 +35,7 @@ def optimizer_mismatches(
 ) -> list[str]:
     """How the optimizer differs from the saved one, whose parameters had the given shapes."""
     groups = optimizer.param_groups
-    sizes, saved_sizes = (
-        [len(group["params"]) for group in side] for side in (groups, saved["param_groups"])
-    )
+    sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
         return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer"]
     # Versions of torch add settings, but only another algorithm both adds and lacks some.

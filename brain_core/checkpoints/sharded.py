@@ -39,14 +39,11 @@ def split(name: str, state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     shards = {spell(address): tensor for address, tensor in found.items()}
     if found and world_size() != torch.distributed.get_world_size():
         raise CheckpointError(
-            f"{name!r} is sharded over the ranks, so all of them must save it. "
-            "Move the call out of run_on_main."
+            f"{name!r} is sharded over the ranks, so all of them must save it. Move the call out of run_on_main."
         )
     if len(shards) < len(found):
         raise CheckpointError(f"Two sharded tensors of {name!r} have keys that read the same. Rename one.")
-    blanks = {
-        at: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for at, tensor in found.items()
-    }
+    blanks = {at: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for at, tensor in found.items()}
     return replaced(state, blanks), shards
 
 

@@ -25,9 +25,7 @@ def replaced(state: Any, new: Mapping[Address, torch.Tensor], address: Address =
     if not new or address in new:
         return new.get(address, state)
     changes = {
-        key: result
-        for key, child in _children(state)
-        if (result := replaced(child, new, (*address, key))) is not child
+        key: result for key, child in _children(state) if (result := replaced(child, new, (*address, key))) is not child
     }
     if not changes:
         return state

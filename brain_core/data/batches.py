@@ -6,7 +6,7 @@ import collections
 import copy
 import dataclasses
 import types
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return moved
     if isinstance(batch, tuple) and hasattr(batch, "_fields"):
         return type(batch)(*(to_device(item, device) for item in batch))
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, list | tuple | collections.deque):
         return type(batch)(to_device(item, device) for item in batch)
     if fields := _attributes(batch):
         moved = copy.copy(batch)
@@ -46,16 +46,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-def count_examples(batch: Any) -> int:
-    """The leading size that most of the batch's fields share, or 1 if there is none."""
-    sizes: list[int] = []
-    _collect_sizes(batch, sizes)
-    if not sizes:
-        return 1
-    if sizes.count(sizes[0]) == len(sizes):
-        return sizes[0]
-    size, votes = collections.Counter(sizes).most_common(1)[0]
-    return size if 2 * votes > len(sizes) else 1
+def count_examples(batch: Any, batch_size: int | None = None) -> int:
+    """The leading size that most of the batch's fields share, or 1 if there is none.
+
+    A list may hold fields or examples. The fields beside it tell which, or else the loader's ``batch_size`` does.
+    """
+    size = _leading_size(batch)
+    if batch_size and not 0 < size <= batch_size and _could_be_examples(batch) and len(batch) <= batch_size:
+        return len(batch)
+    return size or 1
 
 
 def example_ids(batch: Any) -> list[Any]:
@@ -69,25 +68,41 @@ def example_ids(batch: Any) -> list[Any]:
     return []
 
 
-def _collect_sizes(value: Any, sizes: list[int]) -> None:
+def _leading_size(value: Any) -> int:
+    """Zero stands for none."""
     if isinstance(value, (list, tuple)):
+        if value and type(value[0]) is Tensor and value[0].ndim:  # The usual case, without the cost of a vote.
+            size: int = value[0].shape[0]
+            for field in value:
+                if type(field) is not Tensor or not field.ndim or field.shape[0] != size:
+                    break
+            else:
+                return size
         if isinstance(value, PackedSequence):
-            sizes.append(int(value.batch_sizes[0]))
-        elif value and type(value[0]) is str and all(type(item) is str for item in value):
-            sizes.append(len(value))
-        else:
-            for item in value:
-                if type(item) is Tensor and item.ndim:  # The usual case, without the cost of a call.
-                    sizes.append(item.shape[0])
-                else:
-                    _collect_sizes(item, sizes)
-    elif isinstance(value, (Tensor, np.ndarray)):
-        sizes += value.shape[:1]
-    elif isinstance(size := getattr(value, "batchsize", None), int):
-        sizes.append(size)
-    else:
-        for item in (value if isinstance(value, Mapping) else _attributes(value)).values():
-            _collect_sizes(item, sizes)
+            return int(value.batch_sizes[0])
+        return len(value) if value and all(type(item) is str for item in value) else _vote(value)
+    if isinstance(value, (Tensor, np.ndarray)):
+        return value.shape[0] if value.ndim else 0
+    if isinstance(declared := getattr(value, "batchsize", None), int):
+        return declared
+    return _vote((value if isinstance(value, Mapping) else _attributes(value)).values())
+
+
+def _vote(fields: Iterable[Any]) -> int:
+    """Each field votes for its size, and a list of like items for its length too. A tie goes to a size."""
+    ballots = [(_leading_size(field), len(field) if _could_be_examples(field) else 0) for field in fields]
+    ballots = [ballot for ballot in ballots if any(ballot)]
+    sizes = [size for size, _ in ballots if size]
+    votes = collections.Counter(sizes + [length for size, length in ballots if length not in (0, size)])
+    size, count = votes.most_common(1)[0] if votes else (0, 0)
+    return size if 2 * count > len(ballots) else 0
+
+
+def _could_be_examples(value: Any) -> bool:
+    """Whether this is a plain list or tuple whose items are all of one kind."""
+    if type(value) not in (list, tuple):
+        return False
+    return len({(type(item), getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in value}) == 1
 
 
 def _attributes(value: Any) -> dict[str, Any]:

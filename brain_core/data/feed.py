@@ -13,6 +13,7 @@ import torch
 
 from brain_core.checkpoints.preemption import shielded_iterator
 from brain_core.data.loader import ResumableLoader, samplers_of
+from brain_core.interop.loaders import is_seekable, seek
 from brain_core.logs import logger
 from brain_core.rng import capture_rng, preserved_rng, restore_rng
 
@@ -52,7 +53,7 @@ class Feed:
     @property
     def resumes_exactly(self) -> bool:
         """Whether a resume in mid-epoch is sure to yield the same batches, without loading the earlier ones."""
-        return self._stateful or isinstance(self.loader, ResumableLoader)
+        return self._stateful or isinstance(self.loader, ResumableLoader) or is_seekable(self.loader)
 
     def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Begin an epoch, or go on with the one that ``saved`` was taken in."""
@@ -63,6 +64,7 @@ class Feed:
         self._has_started = True
         if saved is None or saved["epoch_start"] is None:
             self.taken = 0
+            seek(self.loader, 0)
             self._epoch_start = {"rng": capture_rng(), "sources": self._random_sources()}
             return self._count(shielded_iterator(self.loader))
         self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
@@ -108,6 +110,8 @@ class Feed:
             self.loader.skip = self.taken
             batches = shielded_iterator(self.loader)
             self._check_exactness(saved)
+        elif seek(self.loader, self.taken):
+            batches = shielded_iterator(self.loader)
         else:
             skip = 0 if self.restored_elsewhere else self.taken
             logger.warning(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from brain_core.interop.classes import in_speechbrain_main_only, without_defaults
 from brain_core.options import read_option
 
 _working_alone = False
@@ -35,7 +36,7 @@ def rank() -> int:
 
 def world_size() -> int:
     """How many processes take part in a collective: 1 without a group, and inside ``run_on_main``."""
-    return dist.get_world_size() if _joined() and not _working_alone else 1
+    return dist.get_world_size() if _joined() and not (_working_alone or in_speechbrain_main_only()) else 1
 
 
 def is_main() -> bool:
@@ -78,7 +79,7 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     """
     if _joined() or not launched():
         return
-    options = run_opts or {}
+    options = without_defaults(run_opts) or {}
     device = select_device(read_option("device", options.get("device")))
     backend = read_option("distributed_backend", options.get("distributed_backend"))
     dist.init_process_group(backend or dist.get_default_backend_for_device(device))

@@ -58,10 +58,8 @@ class FiniteGuard(Guard):
             return APPLY
         patience = self._patience()
         if record.overflowed:
-            return Verdict.skip(
-                f"the gradients overflowed at loss scale {record.loss_scale:g}, so the scale backs off "
-                f"(no patience spent, {max(patience - history.streak, 0)} left)"
-            )
+            left = max(patience - history.streak, 0)
+            return Verdict.skip(f"{_overflow(record.loss_scale or 0.0)} (no patience spent, {left} left)")
 
         history.updates += 1
         history.streak += 1
@@ -91,6 +89,15 @@ class FiniteGuard(Guard):
             tuple(key): _History(value["updates"], value["streak"], list(value["failures"]))
             for key, value in state["histories"]
         }
+
+
+def _overflow(scale: float) -> str:
+    if scale > 1:
+        return f"the gradients overflowed at loss scale {scale:g}, so the scale backs off"
+    return (
+        f"the gradients are not finite even at loss scale {scale:g}, where small ones round to zero. Look for "
+        "examples with an infinite derivative, or use bf16"
+    )
 
 
 def _cause(record: StepRecord) -> str:

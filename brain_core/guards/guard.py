@@ -39,7 +39,7 @@ class StepRecord:
     @property
     def is_finite(self) -> bool:
         """Whether both the loss and the gradients are."""
-        return math.isfinite(self.grad_norm) and self.loss_is_finite
+        return math.isfinite(self.grad_norm) and math.isfinite(self.loss or 0.0)
 
     @property
     def overflowed(self) -> bool:

@@ -21,12 +21,12 @@ class Means:
         self._unread: list[tuple[Any, Tensor, float, bool]] = []
 
     def add(self, name: Any, value: float | Tensor, weight: float = 1.0, finite_only: bool = False) -> None:
-        """Count one value in."""
+        """Count one value in. Without weight it counts for nothing, even if it is NaN, as the mean of nothing is."""
         if type(value) is not float and isinstance(value, Tensor):
             self._unread.append((name, value, weight, finite_only))
             if len(self._unread) >= _MOST_UNREAD:
                 self._read()
-        elif not finite_only or math.isfinite(value):
+        elif weight and (not finite_only or math.isfinite(value)):
             sums = self._sums.get(name) or self._sums.setdefault(name, [0.0, 0.0])
             sums[0] += value * weight
             sums[1] += weight

@@ -7,7 +7,7 @@ import math
 import numbers
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,9 @@ _BUILT_IN = frozenset(
         "examples_per_second",
         "units_per_second",
         "peak_memory_mb",
+        "flops_per_second",
+        "mfu",
+        "noise_scale",
     ]
 )
 # Means under these keys last for a stage. Those with a name of the row last for an interval.
@@ -57,8 +60,6 @@ class Metrics:
     Attributes:
         stage: The stage that ``log`` files a name under.
         epoch: The epoch that rows are marked with.
-        row_sources: Called for each training row, on every rank, with the interval's steps and seconds.
-            Each returns more values for it.
     """
 
     def __init__(
@@ -73,7 +74,6 @@ class Metrics:
         self._optimizers, self._outlets = optimizers, outlets
         self.stage = Stage.TRAIN
         self.epoch: int | None = None
-        self.row_sources: list[Callable[[int, float], Mapping[str, float]]] = []
         self._means = Means()
         self._logged: list[tuple[str, float | Tensor]] = []
         self._renamed: set[str] = set()
@@ -229,8 +229,6 @@ class Metrics:
         row["train/units_per_second"] = self._units / seconds
         if (peak := _peak_memory(self._layout.device)) is not None:
             row["train/peak_memory_mb"] = peak / 2**20
-        for source in self.row_sources:
-            row.update(source(steps, seconds))
         self._largest_norm = -math.inf
         self._restart_clock()
         self._write(row)

@@ -36,6 +36,7 @@ class SkipLog:
         window: Window,
         *,
         name_optimizers: bool,
+        guarded: bool,
     ) -> str:
         """Return the message for a refused update. A skip's is logged here; an alarm's is the caller's."""
         cause = _cause(record, guard)
@@ -51,11 +52,12 @@ class SkipLog:
         if bad_ranks:
             place += f" (from rank {', '.join(map(str, bad_ranks))})"
         reason = (verdict.reason or f"{type(guard).__name__} refused the update").rstrip(".")
-        examples = "" if record.overflowed else _examples(window, bad_ranks)
+        scale_is_at_fault = record.overflowed and (record.loss_scale or 0.0) > 1
+        examples = "" if scale_is_at_fault else _examples(window, bad_ranks)
         if verdict.action is Action.ALARM:
             return f"Training diverged at {place}: {reason}.{examples}"
 
-        outcome = "Skipped" if record.optimizers else "Could not guard"
+        outcome = "Skipped" if guarded else "Could not guard"
         message = f"{outcome} {place}: {reason}.{examples}"
         self._event("overflow" if record.overflowed else "skip", message)
         count = entry["count"]

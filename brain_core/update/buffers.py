@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
 
 from brain_core.logs import logger
+from brain_core.update.masters import model_parameters_of
+from brain_core.update.reading import to_host
 
 # Up to this many elements, copying a buffer at each step costs less than finding out whether it changed.
 _SMALL = 16_384
@@ -26,6 +31,7 @@ class _Slot:
     copy: Tensor | None = None
     version: int = 0
     seen_changing: bool = False
+    changed_last_time: bool = False
 
     @property
     def copied_each_step(self) -> bool:
@@ -40,16 +46,22 @@ class _Slot:
         self.tensor = None if tensor is None or nn.parameter.is_lazy(tensor) else tensor
         self.copy = None
         if self.tensor is not None:
-            self.version = self.tensor._version
+            self.version = _version_of(self.tensor)
             # A large constant needs its copy only on a skip, so it need not take the accelerator's memory.
             device = self.tensor.device if self.copied_each_step else "cpu"
             self.copy = self.tensor.detach().to(device, copy=True)
 
     def differs(self) -> bool:
-        if self.tensor is None or self.copy is None or self.tensor.is_sparse:
+        if self.tensor is None or self.copy is None or self.tensor.layout != torch.strided:
             return False
         now = self.tensor.detach().to(self.copy.device)
         return now.shape != self.copy.shape or not bool(((now == self.copy) | now.isnan() & self.copy.isnan()).all())
+
+    def is_finite(self) -> bool:
+        now = self.current()
+        if now is None or nn.parameter.is_lazy(now) or now.layout != torch.strided or not now.is_floating_point():
+            return True
+        return bool((now.float() < torch.inf).all())  # A mask may hold -inf.
 
     def restore(self) -> None:
         now = self.current()
@@ -61,8 +73,11 @@ class _Slot:
                 self._unmake(now)
             return
         self.module._buffers[self.name] = self.tensor
+        expanded = self.tensor.layout == torch.strided and 0 in self.tensor.stride()
+        if self.tensor.is_inference() or (expanded and not self.differs()):
+            return
         # Writing through .data leaves the version alone, so a graph that is still to be run stays valid.
-        if self.tensor.shape == self.copy.shape:
+        if self.tensor.shape == self.copy.shape and not expanded:
             self.tensor.data.copy_(self.copy)
         else:
             self.tensor.data = self.copy.to(self.tensor.device, copy=True)
@@ -74,9 +89,9 @@ class _Slot:
         return (self.copy is None or now.shape != self.copy.shape) and not bool(now.isnan().any())
 
     def _unmake(self, now: Tensor) -> None:
-        if isinstance(self.module, nn.modules.batchnorm._NormBase):
+        if isinstance(self.module, _NormBase):
             self.module.reset_running_stats()
-        elif not bool(now.isfinite().all()):
+        elif not self.is_finite():
             self.module._buffers[self.name] = None
 
 
@@ -91,6 +106,9 @@ class BufferKeeper:
         self._modules = modules
         self._slots: list[_Slot] = []
         self._saves_until_survey = 0
+        #: Whether the last restore has left some buffers for later.
+        self.has_spared = False
+        self._owners: dict[object, set[nn.Module]] = {}
         self._index()
         #: For state outside buffers: each is called at a save, and returns the function that restores it.
         self.extras: list[Callable[[], Callable[[], None]]] = []
@@ -108,24 +126,31 @@ class BufferKeeper:
             self._saves_until_survey -= 1
             self._survey()
         elif self._slots and not self._copy_in_place():
+            for slot in self._constants:
+                # One change may be a loaded checkpoint. Two in a row are the module's own doing.
+                changed = self._was_touched(slot)
+                slot.seen_changing, slot.changed_last_time = changed and slot.changed_last_time, changed
             self._save(self._slots)
 
-    def keep(self, parameters: Collection[Tensor]) -> None:
-        """Accept the present buffers of the modules that these parameters belong to, as part of their update."""
-        stepped = set(parameters)
-        owned: set[nn.Module] = set()
-        for module in self._modules.modules():
-            if module not in owned:
-                trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-                if trained and stepped.issuperset(trained):
-                    owned.update(module.modules())
-        self._save(slot for slot in self._slots if slot.module in owned)
+    def keep(self, optimizers: Collection[Optimizer]) -> None:
+        """Accept the present buffers of the modules that these optimizers train, as part of their update."""
+        if self._slots:
+            owned = self._trained_by(optimizers)
+            self._save(slot for slot in self._slots if slot.module in owned)
 
-    def restore(self) -> None:
-        """Put back what was remembered."""
+    def restore(self, spared: Collection[Optimizer] = ()) -> None:
+        """Put back what was remembered.
+
+        Finite buffers of the modules that the ``spared`` optimizers train are left for a later call: their update
+        is still to come, and its graph may read them.
+        """
         for undo in self._undo_extras:
             undo()
-        for slot in self._slots:
+        self._drop_bad_newcomers()
+        waiting = self._trained_by(spared)
+        slots = [slot for slot in self._slots if slot.module not in waiting or not slot.is_finite()]
+        self.has_spared = len(slots) < len(self._slots)
+        for slot in slots:
             if slot.copied_each_step or slot.tensor is None or self._was_touched(slot):
                 slot.restore()
             elif slot.differs():
@@ -135,7 +160,40 @@ class BufferKeeper:
                 )
                 slot.restore()
                 slot.seen_changing = True
-        self._save(self._slots)
+        self._save(slots)
+
+    def overflowed_statistics(self) -> list[str]:
+        """The normalisation layers whose running statistics are not finite, which their loss need not show."""
+        variances = {
+            name: module.running_var.max()
+            for name, module in self._modules.named_modules()
+            if isinstance(module, _NormBase) and type(module.running_var) is Tensor
+        }
+        largest = to_host(list(variances.values()))
+        return [name for name, value in zip(variances, largest, strict=True) if not math.isfinite(value)]
+
+    def _trained_by(self, optimizers: Collection[Optimizer]) -> set[nn.Module]:
+        key = tuple(map(id, optimizers))
+        if key not in self._owners:
+            stepped = {parameter for optimizer in optimizers for parameter in model_parameters_of(optimizer)}
+            owned = self._owners[key] = set()
+            for module in self._modules.modules() if stepped else ():
+                if module not in owned:
+                    trained = {each for each in module.parameters() if each.requires_grad or each in stepped}
+                    if trained and trained <= stepped:
+                        owned.update(module.modules())
+        return self._owners[key]
+
+    def _drop_bad_newcomers(self) -> None:
+        """A buffer that was registered since the last survey has no earlier value to go back to."""
+        known = {(slot.module, slot.name) for slot in self._slots}
+        for module, name in self._all_buffers():
+            if (module, name) not in known and not _Slot(module, name).is_finite():
+                delattr(module, name)
+
+    def _all_buffers(self) -> list[tuple[nn.Module, str]]:
+        # A scripted module's table is not iterable.
+        return [(module, name) for module in self._modules.modules() for name in module._buffers.keys()]  # noqa: SIM118
 
     def _copy_in_place(self) -> bool:
         """The fast path, which holds while every buffer is the tensor that it was."""
@@ -154,17 +212,14 @@ class BufferKeeper:
     @staticmethod
     def _was_touched(slot: _Slot) -> bool:
         now = slot.current()
-        return now is not slot.tensor or (now is not None and now._version != slot.version)
+        return now is not slot.tensor or (now is not None and _version_of(now) != slot.version)
 
     def _survey(self) -> None:
         known = {(slot.module, slot.name): slot for slot in self._slots}
-        self._slots = [
-            known.get((module, name)) or _Slot(module, name)
-            for module in self._modules.modules()
-            for name in module._buffers.keys()  # noqa: SIM118 (a scripted module's table is not iterable)
-        ]
+        self._slots = [known.get(place) or _Slot(*place) for place in self._all_buffers()]
+        self._owners.clear()
         for slot in self._slots:
-            if isinstance(slot.module, nn.modules.batchnorm._NormBase):
+            if isinstance(slot.module, _NormBase):
                 slot.seen_changing = True
             elif not slot.copied_each_step and not self._was_touched(slot):
                 slot.seen_changing = slot.differs()
@@ -188,3 +243,8 @@ class BufferKeeper:
                 copies.append(slot.copy)
                 tensors.append(slot.tensor)
         self._batches = list(batches.values())
+
+
+def _version_of(tensor: Tensor) -> int:
+    """A tensor that was made in inference mode has no version, and cannot be changed in place."""
+    return 0 if tensor.is_inference() else tensor._version

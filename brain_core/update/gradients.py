@@ -25,7 +25,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return parameters
 
 
-def gradient_norms(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+def gradient_norms(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Scan the gradients once, and return norms that cover the whole ones, and those of this rank's shards.
 
     The squares of the shards' norms add up over all ranks to the true square, however often each shard is
@@ -44,7 +44,7 @@ def gradient_norms(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequ
     if small:
         norms.append(torch.linalg.vector_norm(_flatten_dense_tensors(small)))
     if not others:
-        return norms, ()
+        return norms, []
 
     whole, shards, shares = [], [], []
     for parameter in others:
@@ -55,7 +55,7 @@ def gradient_norms(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequ
         elif parameter.grad is not None:
             whole.append(parameter.grad)
     shard_norms = torch._foreach_mul(tensor_norms(shards), shares) if shards else ()
-    return [*norms, *tensor_norms(whole)], shard_norms
+    return [*norms, *tensor_norms(whole)], [*shard_norms]
 
 
 def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -17,6 +17,7 @@ class MasterWeights:
 
     Updates too small for half precision add up in the copies, which are rounded into the model after each
     step. The norm and the clipping use fp32 gradients, and the copies are part of the optimizer's state dict.
+    A frozen parameter gets its copy when it first has a gradient.
 
     Args:
         opt_class: Builds the real optimizer from parameters or parameter groups.
@@ -39,8 +40,12 @@ def masters_of(optimizer: Optimizer) -> Masters | None:
 
 def model_parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """The optimizer's parameters, with the model's own in place of each master."""
+    return in_model(optimizer, parameters_of(optimizer))
+
+
+def in_model(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
+    """The same for some of its parameters."""
     masters = masters_of(optimizer)
-    parameters = parameters_of(optimizer)
     return [masters.models.get(parameter, parameter) for parameter in parameters] if masters else parameters
 
 
@@ -49,7 +54,7 @@ class Masters:
 
     def __init__(self) -> None:
         self.models: dict[Tensor, Tensor] = {}
-        self._loading: list[Tensor | None] | None = None
+        self._loading: list[Tensor | None] = []
 
     def substitute(self, entry: Any) -> Any:
         """Swap masters into a parameter, a named parameter or a parameter group."""
@@ -58,15 +63,11 @@ class Masters:
             return {**entry, "params": [self.substitute(parameter) for parameter in group]}
         if isinstance(entry, tuple):
             return entry[0], self.substitute(entry[1])
-        if entry.dtype not in HALVES:
-            return entry
-        master = torch.nn.Parameter(entry.detach().float())
-        self.models[master] = entry
-        return master
+        return self._master_for(entry) if entry.dtype in HALVES and entry.requires_grad else entry
 
     def attach(self, optimizer: Optimizer) -> None:
         """Hook into the optimizer, so that code that steps or saves it by itself is right too."""
-        vars(optimizer)["_masters"] = self
+        self._optimizer, vars(optimizer)["_masters"] = optimizer, self
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._save)
@@ -83,10 +84,26 @@ class Masters:
 
     def take_gradients(self) -> None:
         """Move the model's gradients to the masters, in fp32."""
+        self._promote(lambda _, parameter: parameter.grad is not None)
         for master, model in self.models.items():
             if model.grad is not None:
                 grad, model.grad = model.grad.float(), None
                 master.grad = grad if master.grad is None else master.grad + grad
+
+    def _master_for(self, parameter: Tensor) -> Tensor:
+        master = torch.nn.Parameter(parameter.detach().float())
+        self.models[master] = parameter
+        return master
+
+    def _promote(self, wanted: Callable[[int, Tensor], bool]) -> None:
+        """Give masters to the parameters that were frozen at first, or were added later."""
+        index = 0
+        for group in self._optimizer.param_groups:
+            for place, parameter in enumerate(group["params"]):
+                if parameter.dtype in HALVES and wanted(index, parameter):
+                    self._optimizer.state.pop(parameter, None)
+                    group["params"][place] = self._master_for(parameter)
+                index += 1
 
     @torch.no_grad()
     def _before_step(self, *_: Any) -> None:
@@ -108,11 +125,12 @@ class Masters:
         ]
 
     def _before_load(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        self._loading = state.get("master_weights")
+        saved = self._loading = state.get("master_weights") or []
+        self._promote(lambda index, _: index < len(saved) and saved[index] is not None)
 
     @torch.no_grad()
     def _after_load(self, optimizer: Optimizer) -> None:
-        saved, self._loading = self._loading, None
-        for parameter, value in zip(parameters_of(optimizer), saved or (), strict=False):
+        saved, self._loading = self._loading, []
+        for parameter, value in zip(parameters_of(optimizer), saved, strict=False):
             if value is not None and parameter in self.models:
                 parameter.copy_(value)

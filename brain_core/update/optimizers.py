@@ -7,7 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+
+from brain_core.update.gradients import parameters_of
+from brain_core.update.masters import masters_of
 
 NO_OPTIMIZER = (
     "There is no optimizer. Give the Brain an opt_class, or fill self.optimizers_dict in init_optimizers, "
@@ -35,6 +39,7 @@ class Optimizers:
         self.last_lrs: dict[str, list[Any]] = {}
         self.stepped_by_user: set[str] = set()
         self._stepping = False
+        self._overlapping = False
 
     def adopt(self, optimizers: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
         """Take on the optimizers that are new, and return those."""
@@ -48,27 +53,36 @@ class Optimizers:
             self.named[name] = optimizer
             if self._scheduler_factory is not None:
                 self.schedulers[name] = _checked(self._scheduler_factory(optimizer))
+        if new:
+            everything = [parameter for each in self.named.values() for parameter in parameters_of(each)]
+            self._overlapping = len(set(everything)) < len(everything)
         return new
+
+    def gather(self, optimizers: Mapping[str, Optimizer]) -> dict[str, list[Tensor]]:
+        """The parameters of an update, by optimizer. One that is listed twice has one gradient, and comes once."""
+        parameters = {}
+        for name, optimizer in optimizers.items():
+            if masters := masters_of(optimizer):
+                masters.take_gradients()
+            parameters[name] = parameters_of(optimizer)
+        if self._overlapping:
+            seen: set[Tensor] = set()
+            for name, group in parameters.items():
+                parameters[name] = [parameter for parameter in dict.fromkeys(group) if parameter not in seen]
+                seen.update(group)
+        return parameters
 
     def step(self, name: str, optimizer: Optimizer) -> None:
         """Step the optimizer, and then its schedule."""
-        groups = optimizer.param_groups
-        rates = self.last_lrs[name] = [group.get("lr") for group in groups]
-        caps = self.lr_caps.get(name)
+        uncapped = _cap(optimizer, self.lr_caps[name]) if name in self.lr_caps else ()
+        self.last_lrs[name] = _rates(optimizer)
         self._stepping = True
         try:
-            if caps:
-                for group, cap in zip(groups, caps, strict=False):
-                    if group.get("lr") is not None and group["lr"] > cap:
-                        group["lr"] = group["lr"] * 0 + cap  # A tensor stays a tensor.
-                self.last_lrs[name] = [group.get("lr") for group in groups]
             optimizer.step()
         finally:
             self._stepping = False
-            if caps:
-                for group, rate in zip(groups, rates, strict=True):
-                    if rate is not None:
-                        group["lr"] = rate
+            for group, rate in uncapped:
+                group["lr"] = rate
         if name in self.schedulers:
             self.schedulers[name].step()
 
@@ -78,7 +92,7 @@ class Optimizers:
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             if not self._stepping:
                 self.stepped_by_user.add(name)
-                self.last_lrs[name] = [group.get("lr") for group in optimizer.param_groups]
+                self.last_lrs[name] = _rates(optimizer)
                 if name in self.schedulers:
                     self.schedulers[name].step()
 
@@ -114,6 +128,24 @@ def refuse_closures(optimizers: Mapping[str, Optimizer]) -> None:
                 f"The optimizer {name!r} ({type(optimizer).__name__}) needs a closure, which a guarded update "
                 "cannot give. Choose another, or override fit_batch and call optimizer.step(closure) there."
             )
+
+
+def _rates(optimizer: Optimizer) -> list[Any]:
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        rates.append(rate.clone() if type(rate) is Tensor else rate)  # A scheduler changes a tensor in place.
+    return rates
+
+
+def _cap(optimizer: Optimizer, caps: list[float]) -> list[tuple[dict[str, Any], Any]]:
+    """Lower the rates that are above their caps, and return those groups with the rates that they had."""
+    lowered = []
+    for group, cap in zip(optimizer.param_groups, caps, strict=False):
+        if (rate := group.get("lr")) is not None and rate > cap:
+            lowered.append((group, rate))
+            group["lr"] = rate * 0 + cap  # A tensor stays a tensor.
+    return lowered
 
 
 def _checked(scheduler: Any) -> Any:

@@ -22,7 +22,23 @@ def autocast_context(device: torch.device, precision: str) -> contextlib.Abstrac
     """A reusable context for the forward pass. In fp32 it is not autocast, which costs time even when off."""
     if precision == "fp32":
         return contextlib.nullcontext()
-    return torch.autocast(device.type, dtype=_DTYPES[precision])
+    return _Autocast(device.type, _DTYPES[precision])
+
+
+class _Autocast:
+    """One ``torch.autocast`` object that is entered inside itself leaves autocast on for good."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        self._make = functools.partial(torch.autocast, device_type, dtype)
+        self._entered: list[Any] = []
+        self._make()  # It refuses a dtype that the device lacks.
+
+    def __enter__(self) -> None:
+        self._entered.append(self._make())
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
 
 
 def build_scaler(factory: Callable[..., Any] | None, device: torch.device, precision: str) -> GradScaler:
@@ -31,9 +47,15 @@ def build_scaler(factory: Callable[..., Any] | None, device: torch.device, preci
     if isinstance(factory, functools.partial):
         positional = inspect.signature(factory.func).bind_partial(*factory.args).arguments
         arguments = {key: value for key, value in arguments.items() if key not in {*factory.keywords, *positional}}
+    try:
+        inspect.signature(factory or GradScaler).bind(**arguments)
+    except TypeError as error:
+        raise TypeError(f"scaler_factory must take the keywords {' and '.join(arguments)}: {error}.") from None
     scaler = (factory or GradScaler)(**arguments)
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"scaler_factory must return a torch.amp.GradScaler, but returned {scaler!r}.")
+    if scaler.is_enabled() and torch.device(scaler._device).type != device.type:
+        raise ValueError(f"scaler_factory made a GradScaler for {scaler._device}, but the device is {device}.")
     if precision == "fp16" and not scaler.is_enabled():
         logger.warning("scaler_factory gave a disabled GradScaler, so small fp16 gradients will round to zero.")
     return scaler
@@ -60,6 +82,7 @@ class LossScaling:
         self.scaler = scaler
         self._one = torch.ones((), device=device)
         self._probe = torch.zeros(1, device=device)
+        self._last_overflowed = False
         self._probe_optimizer = cast(Any, SimpleNamespace(param_groups=[{"params": [self._probe]}]))
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -75,8 +98,14 @@ class LossScaling:
         state = self.scaler._per_optimizer_states.get(id(optimizer))
         return state is not None and state["stage"] is not OptState.READY
 
-    def update(self, *, overflowed: bool) -> None:
-        """Back off, or count one more clean step towards growth."""
+    def update(self, scale: float, *, overflowed: bool) -> None:
+        """Back off from ``scale``, or count one more clean step towards growth."""
+        isolated, self._last_overflowed = overflowed and not self._last_overflowed, overflowed
+        # Nothing is magnified at this scale, so one failure points to its batch. Backing off for each such
+        # batch would take a healthy run's scale to the floor.
+        if isolated and scale <= 1:
+            self.hold()
+            return
         self._probe.grad = torch.full_like(self._probe, torch.inf if overflowed else 0.0)
         self.scaler.unscale_(self._probe_optimizer)
         self.scaler.update()
@@ -108,11 +137,14 @@ class LossScaling:
 
     def state_dict(self) -> dict[str, Any]:
         state = self.scaler.state_dict()
-        return {"scale": state["scale"], "growth_count": state["_growth_tracker"]} if state else {}
+        if not state:
+            return {}
+        return {"scale": state["scale"], "growth_count": state["_growth_tracker"], "overflowed": self._last_overflowed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the scale and growth count. The settings stay those of ``scaler_factory``."""
         if state and self.scaler.is_enabled():
+            self._last_overflowed = state.get("overflowed", False)
             # The scaler grows when the count equals the interval, so a count beyond it would never grow.
             count = min(state["growth_count"], self.scaler.get_growth_interval() - 1)
             self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state["scale"], "_growth_tracker": count})

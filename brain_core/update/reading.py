@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from torch import Tensor
 from brain_core.distributed.group import rank, world_size
 from brain_core.update.window import Loss, Window
 
-Norms = tuple[Sequence[Tensor], Sequence[Tensor]]
+Norms = tuple[list[Tensor], list[Tensor]]
 
 
 @dataclasses.dataclass(slots=True)
@@ -64,7 +65,10 @@ def read_alone(
     norms: list[Norms], losses: list[Loss], checked: list[Tensor], scale: Tensor | None, window: Window
 ) -> Reading:
     """Read one process's numbers. The host adds them up: that is quicker than more kernels."""
-    scalars = [loss.value for loss in losses] + checked
+    scalars = []
+    for loss in losses:
+        scalars.append(loss.value)
+    scalars += checked
     start = len(scalars)
     for whole, shards in norms:
         scalars += whole
@@ -73,14 +77,9 @@ def read_alone(
         scalars.append(scale)
     values = to_host(scalars)
 
-    mean = None
-    if len(losses) == 1:
-        mean = values[0]
-    elif losses:
-        total = sum(value * loss.weight for value, loss in zip(values, losses, strict=False))
-        mean = _mean(total, _weight(losses))
+    mean = values[0] if len(losses) == 1 else _weighted_mean(values, losses)
     if checked:
-        mean = next((value for value in values[len(losses) : start] if not math.isfinite(value)), mean)
+        mean = next(itertools.filterfalse(math.isfinite, values[len(losses) : start]), mean)
     totals = []
     for whole, shards in norms:
         end = start + len(whole) + len(shards)
@@ -108,7 +107,7 @@ def read_together(
     parts = [part for pair in norms for part in pair]
     scalars = [
         *(torch.linalg.vector_norm(_stack(part).double()) if part else zero for part in parts),
-        sum((loss.value.double() * loss.weight for loss in losses), zero),
+        sum((loss.value.double() * loss.weight for loss in losses if loss.weight), zero),
         _stack(checked).double().sum() if checked else zero,
         zero if scale is None else scale,
     ]
@@ -142,12 +141,18 @@ def read_together(
     )
 
 
-def _stack(scalars: Sequence[Tensor]) -> Tensor:
+def _stack(scalars: list[Tensor]) -> Tensor:
     try:
-        return torch.stack(tuple(scalars))
+        return torch.stack(scalars)
     except RuntimeError:  # The model spans devices.
         device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
         return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars])
+
+
+def _weighted_mean(values: list[float], losses: list[Loss]) -> float | None:
+    """A micro-batch without weight, such as one of padding alone, has no mean loss, and adds nothing."""
+    total = sum(value * loss.weight for value, loss in zip(values, losses, strict=False) if loss.weight)
+    return _mean(total, _weight(losses)) if losses else None
 
 
 def _weight(losses: list[Loss]) -> float:

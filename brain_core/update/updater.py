@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,10 +17,10 @@ from brain_core.guards.panel import Alarm, GuardPanel
 from brain_core.logs import logger
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.gradients import gradient_norms, parameters_of, scale_gradients
-from brain_core.update.masters import masters_of, model_parameters_of
+from brain_core.update.masters import in_model, model_parameters_of
 from brain_core.update.optimizers import Optimizers
 from brain_core.update.precision import LossScaling
-from brain_core.update.reading import Reading, Votes, read_alone, read_together
+from brain_core.update.reading import Reading, Votes, read_alone, read_together, to_host
 from brain_core.update.window import Loss, Window, as_scalar
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Updater:
     """Turns the losses of a window into applied or skipped updates.
 
     Attributes:
+        hand_written: Whether the Brain has its own ``fit_batch`` or ``optimizers_step``.
         window: The window in progress, if there is one.
         requests: Returns this rank's caught signal, and whether its clock asks for a save.
         observers: Called before an update is applied, with its record and each optimizer's parameters. The
@@ -48,7 +50,10 @@ class Updater:
         optimizers: Optimizers,
         guards: GuardPanel,
         skips: SkipLog,
+        *,
+        hand_written: bool,
     ) -> None:
+        self.hand_written = hand_written
         self.layout = layout
         self.counters = counters
         self.scaling = scaling
@@ -64,19 +69,17 @@ class Updater:
         self.heaviest = 0.0
         self._losses: list[Loss] = []
         self._checked: list[Tensor] = []
-        self._scale_outcomes: set[str] = set()
+        self._scale_outcomes: list[StepRecord] = []
         self._has_guarded = False
         self._has_unguarded = False
-
-    @property
-    def expects_update(self) -> bool:
-        """Whether pending gradients are for a guarded update, and not for code that steps by itself."""
-        return bool(self.optimizers.named) and not self._has_unguarded and (self._has_guarded or bool(self._losses))
+        self._steps_before = 0
 
     def open_window(self, first_weight: float, size: int) -> Window:
         """Begin a window of up to ``size`` micro-batches."""
         window = self.window = Window(size)
-        self.buffers.save()
+        self._steps_before = self.counters.optimizer_step
+        if not self._losses:  # Else hand-written code is accumulating, and a skip must go back further.
+            self.buffers.save()
         if self.layout.ranks > 1:
             window.divisor = size * (self.heaviest or max(gather_from_ranks(first_weight)) or 1.0)
         elif size > 1:
@@ -112,55 +115,66 @@ class Updater:
     def step(self, optimizers: Mapping[str, Optimizer], clip: Clip, *, partial: bool) -> bool:
         """Make one update, and return whether it was applied. With ``partial``, others may follow it."""
         window = self.window or self.stand_in_window()
+        self._claim_losses(window, partial)
         if not optimizers:
             window.frozen = True
-            self._claim_losses(window, partial)
+            self._judge_losses(window, guarded=True)
             return False
-        parameters = {}
-        for name, optimizer in optimizers.items():
-            if masters := masters_of(optimizer):
-                masters.take_gradients()
-            parameters[name] = parameters_of(optimizer)
-
-        self._claim_losses(window, partial)
+        parameters = self.optimizers.gather(optimizers)
         reading = window.reading = self._read(window, optimizers, parameters)
-        factors = [self._correction(window, reading, name, optimizer) for name, optimizer in optimizers.items()]
-        norms = [norm * factor for norm, factor in zip(reading.norms, factors, strict=True)]
+        norms, factors = reading.norms, None
+        if window.divisor is not None or reading.scale is not None:
+            factors = self._corrections(window, reading, optimizers)
+            norms = list(map(operator.mul, norms, factors))
         record = self._record(reading, math.hypot(*norms), tuple(sorted(optimizers)))
         verdict, guard = self.guards.judge(record, self.skips.warn)
 
         applied = verdict.action is Action.APPLY
         if applied:
-            self._correct(parameters, factors)
+            if factors:
+                _correct(parameters, factors)
             for observe in self.observers:
                 observe(record, parameters, norms)
-            self._apply(optimizers, parameters, norms, clip)
-            self._count_applied(window)
-            if partial:
-                self.buffers.keep([p for each in optimizers.values() for p in model_parameters_of(each)])
+            self._apply(window, optimizers, parameters, norms, clip)
+            if self.hand_written:  # Its next forward pass may come before the next window opens.
+                self._keep_buffers(optimizers if partial and window.batches else None)
         for group in parameters.values():
             for parameter in group:
                 parameter.grad = None
 
         self._has_guarded = True
         window.updates += 1
-        if applied or record.overflowed:
-            self.heaviest = max(self.heaviest, reading.heaviest)
+        if reading.heaviest > self.heaviest and (applied or record.overflowed):
+            self.heaviest = reading.heaviest
         if reading.scale is not None:
-            self._scale_outcomes.add("overflow" if record.overflowed else "clean" if record.is_finite else "bad")
+            self._scale_outcomes.append(record)
             if not partial or not window.batches:
                 self._update_scale()
         if not window.batches:
             self.window = None
         if not applied:
-            self._refuse(window, record, verdict, guard)
+            others = [each for each in self.optimizers.named.values() if each not in optimizers.values()]
+            for optimizer in () if partial else others:  # A hook may step one of its own.
+                optimizer.zero_grad()
+            self._refuse(window, record, verdict, guard, spared=others if partial else ())
         return applied
+
+    def owed_update(self, window: Window) -> list[str]:
+        """The optimizers whose gradients the window has accumulated for an update that has not come."""
+        stepped_by_user = self._has_unguarded or self.optimizers.stepped_by_user
+        if window.size == 1 or window.frozen or stepped_by_user or not (self._has_guarded or self._losses):
+            return []
+        own = [name for name, optimizer in self.optimizers.named.items() if _has_gradients(optimizer)]
+        everyone = gather_from_ranks(own)
+        return [name for name in self.optimizers.named if any(name in names for names in everyone)]
 
     def close_window(self, window: Window) -> None:
         """Finish what a hand-written ``fit_batch`` has left open."""
         self.window = None
         if self._scale_outcomes:
             self._update_scale()
+        if window.skipped and self.buffers.has_spared:
+            self.buffers.restore()
         if self.optimizers.stepped_by_user or not (self.optimizers.named or self._has_guarded):
             if not self._has_unguarded:
                 logger.warning(
@@ -169,11 +183,31 @@ class Updater:
                 )
             self._has_unguarded = True
             self.optimizers.stepped_by_user.clear()
+            window.applied |= self.counters.optimizer_step != self._steps_before  # It may count by itself too.
             self._count_applied(window)
         if window.updates or window.frozen:
             self._losses.clear()
-        elif self._has_unguarded or not self._has_guarded:
-            self._judge_returned_losses(window)
+        elif self._has_unguarded or not (self._has_guarded or self._losses):
+            # Code that steps by itself keeps patience on the only thing that it shows: the loss that it returns.
+            self._losses.clear()
+            window.judged = [
+                Loss(torch.as_tensor(value, device=self.layout.device), weight, 0)
+                for value, weight in zip(window.returned, window.weights, strict=False)
+            ]
+            self._judge_losses(window, guarded=False)
+
+    def end_epoch(self) -> None:
+        """Drop what a hand-written accumulation has left over, and say what the steps could not show."""
+        if not math.isfinite(sum(to_host([loss.value for loss in self._losses]))):
+            self.buffers.restore()
+        if self._losses and not self._has_guarded:
+            logger.warning("fit_batch has called backward for a whole epoch, but never optimizers_step.")
+        self._losses, self._checked = [], []
+        if layers := self.buffers.overflowed_statistics():
+            logger.warning(
+                f"The running statistics of {', '.join(layers)} are not finite, so evaluation will be wrong. "
+                "Look for huge values in the data, such as fill values."
+            )
 
     def drop_gradients(self) -> None:
         """Forget all that is pending: the window, its losses, and every optimizer's gradients."""
@@ -188,17 +222,19 @@ class Updater:
         """Outside ``fit``, each update is a window of its own, with no batches."""
         window = self.window = Window(1)
         window.weights.append(1.0)
+        return window
+
+    def remember_buffers(self) -> None:
+        """Outside ``fit``, take the buffers as they are now for what a skip goes back to."""
         if not self._has_guarded:
             self.buffers.expect_changes()
         self.buffers.save()
-        return window
 
     def _claim_losses(self, window: Window, partial: bool) -> None:
         """Give this update its losses. Those of a later turn wait for the update that follows their turn."""
         losses, self._losses = self._losses, []
         if partial and window.turns:
-            self._losses = [loss for loss in losses if loss.turn >= window.turns]
-            losses = [loss for loss in losses if loss.turn < window.turns]
+            losses, self._losses = _split_by_turn(losses, window.turns)
         # One backward pass may serve several updates, which then share its losses.
         window.judged = losses or window.judged
 
@@ -207,10 +243,18 @@ class Updater:
     ) -> Reading:
         checked, self._checked = self._checked, []
         scale = self.scaling.current()
-        if self.layout.ranks == 1:
-            norms = [gradient_norms(group) for group in parameters.values()]
-            return read_alone(norms, window.judged, checked, scale, window)
+        if self.layout.ranks > 1:
+            return self._read_with_others(window, optimizers, parameters, checked, scale)
+        return read_alone(list(map(gradient_norms, parameters.values())), window.judged, checked, scale, window)
 
+    def _read_with_others(
+        self,
+        window: Window,
+        optimizers: Mapping[str, Optimizer],
+        parameters: dict[str, list[Tensor]],
+        checked: list[Tensor],
+        scale: Tensor | None,
+    ) -> Reading:
         def read(unsynced: bool) -> Reading:
             norms = [gradient_norms(group) for group in parameters.values()]
             votes = Votes(*self.requests(), unsynced)
@@ -218,8 +262,8 @@ class Updater:
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
-        in_model = [p for optimizer in optimizers.values() for p in model_parameters_of(optimizer)]
-        unsynced = self.layout.take_unsynced(stepped, in_model)
+        own = [parameter for name, group in parameters.items() for parameter in in_model(optimizers[name], group)]
+        unsynced = self.layout.take_unsynced(stepped, own)
         reading = read(any(unsynced))
         if reading.unsynced and math.isfinite(sum(reading.norms)):
             self.layout.average_gradients(stepped, unsynced)
@@ -229,22 +273,25 @@ class Updater:
             reading = read(False)
         return reading
 
-    def _correction(self, window: Window, reading: Reading, name: str, optimizer: Optimizer) -> float:
-        """What turns the optimizer's gradients into those of the weighted mean loss, unscaled."""
-        factor = 1.0
-        if window.divisor is not None and window.weighted:
-            first = min(window.marks.get(name, 0), len(window.weights) - 1)
-            window.marks[name] = len(window.weights)
-            if weight := sum(reading.weights[first:]):
-                factor = window.divisor * self.layout.ranks / weight
-        if reading.scale is not None and not self.scaling.unscaled_by_user(optimizer):
-            if not window.judged and any(reading.norms):
-                raise RuntimeError(
-                    "These gradients were not scaled, so fp16 cannot unscale them. Call self.backward(loss) "
-                    "or self.scaler.scale(loss).backward() in place of loss.backward()."
-                )
-            factor = factor / reading.scale if reading.scale else math.nan
-        return factor
+    def _corrections(self, window: Window, reading: Reading, optimizers: Mapping[str, Optimizer]) -> list[float]:
+        """What turns each optimizer's gradients into those of the weighted mean loss, unscaled."""
+        factors = []
+        for name, optimizer in optimizers.items():
+            factor = 1.0
+            if window.divisor is not None and window.weighted:
+                first = min(window.marks.get(name, 0), len(window.weights) - 1)
+                window.marks[name] = len(window.weights)
+                if weight := sum(reading.weights[first:]):
+                    factor = window.divisor * self.layout.ranks / weight
+            if reading.scale is not None and not self.scaling.unscaled_by_user(optimizer):
+                if not window.judged and any(reading.norms):
+                    raise RuntimeError(
+                        "These gradients were not scaled, so fp16 cannot unscale them. Call self.backward(loss) "
+                        "or self.scaler.scale(loss).backward() in place of loss.backward()."
+                    )
+                factor = factor / reading.scale if reading.scale else math.nan
+            factors.append(factor)
+        return factors
 
     def _record(self, reading: Reading, grad_norm: float, names: tuple[str, ...]) -> StepRecord:
         return StepRecord(
@@ -256,27 +303,28 @@ class Updater:
             epoch=self.counters.epochs,
         )
 
-    def _correct(self, parameters: dict[str, list[Tensor]], factors: list[float]) -> None:
-        done: set[Tensor] = set()
-        for group, factor in zip(parameters.values(), factors, strict=True):
-            if factor != 1.0:
-                # A parameter in two optimizers still has one gradient.
-                scale_gradients([p for p in group if p not in done] if done else group, factor)
-                if len(factors) > 1:
-                    done.update(group)
-
     def _apply(
         self,
+        window: Window,
         optimizers: Mapping[str, Optimizer],
         parameters: dict[str, list[Tensor]],
         norms: list[float],
         clip: Clip,
     ) -> None:
-        for group, norm in zip(parameters.values(), norms, strict=True):
-            clip(group, norm)
+        if not self._has_guarded and not any(map(_has_gradients, optimizers.values())):
+            logger.warning("No parameter of the optimizer has a gradient. Is the model that is called in modules?")
+        for index, group in enumerate(parameters.values()):
+            clip(group, norms[index])
         with self.layout.stepping():
             for name, optimizer in optimizers.items():
                 self.optimizers.step(name, optimizer)
+        self._count_applied(window)
+
+    def _keep_buffers(self, only: Mapping[str, Optimizer] | None) -> None:
+        if only is None:
+            self.buffers.save()
+        else:
+            self.buffers.keep(only.values())
 
     def _count_applied(self, window: Window) -> None:
         if not window.applied:
@@ -285,33 +333,38 @@ class Updater:
 
     def _update_scale(self) -> None:
         """Several updates may share one scaled backward pass, so the scale moves only after the last."""
-        outcomes, self._scale_outcomes = self._scale_outcomes, set()
-        if "bad" in outcomes:
-            self.scaling.hold()
+        records, self._scale_outcomes = self._scale_outcomes, []
+        if all(record.loss_is_finite for record in records):
+            self.scaling.update(records[-1].loss_scale or 0.0, overflowed=any(each.overflowed for each in records))
         else:
-            self.scaling.update(overflowed="overflow" in outcomes)
+            self.scaling.hold()
 
-    def _judge_returned_losses(self, window: Window) -> None:
-        """Keep patience for code that steps by itself, on the only thing that it shows: its loss."""
-        self._losses.clear()
-        window.judged = [
-            Loss(torch.as_tensor(value, device=self.layout.device), weight, 0)
-            for value, weight in zip(window.returned, window.weights, strict=False)
-        ]
+    def _judge_losses(self, window: Window, *, guarded: bool) -> None:
+        """Keep patience, and protect the buffers, in a window that has losses but no update of ours."""
         reading = window.reading = self._read(window, {}, {})
         record = self._record(reading, 0.0, ())
         verdict, guard = self.guards.judge(record, self.skips.warn, built_in_only=True)
         if verdict.action is not Action.APPLY:
-            self._refuse(window, record, verdict, guard)
+            self._refuse(window, record, verdict, guard, guarded=guarded)
 
-    def _refuse(self, window: Window, record: StepRecord, verdict: Verdict, guard: Guard | None) -> None:
-        self.buffers.restore()
+    def _refuse(
+        self,
+        window: Window,
+        record: StepRecord,
+        verdict: Verdict,
+        guard: Guard | None,
+        *,
+        guarded: bool = True,
+        spared: Collection[Optimizer] = (),
+    ) -> None:
+        is_alarm = verdict.action is Action.ALARM
+        self.buffers.restore(() if is_alarm else spared)
         window.skipped = True
         self.counters.skipped_steps += 1
         self.counters.nonfinite_steps += not record.is_finite and not record.overflowed
         several = len(self.optimizers.named) > 1
-        message = self.skips.report(record, verdict, guard, window, name_optimizers=several)
-        if verdict.action is Action.ALARM:
+        message = self.skips.report(record, verdict, guard, window, name_optimizers=several, guarded=guarded)
+        if is_alarm:
             raise Alarm(message, verdict, record, guard)
 
     def state_dict(self) -> dict[str, Any]:
@@ -325,3 +378,17 @@ class Updater:
         self.heaviest = state["heaviest"]
         self.scaling.load_state_dict(state["scaler"])
         self.guards.load_state_dict(state["guards"])
+
+
+def _correct(parameters: dict[str, list[Tensor]], factors: list[float]) -> None:
+    for group, factor in zip(parameters.values(), factors, strict=True):
+        if factor != 1.0:
+            scale_gradients(group, factor)
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(each.grad is not None for each in (*parameters_of(optimizer), *model_parameters_of(optimizer)))
+
+
+def _split_by_turn(losses: list[Loss], turn: int) -> tuple[list[Loss], list[Loss]]:
+    return [loss for loss in losses if loss.turn < turn], [loss for loss in losses if loss.turn >= turn]

@@ -42,7 +42,7 @@ class Window:
 
     __slots__ = (
         "applied", "batches", "divisor", "examples", "frozen", "judged", "marks", "reading", "returned", "size",
-        "skipped",        "turns", "updates", "weighted", "weights",
+        "skipped", "turns", "updates", "weighted", "weights",
     )  # fmt: skip
 
     def __init__(self, size: int) -> None:
@@ -66,8 +66,8 @@ class Window:
         """Whether ``fit_batch`` returned the very losses that the update has read already."""
         if len(self.returned) != len(self.judged):
             return False
-        for returned, judged in zip(self.returned, self.judged, strict=True):
-            if type(returned) is not Tensor or returned.data_ptr() != judged.value.data_ptr():
+        for index, returned in enumerate(self.returned):
+            if type(returned) is not Tensor or returned.data_ptr() != self.judged[index].value.data_ptr():
                 return False
         return True
 

@@ -35,7 +35,13 @@ class LanguageModel(Brain):
         for _ in range(length):
             window = torch.tensor([tokens[-self.hparams.context :]], device=self.device)
             logits = self.modules.model(window)[0, -1].float().cpu()
-            tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
+            tokens.append(
+                int(
+                    torch.multinomial(
+                        ((logits - logits.max()) / max(temperature, 1e-6)).softmax(-1), 1, generator=generator
+                    )
+                )
+            )
         text = bytes(tokens).decode(errors="replace")
         return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 

@@ -51,6 +51,11 @@ def test_transfer_reaches_every_tensor_and_keeps_every_type():
         (pack_sequence([torch.zeros(9), torch.zeros(4)]), 2),
         ((torch.zeros(50, 3), torch.zeros(3)), 1),
         (object(), 1),
+        (([torch.zeros(3, 9, 9)] * 16, torch.zeros(16)), 16),
+        (([torch.zeros(3, 9, 9)] * 2, [{"boxes": torch.zeros(5, 4)}, {"boxes": torch.zeros(7, 4)}]), 2),
+        ([[torch.zeros(8, 4), torch.zeros(8, 4)], torch.zeros(8)], 8),
+        ([[torch.zeros(8, 4), torch.zeros(8, 4)], [torch.zeros(8), torch.zeros(8)]], 8),
+        ({"tokens": [[1, 2, 3], [4], [5, 6]]}, 3),
     ],
 )
 def test_examples_are_counted_where_that_can_be_told(batch, count):

@@ -98,3 +98,51 @@ def test_the_next_batch_is_never_fetched_early():
 
     make_brain(cls=Noting, grad_accumulation_factor=2).fit(range(1), stream())
     assert order == ["fetched", "trained"] * 3
+
+
+def test_a_batch_without_weight_counts_for_nothing():
+    class Tagger(Regressor):
+        def compute_objectives(self, predictions, batch, stage):
+            return nn.functional.cross_entropy(predictions, batch[1])
+
+        def batch_weight(self, batch):
+            return (batch[1] != -100).sum()
+
+    def run(batches, factor):
+        torch.manual_seed(0)
+        brain = train(batches, nn.Linear(4, 3), SGD, cls=Tagger, grad_accumulation_factor=factor)
+        return brain.modules, brain.evaluate(loader(batches))
+
+    (first, _), (second, _) = make_batches(2)
+    batches = [(first, torch.arange(6) % 3), (second, torch.full((6,), -100))]
+    (model, loss), (expected, expected_loss) = run(batches, 2), run([joined(batches)], 1)
+    assert_same(model, expected, 1e-6)
+    assert loss == pytest.approx(expected_loss)
+
+
+def test_lists_of_examples_are_weighted_by_their_length():
+    class Ragged(Regressor):
+        def compute_forward(self, batch, stage):
+            return torch.stack([example.mean() for example in batch])
+
+        def compute_objectives(self, predictions, batch, stage):
+            return predictions.mean()
+
+    examples = [*(torch.zeros(100 + index, 4) for index in range(32)), torch.ones(150, 4)]
+    loss = make_brain(cls=Ragged).evaluate(examples, test_loader_kwargs={"batch_size": 8, "collate_fn": list})
+    assert loss == pytest.approx(1 / 33)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_a_parameter_that_is_listed_twice_is_corrected_and_clipped_once(names):
+    class Twice(Regressor):
+        def init_optimizers(self):
+            parameters = list(self.modules.parameters()) * (2 // len(names))
+            self.optimizers_dict = {name: torch.optim.SGD(parameters, lr=0.05) for name in names}
+
+    batches = make_batches(1)
+    for clip in (None, 0.01):
+        brain = train(batches, cls=Twice, grad_accumulation_factor=4, max_grad_norm=clip)
+        expected = plain_loop(batches, opt_class=lambda parameters: torch.optim.SGD(parameters, lr=0.1), clip=clip)
+        assert_same(brain.modules.model, expected[0], 1e-6)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, with_fault
+from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, warnings_in, with_fault
 
 
 class Tracker(nn.Module):
@@ -95,3 +95,50 @@ def test_a_cache_that_grew_in_a_skipped_step_stays_usable():
 
     short, long = make_batches([3, 9])
     assert train([short, with_fault(long, "nan input"), long], Cached()).optimizer_step == 2
+
+
+def inference_tensor():
+    with torch.inference_mode():
+        return torch.ones(4)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.arange(4.0).expand(8, 4),
+        lambda: torch.eye(8).to_sparse(),
+        lambda: torch.eye(200).to_sparse_csr(),
+        inference_tensor,
+    ],
+)
+def test_an_unusual_constant_buffer_comes_through_a_skip(make):
+    def build():
+        model = nn.Linear(4, 1)
+        model.register_buffer("constant", make(), persistent=False)
+        return model
+
+    check(build, (3,))
+
+
+def test_a_buffer_that_is_registered_by_a_bad_batch_is_made_again():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "centre"):
+                self.register_buffer("centre", x.mean(0))
+            return super().forward(x - self.centre)
+
+    check(lambda: Centred(4, 1), (0,))
+
+
+@pytest.mark.parametrize("how", ["in place", "rebind"])
+def test_a_large_buffer_that_keeps_changing_is_not_sent_to_the_host(how):
+    brain = train(make_batches(8), Tracker(100_000, how))
+    assert [slot.copied_each_step for slot in brain._core.updater.buffers._slots] == [True]
+
+
+def test_statistics_that_overflow_under_a_finite_loss_are_warned_of(caplog):
+    batches = make_batches(4)
+    batches[1][0][0, 0] = 1e21
+    train(batches)
+    assert any("statistics of model.1 are not finite" in line for line in warnings_in(caplog))

@@ -234,3 +234,150 @@ def test_a_frozen_optimizer_keeps_no_stale_gradient():
     brain = train(dirty, cls=Thawing)
     assert brain.skipped_steps == 1
     assert not torch.equal(brain.modules.model[0].weight, mlp()[0].weight)
+
+
+def test_a_skip_undoes_all_the_batches_of_a_hand_made_accumulation():
+    class EveryOther(Raw):
+        def fit_batch(self, batch):
+            self.backward(loss := self.loss_of(batch))
+            if self.step % 2 == 0:
+                self.optimizers_step()
+            return loss
+
+    batches = make_batches(4)
+    bad = with_fault(batches[0], "nan input")
+    dirty = [bad, batches[0], *batches[:2], bad, batches[1], *batches[2:], bad]
+    brain = train(dirty, cls=EveryOther)
+    assert_same(brain.modules, train(batches, cls=EveryOther).modules)
+    assert brain.skipped_steps == 2
+
+
+class Guarded(Raw):
+    def fit_batch(self, batch):
+        self.backward(loss := self.loss_of(batch))
+        self.optimizers_step()
+        return loss
+
+
+@pytest.mark.parametrize("bad_at", [0, 2])
+def test_a_hand_written_fit_batch_is_guarded_in_a_loop_of_the_users_own(bad_at):
+    batches, brain = make_batches(4), make_brain(cls=Guarded, max_grad_norm=None)
+    brain.on_fit_start()
+    for batch in [*batches[:bad_at], with_fault(batches[0], "nan input"), *batches[bad_at:]]:
+        brain.fit_batch(batch)
+    assert_same(brain.modules.model, plain_loop(batches)[0])
+
+
+def test_a_skip_leaves_an_earlier_update_of_the_same_batch_whole():
+    class Chunked(Guarded):
+        def fit_batch(self, chunks):
+            return sum(Guarded.fit_batch(self, chunk) for chunk in chunks)
+
+    batches = make_batches(3)
+    brain = train([batches[:2], [batches[2], with_fault(batches[0], "nan input")]], cls=Chunked, max_grad_norm=None)
+    assert_same(brain.modules.model, plain_loop(batches)[0])
+
+
+def test_a_skipped_discriminator_leaves_the_buffers_of_the_generators_graph_alone():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("calls", torch.ones(()))
+
+        def forward(self, x):
+            return super().forward(x) * self.calls.add_(1)
+
+    def modules():
+        return {"d": mlp(norm=False), "g": Counting()}
+
+    [(real, noise, _)], expected = gan_batches([""]), modules()
+    g_loss(expected, expected["g"](noise), "").backward()
+    SGD(expected["g"].parameters()).step()
+    brain = Gan(modules(), run_opts={"device": "cpu", "max_grad_norm": None})
+    brain.fit(range(1), loader([(real * NAN, noise, "")]), progressbar=False)
+    assert_same(brain.modules, nn.ModuleDict(expected))
+
+
+def test_a_gan_accumulates_to_the_update_of_one_big_batch():
+    def update(batches, factor):
+        brain = Gan({"d": mlp(norm=False), "g": nn.Linear(4, 4)}, run_opts={"grad_accumulation_factor": factor})
+        brain.fit(range(1), loader(batches), progressbar=False)
+        return brain.modules.d
+
+    batches = gan_batches([""] * 3)
+    real, noise, _ = zip(*batches, strict=True)
+    assert_same(update(batches, 3), update([(torch.cat(real), torch.cat(noise), "")], 1), 1e-6)
+
+
+def test_buffers_are_guarded_while_every_optimizer_is_frozen(caplog):
+    class Frozen(Regressor):
+        def freeze_optimizers(self, optimizers):
+            return {}
+
+    batches = make_batches(3)
+    dirty = [batches[0], with_fault(batches[0], "nan input"), *batches[1:]]
+    assert_same(train(dirty, cls=Frozen).modules, train(batches, cls=Frozen).modules)
+    assert warnings_in(caplog)[0].startswith("Skipped step 2")
+
+
+def test_an_early_return_does_not_leak_its_window_into_the_next():
+    norms = []
+
+    class Leaving(Regressor):
+        def fit_batch(self, batch):
+            return 0.0 if self.step == 2 else super().fit_batch(batch)
+
+        def clip_gradients(self, parameters, total_norm):
+            norms.append(total_norm)
+
+    train(make_batches(1) * 4, opt_class=partial(SGD, lr=0), cls=Leaving, grad_accumulation_factor=2)
+    norm = plain_loop(make_batches(1))[3][0]
+    assert norms == pytest.approx([norm / 2, norm])
+
+
+def test_the_end_of_a_stream_steps_only_the_optimizers_that_have_gradients():
+    class CriticOnly(Gan):
+        def fit_batch(self, batch):
+            self.backward(loss := d_loss(self.modules, batch[0], batch[1]))
+            if self.should_step:
+                self.optimizers_step("d")
+            return loss
+
+    brain = CriticOnly(gan_modules(), hparams={"grad_accumulation_factor": 2, "scheduler_factory": DECAY})
+    brain.fit(range(1), iter(gan_batches([""] * 3)), progressbar=False)
+    rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in brain.optimizers_dict.items()}
+    assert rates == pytest.approx({"g": 0.05, "d": 0.05 * 0.95**2})
+
+
+def test_a_skip_clears_an_optimizer_that_a_hook_steps():
+    class Extra(Regressor):
+        def init_optimizers(self):
+            self.optimizer, self.head = SGD(self.modules.model[0].parameters()), SGD(self.modules.model[4].parameters())
+
+        def on_fit_batch_end(self, batch, outputs, loss, should_step):
+            if should_step:
+                self.head.step()
+                self.head.zero_grad()
+
+    batches = make_batches(3)
+    dirty = [with_fault(batches[0], "nan input"), *batches]
+    assert_same(train(dirty, cls=Extra).modules, train(batches, cls=Extra).modules)
+
+
+def test_a_fit_batch_that_never_steps_is_warned(caplog):
+    class Forgetful(Raw):
+        def fit_batch(self, batch):
+            self.backward(loss := self.loss_of(batch))
+            return loss
+
+    train(make_batches(3), cls=Forgetful)
+    assert any("never optimizers_step" in line for line in warnings_in(caplog))
+
+
+def test_a_model_outside_the_modules_is_warned_of(caplog):
+    class Astray(Regressor):
+        def compute_forward(self, batch, stage):
+            return self.hparams.other(batch[0])
+
+    train(make_batches(3), cls=Astray, other=mlp())
+    assert sum("No parameter of the optimizer has a gradient" in line for line in warnings_in(caplog)) == 1

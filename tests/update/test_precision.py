@@ -8,6 +8,7 @@ from torch.amp import GradScaler
 from brain_core import Brain, Checkpointer, MasterWeights, ScaleGuard, Stage, TrainingDiverged
 from tests.tasks import (
     ADAM,
+    SGD,
     Regressor,
     assert_same,
     faulty_loss,
@@ -191,3 +192,53 @@ def test_weights_loaded_after_the_masters_were_made_are_not_overwritten():
     model.weight.sum().backward()
     optimizer.step()
     assert model.weight.item() == 7.5
+
+
+def test_scattered_bad_gradients_never_collapse_the_scale(caplog):
+    batches = make_batches(2)
+    brain = train([batches[0], with_fault(batches[1], "nan gradient")] * 40, precision="fp16")
+    assert (brain.scaler.get_scale(), brain.global_step) == (1.0, 80)
+    assert any("not finite even at loss scale 1," in line for line in warnings_in(caplog))
+
+
+def test_the_autocast_context_can_be_entered_inside_itself():
+    class Nesting(Regressor):
+        def compute_forward(self, batch, stage):
+            with self.training_ctx:
+                return super().compute_forward(batch, stage)
+
+    train(make_batches(2), cls=Nesting, precision="bf16")
+    assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize(
+    ("factory", "error"),
+    [
+        (lambda: torch.amp.GradScaler("cpu"), "must take the keywords device and enabled"),
+        (partial(torch.amp.GradScaler, "mps"), "for mps, but the device is cpu"),
+    ],
+)
+def test_a_scaler_factory_that_cannot_serve_is_refused(factory, error):
+    with pytest.raises((TypeError, ValueError), match=error):
+        make_brain(precision="fp16", scaler_factory=factory)
+
+
+def test_a_frozen_parameter_gets_its_master_when_it_thaws():
+    def build():
+        model = mlp(norm=False).bfloat16()
+        model[0].requires_grad_(False)
+        return model, MasterWeights(SGD)(model.parameters())
+
+    def masters(optimizer):
+        return optimizer.state_dict()["master_weights"]
+
+    model, optimizer = build()
+    assert [master is None for master in masters(optimizer)] == [True, True, False, False]
+    model.requires_grad_(True)(make_batches(1)[0][0].bfloat16()).sum().backward()
+    optimizer.step()
+    assert all(master.dtype is torch.float32 for master in masters(optimizer))
+
+    resumed = build()[1]
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(masters(resumed), masters(optimizer))
+    assert_same(resumed, optimizer)
