@@ -1,0 +1,187 @@
+import functools
+
+import pytest
+import speechbrain as sb
+import torch
+from speechbrain.dataio.dataloader import make_dataloader
+from speechbrain.processing.features import GlobalNorm, InputNormalization
+from torch.nn.utils import parameters_to_vector
+
+import brain_core
+from brain_core.snapshots import restore_snapshot, take_snapshot
+from tests.interop.recipe import (
+    BASES,
+    Classifier,
+    HandWritten,
+    RawBackward,
+    StepsByItself,
+    TwoOptimizers,
+    assert_same,
+    build,
+    fit,
+    learnt,
+    utterances,
+)
+
+GUARDED = [Classifier, TwoOptimizers, HandWritten, RawBackward]
+
+
+def batches_but(skipped=None):
+    return [list(range(4 * number, 4 * number + 4)) for number in range(6) if number != skipped]
+
+
+@pytest.mark.parametrize("name", ["TRAIN", "VALID", "TEST"])
+def test_stages_equal_their_namesakes_both_ways_and_as_keys(name):
+    ours, theirs = brain_core.Stage[name], sb.Stage[name]
+    assert ours == theirs and theirs == ours
+    assert {theirs: 1}[ours] == {ours: 1}[theirs]
+    assert [stage.name for stage in sb.Stage if not stage != ours] == [name]  # noqa: SIM202
+
+
+@pytest.mark.parametrize("task", [*GUARDED, StepsByItself])
+def test_a_healthy_run_has_speechbrains_batches_and_numbers(task):
+    ours, theirs = fit(build("ours", task)), fit(build("theirs", task))
+    assert len(ours.hparams.seen) == 18 and ours.hparams.seen == theirs.hparams.seen
+    assert_same(ours, theirs)
+    kwargs = {"batch_size": 4}
+    losses = [brain.evaluate(utterances(8), test_loader_kwargs=dict(kwargs)) for brain in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1])
+
+
+@pytest.mark.parametrize("task", [Classifier, HandWritten])
+def test_accumulation_matches_speechbrains_when_the_windows_are_full(task):
+    ours, theirs = (fit(build(base, task, grad_accumulation_factor=2)) for base in ("ours", "theirs"))
+    torch.testing.assert_close(learnt(ours), learnt(theirs))
+
+
+def test_the_short_last_window_is_applied_where_speechbrain_drops_it():
+    ours, theirs = (fit(build(base, grad_accumulation_factor=4)) for base in ("ours", "theirs"))
+    assert (ours.optimizer_step, theirs.optimizer_step) == (6, 3)
+
+
+def test_isolated_nan_losses_never_use_up_patience_as_they_do_in_speechbrain():
+    class EveryThirdIsNan(Classifier):
+        def compute_objectives(self, predictions, batch, stage):
+            loss = super().compute_objectives(predictions, batch, stage)
+            return loss + torch.nan if stage == sb.Stage.TRAIN and self.step % 3 == 0 else loss
+
+    with pytest.raises(ValueError, match="patience"):
+        fit(build("theirs", EveryThirdIsNan), batch_size=2)
+    ours = fit(build("ours", EveryThirdIsNan), batch_size=2)
+    assert (ours.optimizer_step, ours.skipped_steps) == (24, 12)
+
+
+def test_all_parameter_groups_are_clipped_where_speechbrain_clips_the_first():
+    class TwoGroups(Classifier):
+        def init_optimizers(self):
+            groups = [{"params": module.parameters()} for module in self.hparams.model]
+            self.optimizer = torch.optim.SGD(groups, lr=1.0)
+
+    def moved(base):
+        brain = build(base, TwoGroups, max_grad_norm=0.01, optimizer_step_limit=1)
+        before = parameters_to_vector(brain.modules.parameters())
+        return (parameters_to_vector(fit(brain).modules.parameters()) - before).norm().item()
+
+    assert moved("ours") == pytest.approx(0.01, rel=1e-3)
+    assert moved("theirs") > 0.02
+
+
+def test_a_stages_loss_weighs_each_example_where_speechbrain_weighs_each_batch():
+    class CountsExamples(Classifier):
+        def evaluate_batch(self, batch, stage):
+            return torch.tensor(float(len(batch.id)))
+
+    ours, theirs = (
+        build(base, CountsExamples).evaluate(utterances(5), test_loader_kwargs={"batch_size": 4}) for base in BASES
+    )
+    assert (ours, theirs) == pytest.approx(((4 * 4 + 1) / 5, (4 + 1) / 2))
+
+
+def test_a_nan_batch_ruins_a_run_under_speechbrain():
+    with pytest.raises(ValueError, match="patience"):
+        fit(build("theirs"), utterances(damaged={9}), batch_sampler=batches_but())
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+@pytest.mark.parametrize("task", GUARDED)
+def test_a_nan_batch_leaves_no_trace_in_weights_statistics_or_schedule(task, bad):
+    damaged = fit(build("ours", task), utterances(damaged={4 * bad + 1}), batch_sampler=batches_but())
+    assert damaged.skipped_steps == 3
+    assert_same(damaged, fit(build("theirs", task), batch_sampler=batches_but(bad)))
+
+
+@pytest.mark.parametrize("held", ["nested", "hparams"])
+def test_a_normalizer_is_guarded_wherever_it_is_held(held):
+    damaged = fit(build(held=held), utterances(damaged={9}), batch_sampler=batches_but())
+    assert_same(damaged, fit(build("theirs", held=held), batch_sampler=batches_but(2)))
+
+
+def test_check_gradients_saves_a_fit_batch_that_steps_by_itself():
+    damaged = fit(build("ours", StepsByItself), utterances(damaged={9}), batch_sampler=batches_but())
+    clean = fit(build("theirs", StepsByItself), batch_sampler=batches_but(2))
+    torch.testing.assert_close(learnt(damaged) | {"updates": 0}, learnt(clean) | {"updates": 0}, rtol=0, atol=0)
+
+
+def test_a_skipped_batch_does_not_count_towards_global_norms_update_steps():
+    class Scaler(brain_core.Brain):
+        def compute_forward(self, batch, stage):
+            return self.modules.model(self.modules.norm(batch))
+
+        def compute_objectives(self, predictions, batch, stage):
+            return predictions.square().mean()
+
+    good, reference = torch.randn(2, 3, 4), GlobalNorm(update_steps=1)
+    reference(good)
+    brain = Scaler({"norm": GlobalNorm(update_steps=1), "model": torch.nn.Linear(4, 1)}, torch.optim.Adam)
+    brain.fit(range(1), [good * torch.nan, good], progressbar=False, train_loader_kwargs={"batch_size": None})
+    torch.testing.assert_close(brain.modules.norm.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("held", ["modules", "nested", "hparams"])
+@pytest.mark.parametrize("checkpointer", ["ours", "theirs"])
+def test_a_snapshot_rewinds_hooked_objects_but_not_the_epoch(tmp_path, checkpointer, held):
+    once = fit(build(held=held, optimizer_step_limit=6))
+    brain = fit(build(folder=tmp_path, checkpointer=checkpointer, held=held, optimizer_step_limit=6))
+    parts = brain._core.state.learnt()
+    snapshot = take_snapshot(parts)
+    brain.optimizer_step_limit = None
+    assert fit(brain).hparams.normalize.count > once.hparams.normalize.count
+    restore_snapshot(parts, snapshot)
+    brain.optimizer_step = 6
+    assert_same(brain, once)
+    assert brain.hparams.epoch_counter.current == 3
+
+
+def test_a_nested_normalizer_is_told_the_device():
+    normalize = InputNormalization(device="meta")
+    brain_core.Brain({"front": torch.nn.Sequential(normalize)}, run_opts={"device": "cpu"})
+    assert torch.device(normalize.device).type == "cpu"
+
+
+def test_batches_are_padded_as_speechbrain_pads_them():
+    ours = next(iter(build().make_dataloader(utterances(), sb.Stage.VALID, ckpt_prefix="valid-", batch_size=3)))
+    assert ours.id == ["utt0", "utt1", "utt2"]
+    torch.testing.assert_close(ours.sig.lengths, torch.tensor([5, 6, 7]) / 7)
+    torch.testing.assert_close(ours.sig.data, next(iter(make_dataloader(utterances(), batch_size=3))).sig.data)
+
+
+def test_the_attributes_that_recipes_touch_have_speechbrains_values():
+    ours, theirs = fit(build("ours")), fit(build("theirs"))
+    names = "nonfinite_count distributed_launch device device_type auto_mix_prec bfloat16_mix_prec precision debug"
+    for name in [*names.split(), "data_parallel_backend", "skip_nonfinite_grads", "step"]:
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert ours.raw_modules is ours.modules and ours.rank == 0
+    assert ours.tqdm_barcolor["train"] == theirs.tqdm_barcolor["train"]
+    for brain in (ours, theirs):
+        brain.train_sampler.set_epoch(7)
+        brain.step, brain.rank = 4, 3
+    assert list(ours.train_sampler) == list(theirs.train_sampler)
+    for loss in map(torch.tensor, (2.0, torch.nan)):
+        assert ours.update_average(loss, 1.0) == theirs.update_average(loss, 1.0)
+
+
+def test_an_override_of_a_private_method_is_reported(caplog):
+    build()
+    assert "never calls" not in caplog.text
+    build(task=type("Private", (Classifier,), {"_fit_valid": functools.partialmethod(print)}))
+    assert "Private defines _fit_valid, which this Brain never calls" in caplog.text
