@@ -23,11 +23,11 @@ batch_seconds: 16.0
 num_workers: 0
 
 # The run ends at whichever comes first.
-steps: 2000
+steps: 2968  # Eight epochs of the digits.
 number_of_epochs: 1000
 optimizer_step_limit: !ref <steps>
 
-lr: 0.003
+lr: 0.005
 precision: fp32
 ckpt_interval_minutes: 10
 # One bad utterance costs its whole batch. If 2% are bad, so is a batch in six, and four in a row is no rarity.
