@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import socket
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import tqdm
 
 CONTEXT = multiprocessing.get_context("forkserver")
 PEERS = ("speechbrain", "lightning", "accelerate")
@@ -86,6 +88,8 @@ def _as_rank(
     function: Callable[..., None], arguments: tuple[Any, ...], rank: int, world_size: int, port: int, log: Path
 ) -> None:
     os.chdir(log.parent)
+    tempfile.tempdir = str(log.parent)
+    tqdm.tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which a killed process would leak.
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -1,0 +1,177 @@
+"""The faults, and how a trainer's answer to each is judged. No judge knows which trainer it is watching."""
+
+import enum
+import functools
+import itertools
+import math
+import os
+import random
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.faults.runs import Entrant, Run, reference, run
+from benchmarks.faults.task import BATCH_SIZE, BATCHES, HALF_THE_WEIGHTS, Scenario
+from benchmarks.faults.trainers import DEFAULTS, TRAINERS
+
+LOSS_TOLERANCE = 1.5  # The most that a run's held-out loss may be, as a multiple of the healthy run's.
+SOON = 10  # Steps.
+MID_EPOCH = 2 * BATCHES + 16  # In the third epoch, and between two of the saves that come every 10 steps.
+
+
+class Grade(enum.IntEnum):
+    PASS = 0
+    PART = 1  # Nothing is silently wrong, but a person must step in, or work is lost, or the run is another one.
+    FAIL = 2
+
+
+class Verdict(NamedTuple):
+    """Verdicts sort from best to worst: by grade, then by ``cost``, which compares only within one fault."""
+
+    grade: Grade
+    cost: float
+    text: str
+
+    def __str__(self) -> str:
+        return f"{('pass', 'part', 'FAIL')[self.grade]}: {self.text}"
+
+
+def stopped(result: Run, scenario: Scenario) -> bool:
+    return result.error is not None or result.final is None or len(result.steps) < scenario.steps
+
+
+def goes_on(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """The run should finish, with a model as good as that of the run without the fault."""
+    result, healthy = run(entrant, scenario), reference(entrant, scenario.healthy())
+    if stopped(result, scenario):
+        return Verdict(Grade.PART, len(result.steps), f"stops at step {len(result.steps)}")
+    if result.final.weights == healthy.final.weights:
+        return Verdict(Grade.PASS, 0, "no trace")
+    if not math.isfinite(ratio := result.final.loss / healthy.final.loss):
+        return Verdict(Grade.FAIL, math.inf, "NaN model")
+    return Verdict(Grade.PASS if ratio <= LOSS_TOLERANCE else Grade.FAIL, ratio, f"{ratio:,.1f}x the loss")
+
+
+def gives_up(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """The run should stop soon, and leave a finite checkpoint."""
+    result = run(entrant, scenario)
+    # A batch that is run again at once, as for a diagnosis, counts once.
+    wasted = len(list(itertools.groupby(step.batch for step in result.steps[scenario.nan_from - 1 :])))
+    if not stopped(result, scenario):
+        return Verdict(Grade.FAIL, wasted, "never stops")
+    if result.best is None or not math.isfinite(result.best.loss):
+        return Verdict(Grade.FAIL, wasted, "stops, with no good checkpoint")
+    return Verdict(Grade.PASS if wasted <= SOON else Grade.PART, wasted, f"stops at NaN batch {wasted}")
+
+
+def keeps_the_best(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """A NaN validation should change nothing in which checkpoint is the best."""
+    result, healthy = run(entrant, scenario), reference(entrant, scenario.healthy())
+    if stopped(result, scenario):
+        return Verdict(Grade.PART, 0, f"stops at step {len(result.steps)}")
+    if result.best is None:
+        return Verdict(Grade.FAIL, 0, "no checkpoint loads")
+    if result.updates_in(result.best.weights) == scenario.nan_validation:
+        return Verdict(Grade.FAIL, 0, "NaN epoch is best")
+    if result.best != healthy.best:
+        return Verdict(Grade.FAIL, 0, "best is lost")
+    return Verdict(Grade.PASS, 0, "best is kept")
+
+
+def restarts(
+    entrant: Entrant, scenario: Scenario, damage: Callable[[Path], None] | None = None, may_lose: int = BATCHES
+) -> Verdict:
+    """The same command should go on from a state that the first run was in, at most ``may_lose`` steps back."""
+    first, second = _run_twice(entrant, scenario, damage)
+    if failure := _failed_restart(first, second):
+        return failure
+    lost = max(len(first.steps) - 1 - first.updates_in(second.steps[0].weights), 0)
+    return Verdict(Grade.PASS if lost <= may_lose else Grade.PART, lost, f"redoes {lost} steps")
+
+
+def resumes_exactly(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """The restarted run should end with the bits of one that was never stopped."""
+    first, second = _run_twice(entrant, scenario)
+    if failure := _failed_restart(first, second):
+        return failure
+    whole = reference(entrant, scenario.healthy())
+    if second.final.weights == whole.final.weights:
+        return Verdict(Grade.PASS, 0, "same bits")
+    due = whole.steps[first.updates_in(second.steps[0].weights) :]
+    if [step.batch for step in second.steps] == [step.batch for step in due]:
+        return Verdict(Grade.PART, 1, "same batches, other bits")
+    return Verdict(Grade.PART, 2, "other batches")
+
+
+def truncate_newest(folder: Path) -> None:
+    files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > HALF_THE_WEIGHTS]
+    newest = max(files, key=lambda path: path.stat().st_mtime_ns)
+    os.truncate(newest, newest.stat().st_size // 2)
+
+
+def _run_twice(entrant: Entrant, scenario: Scenario, damage: Callable[[Path], None] | None = None) -> tuple[Run, Run]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        first = run(entrant, scenario, folder)
+        if not stopped(first, scenario) or (scenario.die_saving_after and first.exit_code != -signal.SIGXFSZ):
+            raise RuntimeError(f"The fault did not stop {entrant} as planned: {first.error or first.exit_code}")
+        if damage:
+            damage(folder)
+        return first, run(entrant, scenario.healthy(), folder)
+
+
+def _failed_restart(first: Run, second: Run) -> Verdict | None:
+    if second.error or second.final is None:
+        return Verdict(Grade.PART, math.inf, "restart raises")
+    match first.updates_in(second.steps[0].weights):
+        case None:
+            return Verdict(Grade.FAIL, 0, "loads a wrong model")
+        case 0:
+            return Verdict(Grade.FAIL, 0, "starts afresh")
+    return None
+
+
+class Fault(NamedTuple):
+    title: str
+    judge: Callable[[Entrant, Scenario], Verdict]
+    scenario: Scenario
+
+
+_EXAMPLES = range(BATCHES * BATCH_SIZE)
+_ONE = (25 * BATCH_SIZE,)  # In an odd batch, which is the second rank's.
+_ONE_PERCENT = tuple(random.Random(0).sample(_EXAMPLES, len(_EXAMPLES) // 100))
+_KILL, _TERMINATE = (MID_EPOCH, signal.SIGKILL), (MID_EPOCH, signal.SIGTERM)
+
+FAULTS = {
+    "batch": Fault("a NaN batch", goes_on, Scenario(nan_examples=_ONE)),
+    "gradient": Fault("a NaN gradient", goes_on, Scenario(nan_gradients=(25,))),
+    "batchnorm": Fault("BatchNorm after a NaN", goes_on, Scenario(batchnorm=True, nan_examples=_ONE)),
+    "forever": Fault("NaN for ever", gives_up, Scenario(nan_from=MID_EPOCH)),
+    "dirty": Fault("1% dirty data", goes_on, Scenario(nan_examples=_ONE_PERCENT)),
+    "rank": Fault("NaN on one rank", goes_on, Scenario(ranks=2, nan_examples=_ONE)),
+    "divergence": Fault("finite divergence", goes_on, Scenario(epochs=15, burst_at=300)),
+    "validation": Fault("all-NaN validation", keeps_the_best, Scenario(nan_validation=BATCHES)),
+    "save": Fault("a kill during a save", restarts, Scenario(die_saving_after=MID_EPOCH)),
+    "truncated": Fault(
+        "a truncated checkpoint",
+        functools.partial(restarts, damage=truncate_newest, may_lose=2 * BATCHES),
+        Scenario(signal_at=_KILL),
+    ),
+    "sigterm": Fault("SIGTERM", functools.partial(restarts, may_lose=0), Scenario(signal_at=_TERMINATE)),
+    "resume": Fault("exact resume", resumes_exactly, Scenario(random=True, signal_at=_KILL)),
+}
+
+
+def trials(trainer: str, fault: Fault) -> Iterator[tuple[str, Verdict]]:
+    """The verdict with the defaults, and then with each of the trainer's settings until one passes."""
+    for setting in (DEFAULTS, *TRAINERS[trainer].SETTINGS):
+        entrant, healthy = Entrant(trainer, setting), fault.scenario.healthy()
+        # A mistake in how a trainer is set up here must not be counted against it.
+        if stopped(control := reference(entrant, healthy), healthy):
+            raise RuntimeError(f"{entrant} does not finish even without the fault: {control.error}")
+        verdict = fault.judge(entrant, fault.scenario)
+        yield setting, verdict
+        if verdict.grade is Grade.PASS:
+            return

@@ -1,0 +1,111 @@
+"""The benchmarks compare like with like, and their verdicts can go either way. Peers join in where installed."""
+
+import dataclasses
+import importlib.util
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks import processes
+from benchmarks.faults.runs import Entrant
+from benchmarks.faults.task import BATCHES
+from benchmarks.faults.trainers import DEFAULTS
+from benchmarks.faults.verdicts import FAULTS, Grade
+from benchmarks.speed import targets
+from benchmarks.speed.contenders import CONTENDERS, FULL
+from benchmarks.speed.feeding import MarkedBatches
+from benchmarks.speed.timing import ratio, time_steps
+from benchmarks.speed.workloads import WORKLOADS
+
+PEERS = [name for name in processes.PEERS if importlib.util.find_spec(name)]
+STEPS, CLIP = 6, 0.5
+
+
+@pytest.fixture(scope="module", autouse=True)
+def prepared():
+    with mock.patch.dict(os.environ):
+        processes.prepare(PEERS)
+        yield
+
+
+def clipped_task():
+    """SGD, since Adam would hide a wrong scale of the gradients."""
+    task = WORKLOADS["batchnorm"].task()
+    return dataclasses.replace(task, optimizer=lambda weights: torch.optim.SGD(weights, lr=0.1), max_grad_norm=CLIP)
+
+
+def send_weights(pipe, contender):
+    task = clipped_task()
+    CONTENDERS[contender](task, MarkedBatches(task.batches, STEPS, STEPS, print), "cpu")
+    pipe.send(torch.nn.utils.parameters_to_vector(task.model.parameters()).tolist())
+
+
+def weights_by_hand(ranks):
+    task = clipped_task()
+    for step in range(STEPS):
+        batches = task.batches[step * ranks : (step + 1) * ranks]
+        loss = sum(task.loss(task.model(inputs), wanted) for inputs, wanted in batches) / ranks
+        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, task.model.parameters())])
+        assert gradient.norm() > CLIP
+        weights = torch.nn.utils.parameters_to_vector(task.model.parameters()) - 0.1 * CLIP * gradient / gradient.norm()
+        torch.nn.utils.vector_to_parameters(weights.detach(), task.model.parameters())
+    return weights.detach()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("contender", ["plain", "brain_core", FULL, *PEERS])
+def test_contenders_train_the_same_model(contender, ranks):
+    with processes.started(send_weights, ranks, contender) as team:
+        results = [torch.tensor(processes.receive(rank, timeout=120)) for rank in team]
+    torch.testing.assert_close(results, [weights_by_hand(ranks)] * ranks)
+
+
+def test_each_round_gives_each_contender_one_time():
+    workload = dataclasses.replace(WORKLOADS["tiny"], turn=2, turns=2, rounds=3)
+    timings = time_steps(workload, ["plain", "brain_core"], repeats=2, device="cpu")
+    assert {name: len(times) for name, times in timings.items()} == {"plain": 6, "brain_core": 6}
+
+
+def test_ratios_pair_the_times_of_one_round():
+    assert ratio({"plain": [1.0, 10.0, 2.0], "ours": [3.0, 10.0, 4.0]}, "ours") == (1.5, 2.0, 2.5)
+
+
+@pytest.mark.parametrize(("seconds", "result"), [(0.89, "met"), (0.91, "MISSED")])
+def test_a_target_can_be_met_or_missed(seconds, result):
+    (target,) = targets.step_time({"tiny": {"plain": [1.0], "brain_core": [seconds]}})
+    assert target.row()[-1] == result
+
+
+def judge(trainer, fault, setting=DEFAULTS):
+    return FAULTS[fault].judge(Entrant(trainer, setting), FAULTS[fault].scenario)
+
+
+@pytest.mark.parametrize(
+    ("fault", "plain", "ours"),
+    [
+        ("batch", "FAIL: NaN model", "pass: no trace"),
+        ("gradient", "FAIL: NaN model", "pass: no trace"),
+        ("rank", "FAIL: NaN model", "pass: no trace"),
+        ("forever", "FAIL: never stops", "pass: stops at NaN batch 4"),
+        ("save", "part: restart raises", f"pass: redoes {BATCHES - 1} steps"),
+        ("sigterm", "part: redoes 15 steps", "pass: redoes 0 steps"),
+        ("resume", "part: other batches", "pass: same bits"),
+    ],
+)
+def test_a_fault_tells_brain_core_from_the_plain_loop(fault, plain, ours):
+    assert (str(judge("plain", fault)), str(judge("brain_core", fault))) == (plain, ours)
+
+
+@pytest.mark.parametrize(("fault", "setting"), [("divergence", "rollback"), ("truncated", "more saves")])
+def test_a_setting_passes_a_fault_that_the_plain_loop_does_not(fault, setting):
+    assert judge("plain", fault).grade is not Grade.PASS
+    assert judge("brain_core", fault, setting).grade is Grade.PASS
+
+
+def test_keeping_the_latest_fails_when_the_last_validation_is_nan():
+    fault = FAULTS["validation"]
+    scenario = dataclasses.replace(fault.scenario, nan_validation=fault.scenario.steps)
+    assert str(fault.judge(Entrant("plain", DEFAULTS), scenario)) == "FAIL: NaN epoch is best"
+    assert judge("brain_core", "validation").grade is Grade.PASS
