@@ -2,7 +2,6 @@
 
 from brain_core.interop.checkpoints import add_recoverable, read_text_state, unfinished_epoch
 from brain_core.interop.classes import is_from_speechbrain
-from brain_core.interop.hooks import find_save_hook
 from brain_core.interop.loaders import is_seekable, loader_arguments, seek
 from brain_core.interop.options import explicit_run_opts
 from brain_core.interop.statistics import hooked_modules, place_statistics, statistics_savers
@@ -24,8 +23,3 @@ __all__ = [
     "unfinished_epoch",
     "warn_of_uncalled_overrides",
 ]
-
-
-def hooked_ids(module: object) -> set[int]:
-    """The module's id, if it saves state through hooks although it has no tensors."""
-    return {id(module)} if find_save_hook(module) else set()

@@ -187,5 +187,5 @@ def learnt(brain):
     }
 
 
-def assert_same(actual, expected):
-    torch.testing.assert_close(learnt(actual), learnt(expected), rtol=0, atol=0)
+def assert_same(actual, expected, but=None):
+    torch.testing.assert_close(learnt(actual) | {but: 0}, learnt(expected) | {but: 0}, rtol=0, atol=0)

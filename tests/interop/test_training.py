@@ -8,7 +8,6 @@ from speechbrain.processing.features import GlobalNorm, InputNormalization
 from torch.nn.utils import parameters_to_vector
 
 import brain_core
-from brain_core.snapshots import restore_snapshot, take_snapshot
 from tests.interop.recipe import (
     BASES,
     Classifier,
@@ -54,8 +53,9 @@ def test_accumulation_matches_speechbrains_when_the_windows_are_full(task):
     torch.testing.assert_close(learnt(ours), learnt(theirs))
 
 
-def test_the_short_last_window_is_applied_where_speechbrain_drops_it():
-    ours, theirs = (fit(build(base, grad_accumulation_factor=4)) for base in ("ours", "theirs"))
+@pytest.mark.parametrize("task", [Classifier, HandWritten])
+def test_the_short_last_window_is_applied_where_speechbrain_drops_it(task):
+    ours, theirs = (fit(build(base, task, grad_accumulation_factor=4)) for base in ("ours", "theirs"))
     assert (ours.optimizer_step, theirs.optimizer_step) == (6, 3)
 
 
@@ -116,10 +116,17 @@ def test_a_normalizer_is_guarded_wherever_it_is_held(held):
     assert_same(damaged, fit(build("theirs", held=held), batch_sampler=batches_but(2)))
 
 
+def test_a_hand_written_fit_batch_skips_nan_batches_in_fp16():
+    brain = fit(build("ours", HandWritten, precision="fp16"), utterances(damaged={9}), batch_sampler=batches_but())
+    clean = fit(build("ours", HandWritten, precision="fp16"), batch_sampler=batches_but(2))
+    assert brain.skipped_steps == clean.skipped_steps + 3
+    assert_same(brain, clean)
+
+
 def test_check_gradients_saves_a_fit_batch_that_steps_by_itself():
     damaged = fit(build("ours", StepsByItself), utterances(damaged={9}), batch_sampler=batches_but())
     clean = fit(build("theirs", StepsByItself), batch_sampler=batches_but(2))
-    torch.testing.assert_close(learnt(damaged) | {"updates": 0}, learnt(clean) | {"updates": 0}, rtol=0, atol=0)
+    assert_same(damaged, clean, but="updates")
 
 
 def test_a_skipped_batch_does_not_count_towards_global_norms_update_steps():
@@ -139,17 +146,20 @@ def test_a_skipped_batch_does_not_count_towards_global_norms_update_steps():
 
 @pytest.mark.parametrize("held", ["modules", "nested", "hparams"])
 @pytest.mark.parametrize("checkpointer", ["ours", "theirs"])
-def test_a_snapshot_rewinds_hooked_objects_but_not_the_epoch(tmp_path, checkpointer, held):
-    once = fit(build(held=held, optimizer_step_limit=6))
-    brain = fit(build(folder=tmp_path, checkpointer=checkpointer, held=held, optimizer_step_limit=6))
-    parts = brain._core.state.learnt()
-    snapshot = take_snapshot(parts)
-    brain.optimizer_step_limit = None
-    assert fit(brain).hparams.normalize.count > once.hparams.normalize.count
-    restore_snapshot(parts, snapshot)
-    brain.optimizer_step = 6
-    assert_same(brain, once)
-    assert brain.hparams.epoch_counter.current == 3
+def test_a_rollback_rewinds_statistics_and_schedule(tmp_path, checkpointer, held):
+    batches = [list(range(start, start + 4)) for start in range(0, 36, 4)]  # Two good, four NaN, three good.
+    settings = {"held": held, "optimizer_step_limit": 3}
+    brain = build(folder=tmp_path, checkpointer=checkpointer, recovery=brain_core.Rollback(), **settings)
+    fit(brain, utterances(36, damaged=range(8, 24)), batch_sampler=batches)
+    assert_same(brain, fit(build("theirs", **settings), utterances(36), batch_sampler=batches[6:]))
+
+
+def test_a_run_of_nan_batches_stops_and_leaves_an_incident_and_clean_statistics(tmp_path):
+    brain = build(folder=tmp_path / "save", output_folder=tmp_path)
+    with pytest.raises(brain_core.TrainingDiverged, match="utt20"):
+        fit(brain, utterances(damaged=range(8, 24)), batch_sampler=batches_but())
+    assert len(list((tmp_path / "incidents").iterdir())) == 1
+    assert_same(brain, fit(build("theirs", optimizer_step_limit=2), batch_sampler=batches_but()), but="newbob")
 
 
 def test_a_nested_normalizer_is_told_the_device():
