@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from brain_core.core import Core
 from brain_core.data.batches import count_examples, to_device
-from brain_core.data.feed import Feed, batches_of
+from brain_core.data.feed import Feed
 from brain_core.data.lengths import checked_length, no_batches
-from brain_core.data.making import as_loader, make_loader
+from brain_core.data.making import as_loader, check_loader, make_loader
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import launched
 from brain_core.guards.panel import Alarm
@@ -327,7 +327,7 @@ class Brain(speechbrain.SpeechBrainNames):
         self.modules.train()
         self.zero_grad()
         batches = core.start_epoch_data(feed)
-        last = self._last_step(checked_length(feed.loader, Stage.TRAIN))
+        last = self._last_step(checked_length(feed.loader, Stage.TRAIN, core.layout))
         counts_examples = not self._overrides("batch_weight")
 
         with self._progress(batches, Stage.TRAIN, epoch, last, bar) as batches:
@@ -372,8 +372,8 @@ class Brain(speechbrain.SpeechBrainNames):
             with core.start_stage(stage, epoch, loader, resumed=resumed):
                 self.on_stage_start(stage, epoch)
             self.modules.eval()
-            last = self._last_step(checked_length(loader, stage))
-            batches = self._progress(batches_of(loader), stage, epoch, last, bar)
+            last = self._last_step(checked_length(loader, stage, core.layout))
+            batches = self._progress(core.evaluation_data(loader, stage), stage, epoch, last, bar)
             with torch.no_grad(), core.layout.evaluating(), batches as shown:
                 for batch in interruptible(shown):
                     core.counters.step += 1
@@ -467,7 +467,7 @@ class Brain(speechbrain.SpeechBrainNames):
         if loader is None:
             position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
             loader = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
-        checked_length(loader, stage)
+        check_loader(loader, stage, self._core.layout)
         return loader
 
     def _last_step(self, length: int | None) -> int | None:

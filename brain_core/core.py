@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from brain_core.attributes import HookAttributes
 from brain_core.checkpoints.autosave import Autosave
-from brain_core.data.feed import Feed
-from brain_core.data.lengths import is_stream, no_batches, until_shortest
+from brain_core.data.feed import Feed, batches_of
+from brain_core.data.lengths import kept_in_step, no_batches
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import ddp_init_group, select_device
 from brain_core.distributed.layout import Layout
@@ -28,6 +29,7 @@ from brain_core.parts import Parts
 from brain_core.progress import Counters, whole_number
 from brain_core.recovery.replaying import replaying
 from brain_core.recovery.response import AlarmResponse
+from brain_core.rng import capture_rng
 from brain_core.stage import Stage
 from brain_core.state import TrainingState
 from brain_core.telemetry.metrics import Metrics
@@ -76,7 +78,7 @@ class Core:
         )
         self.updater.observers.append(self.metrics.note_update)
         self.updater.buffers.extras += speechbrain.statistics_savers(modules, hparams)
-        self.state = TrainingState(self.updater, self.metrics, parts.recovery)
+        self.state = TrainingState(self.updater, self.metrics, parts.recovery, HookAttributes(brain))
         self.state.hooked = speechbrain.hooked_modules(modules, hparams)
         self.alarms = AlarmResponse(brain, self.state)
         self.autosave: Autosave | None = None
@@ -182,16 +184,19 @@ class Core:
         self.metrics.start_stage(stage, whole_number(epoch), resumed=resumed)
         if not (resumed and stage is Stage.TRAIN):
             self.counters.step = 0
-        repeats_hook = resumed and self.brain._overrides("on_stage_start")
-        return self.state.unchanged() if repeats_hook else contextlib.nullcontext()
+        if stage is Stage.TRAIN:
+            self.state.attributes.start_training()
+        if self.brain._overrides("on_stage_start") and stage is not Stage.TEST:
+            if resumed:
+                return self.state.unchanged()
+            self.state.hook_rng = capture_rng(self.device)
+        return contextlib.nullcontext()
 
     def start_epoch_data(self, feed: Feed) -> Iterator[Any]:
         """The epoch's training batches, from where a checkpoint left them."""
         position = self.state.position
         epoch = position.finished if position.epoch is None else position.epoch
-        batches = feed.start(epoch, self.state.take_saved_feed())
-        if self.layout.ranks > 1 and any(gather_from_ranks(is_stream(feed.loader))):
-            batches = until_shortest(batches, self.device)
+        batches = kept_in_step(feed.start(epoch, self.state.take_saved_feed()), feed.loader, Stage.TRAIN, self.layout)
         self.updater.buffers.expect_changes()
         self.metrics.start_training_clock()
         return batches
@@ -205,6 +210,11 @@ class Core:
             raise no_batches(Stage.TRAIN)
         feed.finish()
         self.updater.end_epoch()
+
+    def evaluation_data(self, loader: Any, stage: Stage) -> Iterator[Any]:
+        """The batches of a validation or test stage."""
+        batches = batches_of(loader, used_before=stage is Stage.VALID and self.state.position.finished > 0)
+        return kept_in_step(batches, loader, stage, self.layout)
 
     def evaluating(self, stage: Stage) -> contextlib.AbstractContextManager[Callable[..., Iterator[Any]]]:
         """Yield a wrapper for the stage's batches, which lets a signal end a validation early."""
@@ -233,12 +243,16 @@ class Core:
         seconds = time.perf_counter() - self._stage_began
         if stage is Stage.TRAIN:
             self.metrics.write_training_row()
-            self.state.position.remaining = "valid"
+            self.state.position.remaining, self.state.hook_rng = "valid", None
         if ends_epoch:
             self._finish_epoch()
         loss = self.metrics.stage_loss()
         self.metrics.write_stage_loss(loss)
+        if self.autosave is not None:
+            self.autosave.before_stage_end()
         yield loss
+        if stage is Stage.TRAIN:
+            self.state.attributes.end_training()
         self.metrics.end_stage(loss, seconds)
         self.counters.step = 0
 

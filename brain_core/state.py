@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from brain_core.data.feed import Feed
+from brain_core.attributes import HookAttributes
+from brain_core.data.feed import Feed, length_of
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank
 from brain_core.interop import speechbrain
@@ -37,10 +38,12 @@ class TrainingState:
         is_current: Whether memory holds the end of this Brain's last ``fit``, so that there is nothing to load.
         was_loaded: Whether a checkpoint has been loaded since the last ``fit`` ended.
         validation_rng: The random state that the validation in progress began with, to run it again from.
+        hook_rng: Likewise for the stage's ``on_stage_start``.
         saved_at: The step and position of the last save.
     """
 
-    def __init__(self, updater: Updater, metrics: Metrics, recovery: Any) -> None:
+    def __init__(self, updater: Updater, metrics: Metrics, recovery: Any, attributes: HookAttributes) -> None:
+        self.attributes = attributes
         self.updater = updater
         self.counters = updater.counters
         self.layout = updater.layout
@@ -56,6 +59,7 @@ class TrainingState:
         self._place: dict[str, Any] | None = None
         self._cut: dict[str, Any] | None = None
         self.validation_rng: dict[str, Any] | None = None
+        self.hook_rng: dict[str, Any] | None = None
 
     # What was learnt
 
@@ -77,9 +81,10 @@ class TrainingState:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Undo what the block does to the state: for a hook that had run once before the checkpoint."""
+        """For a hook that had run before the checkpoint: give it the same draws, and undo what it does to the state."""
         parts = self.learnt()
         snapshot, rng = take_snapshot(parts), capture_rng(self.layout.device)
+        restore_rng(self.hook_rng or rng, self.layout.device)
         yield
         restore_snapshot(parts, snapshot)
         restore_rng(rng, self.layout.device)
@@ -99,12 +104,15 @@ class TrainingState:
         elif self._cut is not None and not limit_reached:
             self._load_place(self._cut)
             self._cut = None
+        self.attributes.start_fit((self._place or {}).get("attributes", {}))
         if self._place is None:
             self.layout.reseed()
             return
+        self.hook_rng = self._place.get("hook_rng")
         restore_rng(self._place["rng"], self.layout.device)
         if self._place["reseed"]:
             self.layout.reseed()
+            self._rescale(self._place["feed"], length_of(feed.loader))
         self.metrics.load_state_dict(self._place["metrics"])
         for name, buffer in self.layout.own_buffers().items():
             if name in self._place["buffers"]:
@@ -147,6 +155,7 @@ class TrainingState:
         if "updater" in state:
             self.updater.load_state_dict(state["updater"])
         if self.feed is not None:  # A hook has gone back to earlier weights. The run itself goes on.
+            self.saved_at = None
             return
         self.is_current, self.was_loaded = False, True
         if "ranks" not in state:  # SpeechBrain's Brain wrote this, and its epoch counter restores itself.
@@ -170,6 +179,8 @@ class TrainingState:
             "feed": self.feed and self.feed.state_dict(),
             "metrics": self.metrics.state_dict(),
             "buffers": {name: buffer.cpu() for name, buffer in self.layout.own_buffers().items()},
+            "hook_rng": self.hook_rng,
+            "attributes": self.attributes.state_dict() if self.position.remaining == "valid" else {},
             "reseed": False,
         }
         return {
@@ -194,8 +205,14 @@ class TrainingState:
         feed = ranks[0]["feed"]
         if feed is not None:
             self.counters.step = feed["taken"] * then // now
-            feed = {**feed, "taken": self.counters.step, "fingerprint": None, "loader": None}
+            share = feed["taken"] / feed["length"] if feed.get("length") else None
+            feed = {**feed, "taken": self.counters.step, "share": share, "fingerprint": None, "loader": None}
         self._place = {**ranks[0], "feed": feed, "buffers": {}, "reseed": True}
+
+    def _rescale(self, feed: dict[str, Any] | None, length: int | None) -> None:
+        """The batch size may have changed with the number of ranks, so go by the share of the epoch if it is known."""
+        if feed is not None and feed.get("share") and length:
+            self.counters.step = feed["taken"] = int(feed["share"] * length + 1e-9)
 
 
 def _tracks_position(part: object) -> bool:

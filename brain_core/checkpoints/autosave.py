@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import NonFiniteState
 from brain_core.checkpoints.preemption import Preemption
+from brain_core.checkpoints.registration import unregistered
 from brain_core.data.feed import Feed
 from brain_core.distributed.collectives import broadcast, largest_over_ranks
+from brain_core.distributed.group import is_main
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.guards.guard import Verdict
 from brain_core.guards.panel import Alarm
@@ -46,35 +48,24 @@ class Autosave:
         self._state, self._options = state, options
         self._preemption = Preemption()
         self._last_step, self._last_time = 0, 0.0
-        self._own: set[str] = set()
+        # A later Brain on the same checkpointer, as in a notebook, takes over the names that this one adds.
+        self._own: set[str] = vars(checkpointer).setdefault("_added_by_brain", set())
+        self._earlier: set[tuple[Any, ...]] = set()
         self._weights: list[nn.Parameter] = []
         if options.debug:
             self._redirect()
         state.recoverables = checkpointer.recoverables
         state.updater.requests = self._requests
-        self._add("brain", state, optional=True)
+        self._add_state()
 
     def register(self) -> bool:
-        """Add the modules, optimizers and schedulers that the user has not. Return whether any was new."""
-        recoverables = list(self.checkpointer.recoverables.values())
-        saved = {id(part) for part in recoverables}
-        saved |= {id(t) for part in recoverables if isinstance(part, nn.Module) for t in _tensors(part)}
-        missing: dict[str, Any] = {}
-        for name, module in self._state.layout.modules.items():
-            state = {id(tensor) for tensor in _tensors(module)}
-            if not state <= saved:
-                missing[name] = module
-                saved |= {id(module), *state}
-        hooked = {name: module for name, module in self._state.hooked.items() if id(module) not in saved}
-        missing |= hooked
-        optimizers = self._state.updater.optimizers
-        for kind, parts in (("optimizer", optimizers.named), ("scheduler", optimizers.schedulers)):
-            for name, part in parts.items():
-                if id(part) not in saved:
-                    missing[kind if name == "opt_class" else f"{name}_{kind}"] = part
-        for name, part in missing.items():
-            optional = name in hooked  # A checkpoint that SpeechBrain wrote lacks them.
-            while name in self.checkpointer.recoverables and name not in self._own:
+        """Add what the user has not of the modules, optimizers and schedulers. Return whether anything was new."""
+        recoverables = self.checkpointer.recoverables
+        if vars(self.checkpointer)["_last_brain"] is not self._state:
+            self._add_state()
+        missing = unregistered(self._state, list(recoverables.values()))
+        for name, (part, optional) in missing.items():
+            while name in recoverables and name not in self._own:
                 name += "_"
             self._add(name, part, optional=optional)
         return bool(missing)
@@ -116,7 +107,7 @@ class Autosave:
         """Enter before ``on_stage_start``. Yields a wrapper for the batches, which obeys a signal between them.
 
         A hook may have swapped in averaged weights, which must not be saved as the run's own. Then the signal
-        waits for the stage's end.
+        waits for the stage's end, as it does if the training stage has left the Brain objects that cannot be saved.
         """
         self._weights = [weight for weight in self._state.layout.modules.parameters() if weight.requires_grad]
         before = self._weight_norms()
@@ -132,7 +123,7 @@ class Autosave:
                 if not busy:
                     return
                 if caught and not patient:
-                    changed = to_host(before) != to_host(self._weight_norms())
+                    changed = to_host(before) != to_host(self._weight_norms()) or not self._state.attributes.complete
                     patient = bool(largest_over_ranks([int(changed)], device)[0])
                     if not patient:
                         self.stop(caught)
@@ -162,9 +153,13 @@ class Autosave:
         if timed or (steps and self._state.counters.global_step // steps > self._last_step // steps):
             self._save()
 
+    def before_stage_end(self) -> None:
+        """Note the checkpoints that are there, to tell whether ``on_stage_end`` leaves a new one."""
+        self._earlier = self._listing()
+
     def after_epoch(self) -> None:
         """Save, unless a hook just has, and obey any signal."""
-        if broadcast(self._state.saved_at != self._state.moment):
+        if not self._is_saved():
             self._save()
         self.restart_intervals()
         if caught := largest_over_ranks([self._preemption.caught], self._state.layout.device)[0]:
@@ -173,7 +168,7 @@ class Autosave:
     def stop(self, caught: int) -> None:
         """Save, and exit with the status that a shell gives to death by that signal."""
         outcome = "Run the same command again to resume."
-        if broadcast(self._state.saved_at != self._state.moment):
+        if not self._is_saved():
             try:
                 self._save()
             except Alarm as alarm:
@@ -182,6 +177,14 @@ class Autosave:
         logger.warning(message)
         self._state.metrics.event("preempted", message)
         raise SystemExit(128 + caught)
+
+    def _is_saved(self) -> bool:
+        """A hook's retention rule may have deleted what it has just saved."""
+        return broadcast(self._state.saved_at == self._state.moment and bool(self._listing() - self._earlier))
+
+    def _listing(self) -> set[tuple[Any, ...]]:
+        found = self.checkpointer.list_checkpoints() if is_main() else []
+        return {(checkpoint.path, checkpoint.meta["unixtime"]) for checkpoint in found}
 
     def _requests(self) -> tuple[int, bool]:
         minutes = self._options.ckpt_interval_minutes
@@ -208,6 +211,10 @@ class Autosave:
             raise Alarm(f"Training diverged by step {step}: {error}", Verdict.alarm(str(error)), None, None) from None
         self.restart_intervals()
 
+    def _add_state(self) -> None:
+        vars(self.checkpointer)["_last_brain"] = self._state
+        self._add("brain", self._state, optional=True)
+
     def _add(self, name: str, part: Any, *, optional: bool) -> None:
         self._own.add(name)
         if isinstance(self.checkpointer, Checkpointer):
@@ -219,10 +226,6 @@ class Autosave:
         """A debug run must neither resume a real run nor push out its checkpoints."""
         self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
         self.checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))
-
-
-def _tensors(module: nn.Module) -> list[Any]:
-    return [*module.parameters(), *module.buffers()]
 
 
 def _is_automatic(checkpoint: Any) -> bool:

@@ -21,7 +21,7 @@ from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import adapts_on_load, module_mismatches, optimizer_mismatches
 from brain_core.checkpoints.recoverable import Recoverable, in_step
 from brain_core.checkpoints.trees import Address, replaced, tensors
-from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state
+from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state, vacant_buffers
 from brain_core.distributed.group import rank, world_size
 from brain_core.interop.checkpoints import read_text_state
 
@@ -82,7 +82,7 @@ class _StateLoad:
 
         mismatches = []
         if item.is_module:
-            mismatches = module_mismatches(self._state, self._current)
+            mismatches = module_mismatches(self._state, self._current, vacant_buffers(item.obj))
         elif item.is_optimizer:
             shapes = manifest.recoverables.get(item.name, {}).get("shapes")
             mismatches = optimizer_mismatches(self._state, shapes, item.obj)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 
-def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
-    """The keys that only one side has, or that differ in shape."""
+def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any], vacant: Container[str]) -> list[str]:
+    """The keys that only one side has, or that differ in shape. The module may lack the ``vacant`` ones."""
     found = [
         f"{key!r} has shape {tuple(saved[key].shape)} in the checkpoint, {tuple(value.shape)} in the module"
         for key, value in current.items()
         if _has_shape(value) and _has_shape(saved.get(key)) and saved[key].shape != value.shape
     ]
     found += [f"{key!r} is missing from the checkpoint" for key in current if key not in saved]
-    return found + [f"{key!r} is missing from the module" for key in saved if key not in current]
+    return found + [f"{key!r} is missing from the module" for key in saved if key not in current and key not in vacant]
 
 
 def adapts_on_load(module: nn.Module) -> bool:
@@ -37,7 +37,10 @@ def optimizer_mismatches(
     groups = optimizer.param_groups
     sizes, saved_sizes = ([len(group["params"]) for group in side] for side in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
-        return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer"]
+        advice = " (add every group in init_optimizers, and thaw its parameters later)" * (
+            len(sizes) < len(saved_sizes)
+        )
+        return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer{advice}"]
     # Versions of torch add settings, but only another algorithm both adds and lacks some.
     settings, saved_settings = set(optimizer.defaults), set(saved["param_groups"][0])
     if (lacking := settings - saved_settings) and (foreign := saved_settings - set(groups[0]) - _INCIDENTAL):

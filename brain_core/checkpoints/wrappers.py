@@ -7,7 +7,10 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
+
+from brain_core.distributed.replica import Replica
 
 
 def unwrap(obj: Any) -> Any:
@@ -40,6 +43,10 @@ def plain_state(module: nn.Module) -> Any:
 
 def load_plain_state(module: nn.Module, plain: Mapping[str, Any]) -> None:
     """Load a state dict with plain keys."""
+    for key, (owner, name) in vacant_buffers(module).items():
+        if isinstance(value := plain.get(key), torch.Tensor):
+            neighbours = [*owner.parameters(), *owner.buffers(), *module.parameters()]
+            setattr(owner, name, torch.empty_like(value, device=neighbours[0].device if neighbours else None))
     prefixes = {key: plain_key(module, key) for key, _ in module.named_modules(remove_duplicate=False)}
     keys = {plain_key(module, key): key for key in module.state_dict()}
     state: Any = OrderedDict((keys.get(key, key), value) for key, value in plain.items())
@@ -48,8 +55,18 @@ def load_plain_state(module: nn.Module, plain: Mapping[str, Any]) -> None:
     module.load_state_dict(state)
 
 
+def vacant_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The persistent buffers that are ``None`` until a forward pass fills them, by plain key."""
+    return {
+        plain_key(module, f"{prefix}.{name}".lstrip(".")): (owner, name)
+        for prefix, owner in module.named_modules()
+        for name, buffer in owner._buffers.items()
+        if buffer is None and name not in owner._non_persistent_buffers_set
+    }
+
+
 def _inner_name(obj: object) -> str | None:
-    if isinstance(obj, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(obj, Replica | nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
     # Importing dynamo takes a second, and nothing can have been compiled without it.
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

@@ -19,6 +19,7 @@ class EpochCounter:
             raise ValueError(f"The number of epochs must be a whole number of at least 0, but is {limit!r}.")
         self.limit: int = int(limit)
         self.current: int = 0
+        self._first_limit = self.limit
 
     def __iter__(self) -> EpochCounter:
         return self
@@ -30,9 +31,12 @@ class EpochCounter:
         return self.current
 
     def state_dict(self) -> dict[str, int]:
-        """The current epoch. The limit is a setting, so a resumed run may raise it."""
-        return {"current": self.current}
+        """The current epoch, and the limit if a hook has changed it."""
+        changed = {"limit": self.limit, "first_limit": self._first_limit} if self.limit != self._first_limit else {}
+        return {"current": self.current, **changed}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Put back what :meth:`state_dict` returned."""
+        """Put back what :meth:`state_dict` returned. A run that is given a new limit keeps that."""
         self.current = state["current"]
+        if state.get("first_limit") == self._first_limit:
+            self.limit = state["limit"]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from brain_core.checkpoints.preemption import shielded_iterator
-from brain_core.data.loader import ResumableLoader, samplers_of
+from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
 from brain_core.interop.loaders import is_seekable, seek
 from brain_core.logs import logger
 from brain_core.rng import capture_rng, preserved_rng, restore_rng
@@ -26,8 +26,14 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
-def batches_of(loader: Any) -> Iterator[Any]:
-    """Iterate over a loader. It makes no random draw until the first batch is asked for."""
+def batches_of(loader: Any, *, used_before: bool) -> Iterator[Any]:
+    """Iterate over a loader. It makes no random draw until the first batch is asked for.
+
+    Persistent workers draw a seed when they start, which a loader that was ``used_before`` a resume has done.
+    """
+    if used_before and getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", ()) is None:
+        with preserved_rng():
+            shielded_iterator(loader)
     yield from shielded_iterator(loader)
 
 
@@ -57,9 +63,8 @@ class Feed:
 
     def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Begin an epoch, or go on with the one that ``saved`` was taken in."""
-        samplers = samplers_of(self.loader)
-        for part in (*samplers, getattr(self.loader, "dataset", None)):
-            if part is not None and hasattr(part, "set_epoch"):
+        for part in (*samplers_of(self.loader), *datasets_of(self.loader)):
+            if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         self._has_started = True
         if saved is None or saved["epoch_start"] is None:
@@ -79,6 +84,7 @@ class Feed:
         resumable = isinstance(self.loader, ResumableLoader)
         return {
             "taken": self.taken,
+            "length": length_of(self.loader),
             "epoch_start": self._epoch_start,
             "sources": self._random_sources(),
             "fingerprint": self.loader.fingerprint(self.taken) if resumable else None,
@@ -121,7 +127,7 @@ class Feed:
             )
             batches = shielded_iterator(self.loader)
             collections.deque(itertools.islice(batches, skip), maxlen=0)
-        self._restore_random_sources({"dataset": saved["sources"]["dataset"]})
+        self._restore_random_sources(_of_datasets(saved["sources"]))
         return batches
 
     def _check_exactness(self, saved: Mapping[str, Any]) -> None:
@@ -130,7 +136,8 @@ class Feed:
                 "The sampler does not repeat the order that it had before the checkpoint, so the rest of this "
                 "epoch may repeat some examples and miss others. Has the data or the batch size changed?"
             )
-        if self.loader.num_workers and saved["sources"]["dataset"].keys() - {"epoch", "_epoch"}:
+        names = {name for states in _of_datasets(saved["sources"]).values() for name in states}
+        if self.loader.num_workers and names - {"epoch", "_epoch"}:
             logger.warning(
                 "The data set keeps a random generator of its own, whose copies in the workers cannot be "
                 "restored. For an exact resume, draw from the global generators of torch, NumPy or Python."
@@ -138,7 +145,8 @@ class Feed:
 
     def _holders(self) -> dict[str, Any]:
         samplers = {f"sampler {index}": sampler for index, sampler in enumerate(samplers_of(self.loader))}
-        return {"loader": self.loader, "dataset": getattr(self.loader, "dataset", None), **samplers}
+        datasets = {f"dataset {index or ''}".strip(): each for index, each in enumerate(datasets_of(self.loader))}
+        return {"loader": self.loader, **datasets, **samplers}
 
     def _random_sources(self) -> dict[str, dict[str, Any]]:
         """The generators and epoch counts that the loader, its samplers and its data set keep for themselves."""
@@ -164,6 +172,10 @@ class Feed:
                         generator.setstate(state)
                     case int():
                         setattr(holders[role], name, state)
+
+
+def _of_datasets(sources: Mapping[str, Any]) -> dict[str, Any]:
+    return {role: states for role, states in sources.items() if role.startswith("dataset")}
 
 
 def _state_of(name: str, value: Any) -> Any:

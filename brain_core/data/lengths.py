@@ -10,24 +10,25 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
 from brain_core.distributed.collectives import gather_from_ranks, largest_over_ranks
+from brain_core.distributed.layout import Layout
 from brain_core.stage import Stage
 
 _END = object()
 _NAMES = {Stage.TRAIN: "training", Stage.VALID: "validation", Stage.TEST: "test"}
 
 
-def checked_length(loader: Any, stage: Stage) -> int | None:
-    """The loader's length, if every rank knows its own. An empty set is refused, and so is uneven training."""
+def checked_length(loader: Any, stage: Stage, layout: Layout) -> int | None:
+    """The loader's length, if every rank knows its own. An empty set is refused, and so is one that would hang."""
     length = length_of(loader)
     lengths = gather_from_ranks(length)
     if None in lengths:
         return None
     if not any(lengths):
         raise no_batches(stage)
-    if stage is Stage.TRAIN and len(set(lengths)) > 1:
+    if layout.needs_every_rank(stage) and len(set(lengths)) > 1:
         raise ValueError(
-            f"The ranks have unequal numbers of training batches ({', '.join(map(str, lengths))}), so some would "
-            "wait for ever. Pass the data set to fit, which splits it evenly, or use a DistributedSampler."
+            f"The ranks have unequal numbers of {_NAMES[stage]} batches ({', '.join(map(str, lengths))}), so some "
+            "would wait for ever. Pass the same data set on every rank, or use a DistributedSampler."
         )
     return length
 
@@ -46,8 +47,14 @@ def is_stream(loader: Any) -> bool:
     return streams or length_of(loader) is None
 
 
-def until_shortest(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
-    """Yield batches for as long as every rank has one."""
+def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, layout: Layout) -> Iterator[Any]:
+    """The loader's batches, which end on all ranks together if they must."""
+    if layout.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
+        return _until_shortest(batches, layout.device)
+    return batches
+
+
+def _until_shortest(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     while True:
         batch = next(batches, _END)
         if largest_over_ranks([int(batch is _END)], device)[0]:

@@ -24,6 +24,7 @@ class ResumableLoader(DataLoader[Any]):
 
     Attributes:
         shuffler: The ``generator`` argument.
+        data_rank: Keeps the draws of workers apart on ranks that were given equal generators.
         skip: How many batches the next iteration passes over.
     """
 
@@ -32,7 +33,7 @@ class ResumableLoader(DataLoader[Any]):
         # torch draws the workers' seed from this at each epoch, unless they persist. We draw it ourselves, so
         # that a resumed process and an uninterrupted one take the same number of draws.
         self.shuffler, self.generator = self.generator, torch.Generator()
-        self.skip = 0
+        self.data_rank = self.skip = 0
         self._requests = _Requests(super()._index_sampler)
         self._issued: collections.deque[tuple[int, Any]] = collections.deque(
             maxlen=self.num_workers * (self.prefetch_factor or 0) + 2
@@ -49,7 +50,7 @@ class ResumableLoader(DataLoader[Any]):
         self._issued.clear()
         numbered = enumerate(self._requests.sampler, 1)
         self._issued.extend(itertools.islice(numbered, skip))
-        self._requests.pending = self._issue(numbered, seed)
+        self._requests.pending = self._issue(numbered, seed + self.data_rank)
         return super().__iter__()
 
     def fingerprint(self, number: int) -> int | None:
@@ -121,14 +122,17 @@ def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int]
         raise ValueError("The data set is empty. Check its path and any filter on it.")
 
     plain = DataLoader(dataset, **arguments)
-    if shard is None or splits_over_ranks(plain):
-        return ResumableLoader(dataset, **arguments)
-    if arguments.get("batch_sampler") is not None:
-        part = Shard(arguments["batch_sampler"], *shard, group=1 if even else None)
-        return ResumableLoader(dataset, **{**arguments, "batch_sampler": part})
-    group = (plain.batch_size or 1) if even else None
-    part = Shard(plain.sampler, *shard, group=group, drop_last=plain.drop_last)
-    return ResumableLoader(dataset, **{**arguments, "sampler": part, "shuffle": None})
+    if shard is not None and not splits_over_ranks(plain):
+        if arguments.get("batch_sampler") is not None:
+            part = Shard(arguments["batch_sampler"], *shard, group=1 if even else None)
+            arguments = {**arguments, "batch_sampler": part}
+        else:
+            group = (plain.batch_size or 1) if even else None
+            part = Shard(plain.sampler, *shard, group=group, drop_last=plain.drop_last)
+            arguments = {**arguments, "sampler": part, "shuffle": None}
+    loader = ResumableLoader(dataset, **arguments)
+    loader.data_rank = shard[0] if shard else 0
+    return loader
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -145,7 +149,23 @@ def samplers_of(loader: Any) -> list[Any]:
     return found
 
 
+def datasets_of(loader: Any) -> list[Any]:
+    """The loader's data set, and those inside it, as in a ``Subset`` or a ``ConcatDataset``."""
+    found = [loader.dataset] if hasattr(loader, "dataset") else []
+    for dataset in found:
+        attributes = getattr(dataset, "__dict__", {})
+        inner = attributes.get("datasets")
+        inside = [attributes.get("dataset"), *(inner if isinstance(inner, list | tuple) else ())]
+        found += [each for each in inside if each is not None and each is not dataset]
+    return found
+
+
 def splits_over_ranks(loader: Any) -> bool:
     """Whether the loader has a sampler that deals with ranks by itself, as DistributedSampler does."""
+    return bool(parts_of(loader))
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """Into how many parts each such sampler splits the data."""
     marks = ("ranks", "num_replicas", "world_size", "num_processes")
-    return any(hasattr(sampler, mark) for sampler in samplers_of(loader) for mark in marks)
+    return [getattr(sampler, mark) for sampler in samplers_of(loader) for mark in marks if hasattr(sampler, mark)]

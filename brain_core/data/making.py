@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from brain_core.data.lengths import is_stream
-from brain_core.data.loader import build_loader, splits_over_ranks
+from brain_core.data.lengths import checked_length, is_stream
+from brain_core.data.loader import build_loader, parts_of, splits_over_ranks
 from brain_core.data.looped import LoopedLoader
 from brain_core.distributed.group import world_size
 from brain_core.distributed.layout import Layout
@@ -30,6 +30,16 @@ def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, layo
             "its own data set, all see the same examples. Pass the data set instead to have it split."
         )
     return data
+
+
+def check_loader(loader: Any, stage: Stage, layout: Layout) -> None:
+    """Refuse a loader that is empty, would hang the ranks, or would have them mix different batches."""
+    checked_length(loader, stage, layout)
+    if layout.data_ranks < layout.ranks and any(parts not in (1, None) for parts in parts_of(loader)):
+        raise ValueError(
+            f"The {stage.name} loader splits its data over the ranks, but under tensor parallelism all must see "
+            "the same batch. Drop its DistributedSampler, and pass the data set instead."
+        )
 
 
 def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], layout: Layout, hparams: Any) -> Any:

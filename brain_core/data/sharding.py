@@ -9,6 +9,8 @@ from typing import Any
 
 from brain_core.distributed.collectives import broadcast
 
+_CHUNK = 1024
+
 
 class Shard:
     """One rank's part of what a sampler or a batch sampler yields.
@@ -31,14 +33,23 @@ class Shard:
         self._group, self._drop_last = group, drop_last
 
     def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self.sampler, Sized):  # It may be endless.
-            return itertools.islice(self.sampler, self.rank, None, self.ranks)
         # All ranks draw, so that those which share a random state go on sharing it.
+        if not isinstance(self.sampler, Sized):
+            return self._in_chunks(iter(self.sampler))
         order = broadcast(list(self.sampler))
         return itertools.islice(itertools.cycle(order), self.rank, self._total(len(order)), self.ranks)
 
     def __len__(self) -> int:
         return len(range(self.rank, self._total(len(self.sampler)), self.ranks))  # type: ignore[arg-type]
+
+    def _in_chunks(self, items: Iterator[Any]) -> Iterator[Any]:
+        """For a sampler that may be endless. Every rank comes to the end of a chunk at the same batch."""
+        size = _CHUNK * self.ranks
+        while True:
+            chunk = broadcast(list(itertools.islice(items, size)))
+            yield from chunk[self.rank :: self.ranks]
+            if len(chunk) < size:
+                return
 
     def _total(self, count: int) -> int:
         if self._group is None:

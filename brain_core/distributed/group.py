@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import datetime
 import gc
 import os
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,10 @@ import torch
 import torch.distributed as dist
 
 from brain_core.interop.classes import in_speechbrain_main_only, without_defaults
-from brain_core.options import read_option
+from brain_core.options import OptionError, read_option
 
+# Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
+_TIMEOUT = datetime.timedelta(hours=2)
 _working_alone = False
 
 
@@ -60,6 +63,8 @@ def select_device(requested: str | None) -> torch.device:
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device.type in ("cpu", "mps"):
         return device
+    if device.index == 0 and os.environ.get("LOCAL_RANK", "0") != "0" and torch.accelerator.device_count() > 1:
+        raise OptionError(f"device is {device}, which would put every rank on one device. Set it to {device.type}.")
     if device.index is None:
         index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
         # A launcher may show each process only its own device.
@@ -82,7 +87,7 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     options = without_defaults(run_opts) or {}
     device = select_device(read_option("device", options.get("device")))
     backend = read_option("distributed_backend", options.get("distributed_backend"))
-    dist.init_process_group(backend or dist.get_default_backend_for_device(device))
+    dist.init_process_group(backend or dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
     atexit.register(_leave)
 
 

@@ -16,6 +16,7 @@ from brain_core.distributed.plans import DataParallel, Plan, callable_modules
 from brain_core.distributed.replica import Replica
 from brain_core.distributed.shards import is_sharded
 from brain_core.rng import capture_rng, derive_seed, restore_rng, seed_everything
+from brain_core.stage import Stage
 
 _NOTHING = contextlib.nullcontext()
 
@@ -45,6 +46,10 @@ class Layout:
         if self.ranks == 1 or not self.plan._places_modules:
             modules.to(device)
 
+    def needs_every_rank(self, stage: Stage) -> bool:
+        """Whether each of the stage's batches communicates, so that all ranks must have equally many."""
+        return self.ranks > 1 and (stage is Stage.TRAIN or self.plan._evaluates_together)
+
     def compile(self) -> None:
         """Compile each module in place, so that its class, attributes and state dict stay as they are."""
         if not self._compiled:
@@ -53,8 +58,11 @@ class Layout:
                 (module.module if isinstance(module, Replica) else module).compile()
 
     def spread(self, find_unused_parameters: bool) -> None:
-        """Give every rank the weights of rank 0, and wrap or shard the modules. Only the first call acts."""
-        if self._spread or self.ranks == 1:
+        """Give every rank the weights of rank 0, and wrap or shard the modules. That is done only once."""
+        if self.ranks == 1:
+            return
+        if self._spread:
+            self.plan._settle(self.modules)
             return
         self._spread = True
         before = list(self.modules.parameters())
@@ -95,7 +103,7 @@ class Layout:
         """Hold back DDP's gradient traffic inside the block."""
         if not (use and self._replicas):
             return _NOTHING
-        return _all_of(replica.no_sync() for replica in self._replicas)
+        return _all_of(replica._ddp.no_sync() for replica in self._replicas)
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
         """Let foreach optimizers take plain parameters and DTensors in one list."""
@@ -122,10 +130,10 @@ class Layout:
         for parameter, own in zip(parameters, in_model, strict=True):
             replicas = self._averagers.get(own, ())
             used.update(replicas)
-            synced = any(replica.synced for replica in replicas) or is_sharded(parameter)
+            synced = any(replica._synced for replica in replicas) or is_sharded(parameter)
             unsynced.append(parameter.grad is not None and not synced)
         for replica in used:
-            replica.synced = False
+            replica._synced = False
         return unsynced
 
     @torch.no_grad()

@@ -22,8 +22,16 @@ class Plan:
     _splits_data = True
     _places_modules = False
 
+    @property
+    def _evaluates_together(self) -> bool:
+        """Whether a forward pass in evaluation needs every rank."""
+        return False
+
     def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
         raise NotImplementedError
+
+    def _settle(self, modules: nn.ModuleDict) -> None:
+        """Undo what a forward pass without a backward pass has left."""
 
     @contextlib.contextmanager
     def _evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
@@ -46,10 +54,9 @@ class DataParallel(Plan):
             if device.type in ("cuda", "xpu"):
                 module = modules[name] = nn.SyncBatchNorm.convert_sync_batchnorm(module)
             # A container has no forward for DDP to watch. The update averages its gradients instead.
-            wrappable = module in callable_modules(module) and not isinstance(module, DistributedDataParallel)
+            wrappable = module in callable_modules(module) and not isinstance(module, DistributedDataParallel | Replica)
             if wrappable and any(parameter.requires_grad for parameter in module.parameters()):
-                replica = modules[name] = Replica(module, find_unused_parameters=find_unused_parameters)
-                replica.fix_bucket_order()
+                modules[name] = Replica(module, find_unused_parameters=find_unused_parameters)
 
 
 class FullyShard(Plan):
@@ -77,6 +84,10 @@ class FullyShard(Plan):
         self.mp_policy = mp_policy
         self.shard_evaluation = shard_evaluation
 
+    @property
+    def _evaluates_together(self) -> bool:
+        return not self.shard_evaluation
+
     def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
         from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
@@ -99,14 +110,17 @@ class FullyShard(Plan):
                     f"FullyShard would untie a parameter that {type(unit).__name__} shares with another entry "
                     "of modules. Put both inside one module."
                 )
+        modules.to(device)  # For what no unit holds, such as a feature extractor with only buffers.
+
+    def _settle(self, modules: nn.ModuleDict) -> None:
+        """A root stays gathered, and an optimizer built on those copies would train nothing."""
+        for unit in _units(modules):
+            unit.reshard()
 
     @contextlib.contextmanager
     def _evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
         """With sharded data the ranks run unequal numbers of batches, so no forward pass may communicate."""
-        from torch.distributed.fsdp import FSDPModule
-
-        units = [module for module in modules.modules() if isinstance(module, FSDPModule)]
-        held, roots = units if self.shard_evaluation else [], callable_modules(modules)
+        held, roots = _units(modules) if self.shard_evaluation else [], callable_modules(modules)
         for unit in held:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
@@ -115,8 +129,7 @@ class FullyShard(Plan):
         finally:
             for unit in held:
                 unit.set_reshard_after_forward(unit not in roots, recurse=False)
-            for unit in units:
-                unit.reshard()
+            self._settle(modules)
 
     def _blocks_in(self, modules: nn.ModuleDict) -> set[nn.Module]:
         if self.blocks is None:
@@ -149,6 +162,10 @@ class TensorParallel(Plan):
     def __init__(self, plan: Mapping[str, Any]) -> None:
         self.plan = dict(plan)
 
+    @property
+    def _evaluates_together(self) -> bool:
+        return True
+
     def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
 
@@ -168,6 +185,12 @@ def callable_modules(module: nn.Module) -> list[nn.Module]:
     if type(module).forward is not nn.Module.forward:
         return [module]
     return [found for child in module.children() for found in callable_modules(child)]
+
+
+def _units(modules: nn.ModuleDict) -> list[Any]:
+    from torch.distributed.fsdp import FSDPModule
+
+    return [module for module in modules.modules() if isinstance(module, FSDPModule)]
 
 
 def _mesh(device: torch.device) -> Any:

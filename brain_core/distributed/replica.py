@@ -1,4 +1,4 @@
-"""A DistributedDataParallel that stays out of the way of the module inside it."""
+"""DistributedDataParallel, kept out of the way of the module inside it."""
 
 from __future__ import annotations
 
@@ -9,16 +9,59 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-class Replica(DistributedDataParallel):
-    """DDP that passes on the module's own methods and attributes, and says whether it has averaged.
+class Replica(nn.Module):
+    """Calls a module through DDP, passes on its methods and attributes, and says whether DDP has averaged.
+
+    It holds DDP instead of being one, since DDP's own attributes, such as ``dim``, would hide the module's.
 
     Attributes:
-        synced: Whether the last forward pass has set up the averaging of its gradients.
+        _synced: Whether the last forward pass has set up the averaging of its gradients.
     """
 
-    synced = False
+    def __init__(self, module: nn.Module, *, find_unused_parameters: bool) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self._synced = False
+        # As a submodule, it would list every parameter a second time.
+        vars(self)["_ddp"] = DistributedDataParallel(module, find_unused_parameters=find_unused_parameters)
+        self._fix_bucket_order()
 
-    def fix_bucket_order(self) -> None:
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            # DDP would broadcast buffers here, which hangs when ranks evaluate unequal numbers of batches.
+            return self.module(*inputs, **kwargs)
+        vars(self)["_synced"] = self._ddp.require_backward_grad_sync
+        return self._ddp(*inputs, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take the module's own keys, as checkpoints hold them, as well as the wrapper's."""
+        if state_dict and state_dict.keys() <= self.state_dict().keys():
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "_ddp" not in vars(self):
+                raise
+            return getattr(self._owner_of(name), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = "_ddp" not in vars(self) or name in vars(self) or name == "module" or hasattr(type(self), name)
+        if own:
+            super().__setattr__(name, value)
+        else:
+            setattr(self._owner_of(name), name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    def _owner_of(self, name: str) -> Any:
+        return self._ddp if not hasattr(self.module, name) and hasattr(self._ddp, name) else self.module
+
+    def _fix_bucket_order(self) -> None:
         """Give DDP its first backward pass, after which it settles how gradients are laid out in buckets.
 
         The layout decides the order of the sums over ranks. If the first real step ran on the provisional
@@ -34,34 +77,8 @@ class Replica(DistributedDataParallel):
                 parameter = nn.functional.embedding(first_row, parameter, sparse=True)
             return parameter.sum().real.float()
 
-        vars(self)["_run_ddp_forward"] = lambda: torch.stack([touch(parameter) for parameter in parameters]).sum()
+        vars(self._ddp)["_run_ddp_forward"] = lambda: torch.stack([touch(each) for each in parameters]).sum()
         with torch.enable_grad():
-            self.forward().backward()
-        del vars(self)["_run_ddp_forward"]
-        self.synced = False
+            self._ddp().backward()
+        del vars(self._ddp)["_run_ddp_forward"]
         self.module.zero_grad()
-
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            # DDP would broadcast buffers here, which hangs when ranks evaluate unequal numbers of batches.
-            return self.module(*inputs, **kwargs)
-        self.synced = self.require_backward_grad_sync
-        return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if "reducer" not in vars(self):
-                raise
-            return getattr(self.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = name in vars(self) or name == "module" or hasattr(type(self), name) or "reducer" not in vars(self)
-        if not own and hasattr(self.module, name):
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]

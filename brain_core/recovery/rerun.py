@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from brain_core.checkpoints.wrappers import plain_key
+from brain_core.distributed.replica import Replica
 from brain_core.guards.guard import StepRecord
 from brain_core.recovery.tracing import LOSS, Origin, Tracer
 from brain_core.recovery.values import copy_of, fields_of, numbers_of
@@ -169,7 +170,7 @@ def _disarmed(brain: Any, updater: _Disarmed) -> Iterator[None]:
     core = brain._core
     brain.log = brain.on_fit_batch_end = lambda *args, **kwargs: None
     for module in brain.modules.modules():
-        if isinstance(module, DistributedDataParallel):  # Each rank is to see its own gradients.
+        if isinstance(module, Replica | DistributedDataParallel):  # Each rank is to see its own gradients.
             vars(module)["forward"] = module.module
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, core, "updater", core.updater)

@@ -26,7 +26,8 @@ class LanguageModel(Brain):
 
     def on_stage_end(self, stage: Stage, stage_loss: float, epoch: Any = None) -> None:
         if stage == Stage.VALID:
-            self.checkpointer.save_and_keep_only(meta={"epoch": epoch, "loss": stage_loss}, min_keys=["loss"])
+            meta = {"epoch": epoch, "loss": stage_loss}
+            self.checkpointer.save_and_keep_only(meta, min_keys=["loss"], num_to_keep=2)
 
     @torch.no_grad()
     def generate(self, prompt: str, length: int, temperature: float) -> str:

@@ -92,9 +92,7 @@ def test_retention_keeps_the_best_and_the_latest_and_nan_is_never_best(tmp_path,
 def test_a_run_with_only_nan_metrics_keeps_its_latest_checkpoint(tmp_path):
     checkpointer = Checkpointer(tmp_path)
     for epoch in range(3):
-        checkpointer.save_and_keep_only(
-            {"loss": math.nan, "epoch": epoch}, keep_recent=False, min_keys=["loss"]
-        )
+        checkpointer.save_and_keep_only({"loss": math.nan, "epoch": epoch}, keep_recent=False, min_keys=["loss"])
     assert [found.meta["epoch"] for found in checkpointer.list_checkpoints()] == [2]
     assert checkpointer.find_checkpoint(min_key="loss") is None
 

@@ -138,9 +138,7 @@ def test_values_that_were_always_nonfinite_are_saved(tmp_path):
     model.register_buffer("overflowing_sum", torch.full((9,), 60000.0).half())
     model.observer = torch.ao.quantization.MinMaxObserver()
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(model.parameters()))
-    checkpointer = Checkpointer(
-        tmp_path, {"model": model, "plateau": plateau, "best": Box(torch.tensor(math.inf))}
-    )
+    checkpointer = Checkpointer(tmp_path, {"model": model, "plateau": plateau, "best": Box(torch.tensor(math.inf))})
     model.built_later = model.mask.clone()
     checkpointer.save_checkpoint()
 

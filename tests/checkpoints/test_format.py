@@ -23,9 +23,7 @@ def test_format_1_opens(name):
     optimizer = torch.optim.SGD(model.parameters())
     checkpointer = Checkpointer(FIXTURE, {"model": model, "optimizer": optimizer, "Box/1": box})
     checkpointer.add_recoverable("note", note, lambda obj, path, _: setattr(obj, "value", path.read_text()))
-    checkpoint = checkpointer.recover_if_possible(
-        ckpt_predicate=lambda found: found.path.name == f"CKPT+{name}"
-    )
+    checkpoint = checkpointer.recover_if_possible(ckpt_predicate=lambda found: found.path.name == f"CKPT+{name}")
 
     assert checkpoint.meta["epoch"] == 3 and math.isnan(checkpoint.meta["loss"])
     assert (model.weight.tolist(), model.bias.tolist()) == ([[1, 2], [3, 4]], [5, 6])

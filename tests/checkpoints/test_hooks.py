@@ -72,9 +72,7 @@ def test_hooks_come_from_arguments_or_from_speechbrains_registry(tmp_path, monke
     if source == "arguments":
         checkpointer.add_recoverable("box", box, read_value, write_value)
     else:
-        registry = types.SimpleNamespace(
-            DEFAULT_SAVE_HOOKS={Box: write_value}, DEFAULT_LOAD_HOOKS={Box: read_value}
-        )
+        registry = types.SimpleNamespace(DEFAULT_SAVE_HOOKS={Box: write_value}, DEFAULT_LOAD_HOOKS={Box: read_value})
         monkeypatch.setitem(sys.modules, "speechbrain.utils.checkpoints", registry)
     checkpointer.load_checkpoint(checkpointer.save_checkpoint())
     assert box.value == "7"

@@ -82,9 +82,7 @@ def load_in(rank, folder, layouts, states):
             parts = build(layout, seed=1)
             Checkpointer(folder / source, parts).recover_if_possible()
             assert_same(whole(parts), saved)
-            assert type(parts["optimizer"].masters[0]) is (
-                torch.Tensor if layout in ("ddp", "plain") else DTensor
-            )
+            assert type(parts["optimizer"].masters[0]) is (torch.Tensor if layout in ("ddp", "plain") else DTensor)
             train(parts, 1)
             torch.testing.assert_close(whole(parts), a_step_later)
 
@@ -137,9 +135,7 @@ def fail_on_rank_1(box, path):
 
 def agree(rank, folder):
     parts = build("fsdp", seed=0, steps=1) | {"brain": Gathering(rank), "hooked": Box()}
-    checkpointer = Checkpointer(
-        folder, parts, {"hooked": lambda *args: None}, {"hooked": write_shared_and_own}
-    )
+    checkpointer = Checkpointer(folder, parts, {"hooked": lambda *args: None}, {"hooked": write_shared_and_own})
     checkpointer._claim()
     checkpointer.save_checkpoint()
     checkpointer.save_and_keep_only({"loss": rank})

@@ -1,5 +1,6 @@
 """A healthy run is the plain PyTorch loop."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -107,7 +108,7 @@ def test_there_is_one_host_read_for_each_update(precision, factor, faulty, monke
     )
     with reads:
         brain.fit(range(1), loader(batches))
-    per_batch = [after - before for before, after in zip(after_batch, after_batch[1:], strict=False)]
+    per_batch = [after - before for before, after in itertools.pairwise(after_batch)]
     assert per_batch == [int(step % factor == 0) for step in range(1, 13)]
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from brain_core.checkpoints.wrappers import unwrap
 from brain_core.telemetry.monitors.monitor import Monitor, Schedule, listed
 from brain_core.telemetry.monitors.totals import nonzero_counts, squared_norms
 from brain_core.update.masters import model_parameters_of
@@ -93,7 +93,7 @@ def _names(module: nn.Module, prefix: str = "") -> dict[Tensor, str]:
     """Each parameter's first name, as it was before DDP, compilation or checkpointing wrapped anything."""
     names: dict[Tensor, str] = {value: prefix + name for name, value in module.named_parameters(recurse=False)}
     for name, child in module.named_children():
-        wraps = isinstance(module, DistributedDataParallel) or name in ("_orig_mod", "_checkpoint_wrapped_module")
+        wraps = unwrap(module) is not module or name == "_checkpoint_wrapped_module"
         for parameter, full_name in _names(child, prefix if wraps else f"{prefix}{name}.").items():
             names.setdefault(parameter, full_name)
     return names

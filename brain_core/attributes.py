@@ -1,0 +1,60 @@
+"""What a user's hooks have noted on the Brain, for a run that resumes at its validation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+class HookAttributes:
+    """Carries plain attributes from an epoch's training stage to its validation.
+
+    ``on_stage_end`` commonly keeps the training loss in an attribute, to report it after the validation. A run
+    that resumes at the validation cannot call that hook again, since it may have stepped a schedule or saved.
+
+    Attributes:
+        complete: Whether everything that the training stage has set is plain, and so can be carried.
+    """
+
+    def __init__(self, brain: object) -> None:
+        self._attributes = vars(brain)
+        self._before_fit: dict[str, Any] = {}
+        self._before_stage: dict[str, Any] = {}
+        self._settled: dict[str, Any] | None = None
+        self.complete = True
+
+    def start_fit(self, saved: Mapping[str, Any]) -> None:
+        """Put back what a checkpoint has carried."""
+        self._before_fit, self._settled, self.complete = dict(self._attributes), dict(saved), True
+        self._attributes.update(saved)
+
+    def start_training(self) -> None:
+        """Called before the training stage's first hook."""
+        self._before_stage, self._settled = dict(self._attributes), None
+
+    def end_training(self) -> None:
+        """Called after its last, since the validation's own hooks will run again."""
+        self._settled = self.state_dict()
+        self.complete = all(map(_is_plain, self._set_since(self._before_stage).values()))
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._settled is not None:
+            return self._settled
+        return {name: value for name, value in self._set_since(self._before_fit).items() if _is_plain(value)}
+
+    def _set_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value for name, value in self._attributes.items() if name not in before or before[name] is not value
+        }
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return type(value) in (dict, list, tuple) and all(map(_is_plain, items))
+    if type(value) is Tensor:
+        return not value.ndim and not value.requires_grad
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
