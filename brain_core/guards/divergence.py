@@ -165,7 +165,9 @@ class DivergenceGuard(Guard):
 
         third = max(len(history.trail) // 3, 1)
         drift = median(history.trail[-third:]) - median(history.trail[-2 * third : -third] or [level])
-        falling, climbing = drift < -_LEVEL * rise, drift > _LEVEL * rise
+        # A model that has collapsed loses its gradients, and then less is asked of the loss to count as level.
+        flat = _LEVEL * rise * (2 if _LIVELY * norm < history.sound_norm else 1)
+        falling, climbing = drift < -flat, drift > flat
         if history.regressed >= self.patience:
             change = f"{reference:.4g} to {level:.4g} since step {history.sound_step} (medians of {self.window})"
             if history.shocked or (level > history.start and norm > _EXPLOSION * history.sound_norm):

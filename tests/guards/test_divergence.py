@@ -99,6 +99,15 @@ def test_the_first_epochs_high_losses_do_not_make_a_collapse_seem_to_begin_later
     assert 400 <= verdict.since <= 441
 
 
+def test_a_climb_that_has_slowed_is_a_collapse_only_if_the_gradients_fade():
+    def run(norm):
+        climb = [3.0, 3.3, 3.5]
+        return stream(learning(300) + [(level, norm) for level in climb for _ in range(20)], noise=0)
+
+    assert first_alarm(DivergenceGuard(), run(norm=1.0)) is None
+    assert first_alarm(DivergenceGuard(), run(norm=0.5)) is not None
+
+
 def test_rivals_may_trade_losses_but_not_explode():
     critic, generator = learning(300, 1.4, 0.2) + [1.4] * 300, ramp(0.7, 6, 300) + [6.0] * 300
     assert first_alarm(DivergenceGuard(), stream(critic)) is not None
