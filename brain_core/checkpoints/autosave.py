@@ -203,6 +203,7 @@ class Autosave:
                 meta={AUTOMATIC: True, "epoch": epoch, "step": step},
                 end_of_epoch=position.remaining is None,
                 num_to_keep=_KEPT,
+                importance_keys=[],  # SpeechBrain's Checkpointer appends to its default, and slows with each save.
                 ckpt_predicate=_is_automatic,
                 verbosity=logging.DEBUG,
             )

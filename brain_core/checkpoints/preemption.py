@@ -51,7 +51,7 @@ class Preemption:
         self.caught = self.caught or number
 
 
-def shielded_iterator(loader: Any) -> Any:
+def shielded_iterator(loader: Any) -> Iterator[Any]:
     """``iter(loader)``, with workers that outlive a signal to the whole process group.
 
     A terminal or a cluster's scheduler signals every process of a job. The workers must not die of it, since

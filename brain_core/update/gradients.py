@@ -31,7 +31,9 @@ def gradient_norms(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Ten
     The squares of the shards' norms add up over all ranks to the true square, however often each shard is
     replicated. Nothing is read back to the host.
     """
-    usual, small, others = [], [], []
+    usual: list[Tensor] = []
+    small: list[Tensor] = []
+    others: list[Tensor] = []
     for parameter in parameters:
         grad = parameter.grad
         if grad is None:
