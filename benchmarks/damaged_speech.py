@@ -78,7 +78,7 @@ def main() -> None:
     except DataError as error:
         sys.exit(str(error))
 
-    flags += ["--data_folder", options.data_folder, "--rounds", str(options.rounds)]
+    flags += ["--data_folder", options.data_folder, "--data_url", options.data_url, "--rounds", str(options.rounds)]
     clean_wer = train(options.output_folder / "clean", flags)
     with tempfile.TemporaryDirectory() as scratch:
         damaged = set()

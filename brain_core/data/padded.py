@@ -140,6 +140,6 @@ def _pad(tensors: list[Tensor], padding: float) -> PaddedData:
     dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
     data = tensors[0].new_full((len(tensors), *shape), padding, dtype=functools.reduce(torch.promote_types, dtypes))
     for index, tensor in enumerate(tensors):
-        data[(index, *map(slice, tensor.shape))] = tensor
+        data[index][tuple(slice(size) for size in tensor.shape)] = tensor
     lengths = [len(tensor) / max(shape[0], 1) for tensor in tensors]
     return PaddedData(data, torch.tensor(lengths, dtype=torch.float32, device=data.device))

@@ -59,7 +59,7 @@ def read_manifest(path: Path, sample_rate: int) -> list[Utterance]:
     utterances, problems = [], []
     rows_by_id: dict[str, int] = {}
     uses = collections.Counter[str]()
-    for number, cells in tqdm(rows, f"check {path.name}", unit="file", leave=False, delay=1):
+    for number, cells in tqdm(rows, f"check {path.name}", unit="file", leave=False, delay=1, disable=None):
         try:
             audio, text, name = _fields(cells)
             uses[audio] += 1
