@@ -30,7 +30,7 @@ optimizer_step_limit: !ref <steps>
 lr: 0.005
 precision: fp32
 ckpt_interval_minutes: 10
-# One bad utterance costs its whole batch. If 2% are bad, so is a batch in six, and four in a row is no rarity.
+# One bad utterance costs its whole batch. If 2% are bad, so is a batch in seven, and four in a row is no rarity.
 nonfinite_patience: 10
 
 bands: 40
