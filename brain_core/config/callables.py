@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 import pydoc
+import re
 from typing import Any
 
 from brain_core.config.errors import nearest, suggest
 from brain_core.config.nodes import CALLS, Node
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_ANNOTATED = {"bool": bool, "int": int, "float": float}
+_OPTIONAL = re.compile(r"^Optional\[|\]$| \| None$")
 
 
 def check_call(node: Node) -> None:
@@ -51,6 +54,18 @@ def parameters_of(node: Node) -> dict[str, inspect.Parameter]:
     signature = _signature(locate(node))
     parameters = signature.parameters if signature else {}
     return {name: parameter for name, parameter in parameters.items() if parameter.kind in _BY_NAME}
+
+
+def kind_of_argument(node: Node, name: str) -> type | None:
+    """The type that an argument takes, if its annotation or its default tells."""
+    parameter = parameters_of(node).get(name)
+    if parameter is None:
+        return None
+    annotation = parameter.annotation
+    written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    # A whole number as the default says little: `padding=0` also takes "same", and `stride=1` a tuple.
+    default = type(parameter.default) if type(parameter.default) in (bool, str, float, tuple) else None
+    return _ANNOTATED.get(_OPTIONAL.sub("", written), default)
 
 
 def name_arguments(node: Node) -> None:

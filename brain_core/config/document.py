@@ -7,7 +7,8 @@ from typing import Any
 
 from brain_core.config.building import Builder, apply_now
 from brain_core.config.callables import check_call
-from brain_core.config.errors import HparamsError, nearest
+from brain_core.config.doubts import warn_of_slips
+from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import PLACEHOLDER, Node
 from brain_core.config.references import Resolver
 from brain_core.config.values import YES_AND_NO
@@ -22,7 +23,7 @@ class Document:
     def __init__(self, written: Node) -> None:
         _refuse_placeholders(written)
         _refuse_yes_and_no(written)
-        _warn_of_misspelt_options(written)
+        warn_of_slips(written)
         resolver = Resolver(written, apply_now)
         if "seed" in written.children:  # !applyref: may draw random numbers.
             _seed(resolver.resolve(written.children["seed"]))
@@ -48,27 +49,22 @@ class Document:
 
     def build(self) -> dict[str, Any]:
         """Build the objects in the order of the file. Keys that start with ``__`` are built, then dropped."""
-        if "seed" in self.root.children:
-            _seed(self.root.children["seed"])
+        seed = self.root.children.get("seed")
+        if seed and not _seed(seed) and seed.is_scalar and seed.value is not None:
+            logger.warning("%s: %r is not a whole number, so nothing is seeded with it.", seed.where, seed.value)
         hparams = self._builder.build(self.root)
         return {name: value for name, value in hparams.items() if not name.startswith("__")}
 
 
-def _seed(node: Node) -> None:
-    if node.is_scalar and type(node.value) is int:
-        try:
-            seed_everything(node.value)
-        except ValueError as error:
-            raise HparamsError(f"{node.origin}: {error}") from None
-
-
-def _warn_of_misspelt_options(root: Node) -> None:
-    """Any key is allowed, so `precison: fp16` would otherwise pass unseen."""
-    unset = OPTION_FIELDS.keys() - root.children.keys()
-    for name, node in root.children.items():
-        option = nearest(name, unset, 0.88)
-        if option and name not in OPTION_FIELDS and abs(len(option) - len(name)) <= 1:
-            logger.warning("%s: this is not a run option. Did you mean %s?", node.where, option)
+def _seed(node: Node) -> bool:
+    """Seed every generator if the node is a whole number, and return whether it is. A sweep may give 3.0."""
+    if not (node.is_scalar and type(node.value) in (int, float) and node.value % 1 == 0):
+        return False
+    try:
+        seed_everything(int(node.value))
+    except ValueError as error:
+        raise HparamsError(f"{node.origin}: {error}") from None
+    return True
 
 
 def _refuse_placeholders(root: Node) -> None:

@@ -16,12 +16,15 @@ import torch
 from brain_core.config.command_line import format_help, parse_command_line
 from brain_core.config.console import ConsoleCopy, set_up_logging
 from brain_core.config.document import Document
+from brain_core.config.errors import HparamsError
 from brain_core.config.mistakes import exit_on_mistake
+from brain_core.config.nodes import OBJECT_KEYS
 from brain_core.config.overrides import apply_overrides
 from brain_core.config.parsing import parse_file
 from brain_core.config.record import folder_remover, write_record
 from brain_core.config.writing import dump
 from brain_core.distributed.group import ddp_init_group, is_main, launched
+from brain_core.parts import Parts
 
 _console_copy: ConsoleCopy | None = None
 
@@ -45,33 +48,50 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         _console_copy = None
     set_up_logging()
 
-    with exit_on_mistake():
-        document = _read(arguments)
-        options = document.run_options()
-        backend = options.get("distributed_backend")
-        if backend and launched() and not torch.distributed.is_backend_available(backend):
-            node = document.root.children["distributed_backend"]
-            raise node.error(f"this build of torch has no backend {backend}. Leave it unset, or use gloo.")
-        ddp_init_group(options)
-
-    writes = options.get("output_folder") and is_main() and "BRAIN_CORE_REPLAY" not in os.environ
-    folder = Path(options["output_folder"]) if writes else None
     with contextlib.ExitStack() as on_failure:
+        console = ConsoleCopy()  # Begun at once, so that the log also gets the warnings about the file.
+        on_failure.callback(console.close)
+        with exit_on_mistake():
+            document = _read(arguments)
+            options = document.run_options()
+            _join_ranks(document, options)
+        writes = options.get("output_folder") and is_main() and "BRAIN_CORE_REPLAY" not in os.environ
+        folder = Path(options["output_folder"]) if writes else None
         with exit_on_mistake(), _writing(document):
             if folder:
                 on_failure.callback(folder_remover(folder))
+                on_failure.callback(console.close)  # First: on Windows an open log cannot be removed.
                 folder.mkdir(parents=True, exist_ok=True)
-                _console_copy = ConsoleCopy()
-                on_failure.callback(_console_copy.close)
+            else:
+                console.close()
         with exit_on_mistake():
             hparams = document.build()
+            _check_objects(document, hparams)
         # The record comes last, so that a start that fails leaves an earlier run's folder as it was.
         with exit_on_mistake(), _writing(document):
-            if folder and _console_copy:
-                log = _console_copy.open(folder / "log.txt", _heading(arguments))
+            if folder:
+                log = console.open(folder / "log.txt", _heading(arguments))
                 write_record(folder, document.root, arguments, log)
+                _console_copy = console
         on_failure.pop_all()
     return hparams
+
+
+def _join_ranks(document: Document, options: dict[str, Any]) -> None:
+    backend = options.get("distributed_backend")
+    if backend and launched() and not torch.distributed.is_backend_available(backend):
+        node = document.root.children["distributed_backend"]
+        raise node.error(f"this build of torch has no backend {backend}. Leave it unset, or use gloo.")
+    ddp_init_group(options)
+
+
+def _check_objects(document: Document, hparams: dict[str, Any]) -> None:
+    """Refuse now, with its line, what the Brain would refuse later with a traceback."""
+    for key in OBJECT_KEYS:
+        try:
+            Parts.from_hparams({key: hparams.get(key)})
+        except TypeError as error:
+            raise HparamsError(f"{document.root.children[key].origin}: {error}") from None
 
 
 def _read(arguments: list[str]) -> Document:

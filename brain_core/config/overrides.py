@@ -6,10 +6,11 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.config.callables import name_arguments, parameters_of
+from brain_core.config.callables import kind_of_argument, name_arguments, parameters_of
+from brain_core.config.doubts import referred_keys
 from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.expressions import REFERENCE, is_arithmetic
-from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, Node
+from brain_core.config.nodes import CALLS, OBJECT_KEYS, PLACEHOLDER, REFERENCES, TUPLE, Node
 from brain_core.config.references import Resolver, child_named
 from brain_core.config.values import YES_AND_NO, from_python, is_null, is_tagged, read_text
 from brain_core.config.writing import inline
@@ -17,15 +18,6 @@ from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS, scaler_advice
 
 NO_VALUE = object()  # of a flag that stands alone
-OBJECT_KEYS: dict[str, type] = {
-    "scaler_factory": object,
-    "scheduler_factory": object,
-    "guards": list,
-    "recovery": object,
-    "loggers": list,
-    "monitors": list,
-    "parallel": object,
-}
 
 
 def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) -> None:
@@ -33,12 +25,22 @@ def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) ->
     for name in OPTION_FIELDS.keys() & root.children.keys():
         _retype_option(root.children[name], root)
 
-    def order(key: str) -> tuple[int, int]:
-        # A new object goes in before any change to its arguments, which it would otherwise wipe out.
-        return (0, key.count(".")) if is_tagged(overrides[key]) else (1, 0)
-
-    for key in sorted(overrides, key=order):
+    referred = referred_keys(root)
+    for key in _in_order(overrides):
         _Override(root, key, flags).apply(overrides[key])
+    for key in sorted(overrides.keys() & referred - referred_keys(root) - OPTION_FIELDS.keys() - OBJECT_KEYS.keys()):
+        origin = root.children[key].origin if key in root.children else key
+        logger.warning("%s may have no effect: another override has replaced all that referred to it.", origin)
+
+
+def _in_order(overrides: Mapping[str, Any]) -> list[str]:
+    """A new object goes in before any change to its arguments, and after the list or mapping that it is part of."""
+    early: list[str] = []
+    late: list[str] = []
+    for key, value in overrides.items():
+        is_early = is_tagged(value) and not any(key.startswith(f"{other}.") for other in late)
+        (early if is_early else late).append(key)
+    return sorted(early, key=lambda key: key.count(".")) + late
 
 
 def _retype_option(node: Node, root: Node) -> None:
@@ -145,8 +147,8 @@ class _Override:
             kind: type = OPTION_FIELDS[name].metadata["kind"]
             return kind
         if old.is_scalar and old.value is None:
-            if parent.tag.startswith(CALLS) and (parameter := parameters_of(parent).get(name)):
-                return type(parameter.default) if type(parameter.default) in (bool, str) else None
+            if parent.tag.startswith(CALLS):
+                return kind_of_argument(parent, name)
             return OBJECT_KEYS.get(old.key)
         return self._kind_of_value(old)
 

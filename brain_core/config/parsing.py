@@ -14,9 +14,10 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.loader import SafeLoader
 
 from brain_core.config import limits
-from brain_core.config.errors import HparamsError, suggest
+from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.files import read_text
 from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, YAML_TAG, Node
+from brain_core.logs import logger
 
 _INCLUDE = "!include:"
 _PREFIXES = (*CALLS, "!module:", _INCLUDE)
@@ -93,6 +94,10 @@ def _parse_file_into(root: Node, path: Path, budget: _Budget, including: tuple[P
 
 def _update(included: Node, changes: dict[Any, Node]) -> None:
     """Give an included file the values that are written under its ``!include:``."""
+    # A new key is allowed. Each comparison is slow, so only the first few are looked at.
+    for name in [name for name in changes if name not in included.value][:5]:
+        if meant := nearest(name, included.value, 0.85):
+            logger.warning("%s: the included file has no such key. Did you mean %s?", changes[name].where, meant)
     for name, new in changes.items():
         old = included.value.get(name)
         if old is None:

@@ -12,8 +12,9 @@ import numpy as np
 
 from brain_core.config.errors import HparamsError
 from brain_core.config.limits import MAX_DEPTH
-from brain_core.config.nodes import TUPLE, Node
+from brain_core.config.nodes import OBJECT_KEYS, TUPLE, Node
 from brain_core.config.parsing import TAGS, parse_value
+from brain_core.options import OPTION_FIELDS
 
 YES_AND_NO = {"yes": True, "on": True, "no": False, "off": False}
 _TRUTHS = {"true": True, "false": False}
@@ -64,6 +65,8 @@ def read_text(text: str, kind: type | None, place: Node, scope: Node) -> Node:
     if kind is None:
         return Node(text, place.origin, place.key, spelling=text)
     escape = " To change it to text, add inner quotes: '\"text\"'." if word.isalpha() else ""
+    if kind is object or place.key in OPTION_FIELDS or place.key in OBJECT_KEYS:  # Text would be refused too.
+        escape = ""
     raise place.error(f"{text!r} is not {_WANTED[kind]}, which this key takes.{escape}")
 
 

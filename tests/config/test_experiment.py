@@ -98,6 +98,11 @@ def test_a_folder_that_cannot_be_made_is_a_mistake(refusal, folder):
     assert "--output_folder: cannot write there" in refusal("--output_folder", folder)
 
 
+def test_the_log_has_the_warnings_about_the_file(start):
+    start("--output_folder", "out", text="precison: fp16")
+    assert "Did you mean precision?" in Path("out/log.txt").read_text()
+
+
 def test_the_log_takes_lines_but_no_redraws(start, capsys):
     start("--output_folder=out", text="said: !apply:print [while building]")
     for epoch in tqdm(range(2), mininterval=0, desc="outer"):

@@ -121,6 +121,41 @@ def test_a_key_that_is_nearly_a_run_option_gets_a_warning(load, caplog):
     assert caplog.messages == ["task.yaml, line 1 (precison): this is not a run option. Did you mean precision?"]
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (
+            "guard: [!new:brain_core.SpikeGuard ]",
+            "line 1 (guard): the Brain does not read this key. Did you mean guards?",
+        ),
+        ("sheduler_factory: !name:dict", "Did you mean scheduler_factory?"),
+        ("monitor: loss\nlogger: !new:dict", None),
+        ("guard: !new:brain_core.SpikeGuard\nguards: [!ref <guard>]", None),
+        ("a: x\nb: <a>/train.csv", "line 2 (b): <a> stays as it is"),
+        ("seed: 1\noutput_folder: results/<seed>", "line 2 (output_folder): <seed> stays as it is"),
+        ("a: x\nb: '<a>'\nc: <unk>", None),
+        ("a: None", "None is text in YAML"),
+        ("a: 'None'\nb: (1, None)\nmax_grad_norm: None", None),
+        ("seed: '5'", "'5' is not a whole number, so nothing is seeded"),
+        ("seed: 1.5", "1.5 is not a whole number"),
+        ("seed: null", None),
+        (
+            "a: !include:part.yaml\n  dropuot: 0.2",
+            "line 2 (a.dropuot): the included file has no such key. Did you mean",
+        ),
+        ("a: !include:part.yaml\n  dropout: 0.2\n  width: 3", None),
+    ],
+)
+def test_what_is_allowed_but_seldom_meant_gets_a_warning(load, write, caplog, text, warning):
+    write("dropout: 0.1", "part.yaml")
+    load(text)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_whole_seed_seeds_even_as_a_float(load):
+    assert load("seed: 1\nx: !apply:random.random", {"seed": np.float64(3)})["x"] == random.Random(3).random()
+
+
 def test_nothing_is_built_before_the_whole_file_is_checked(refusal):
     refusal(text="first: !apply:os.mkdir [built]\nsecond: !new:torch.nn.Linaer")
     assert not Path("built").exists()

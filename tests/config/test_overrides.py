@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from brain_core import HparamsError, load_hparams, start_experiment
+from brain_core import DivergenceGuard, FullyShard, HparamsError, SpikeGuard, load_hparams, start_experiment
 from brain_core.options import RunOptions
 
 
@@ -133,6 +133,37 @@ def test_a_tagged_value_replaces_the_whole_node(start):
     assert (optimizer.func, optimizer.keywords) == (torch.optim.SGD, {"momentum": 0.9})
 
 
+def test_an_argument_that_the_file_lacks_is_read_by_its_annotation_or_default(start, load):
+    keywords = start("--opt_class.fused", "--opt_class.foreach", "off", "--opt_class.betas", "[0.8, 0.9]")[
+        "opt_class"
+    ].keywords
+    assert keywords == {"lr": 0.001, "fused": True, "foreach": False, "betas": (0.8, 0.9)}
+    layer = load("a: !new:torch.nn.Conv2d [1, 1, 3]", {"a.padding": "same", "a.dilation": "(1, 2)"})["a"]
+    assert (layer.padding, layer.dilation) == ("same", (1, 2))
+
+
+def test_a_tagged_value_is_not_undone_by_an_earlier_override_of_what_holds_it(start):
+    hparams = start(
+        *("--sizes", "[3, 4]", "--sizes.0", "!ref <seed>"),
+        *("--opt_class", "{lr: 0.3}", "--opt_class.lr", "!ref <lr> * 2"),
+    )
+    assert (hparams["sizes"], hparams["opt_class"].keywords) == ([7, 4], {"lr": 0.002})
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        (["--opt_class", "!name:torch.optim.SGD"], True),
+        (["--opt_class.lr", "0.2"], True),
+        (["--opt_class", "!name:torch.optim.SGD {lr: !ref <lr>}"], False),
+        (["--precision", "bf16", "--used_precision", "x"], False),
+    ],
+)
+def test_an_override_that_another_cuts_off_gets_a_warning(start, caplog, flags, warns):
+    start("--lr", "0.5", *flags)
+    assert [message.partition(":")[0] for message in caplog.messages] == ["--lr may have no effect"] * warns
+
+
 def test_an_override_through_a_reference_keeps_the_object_shared(start):
     hparams = start("--modules.model.hidden_size", "5")
     assert hparams["modules"]["model"] is hparams["model"] and hparams["model"].hidden_size == 5
@@ -193,12 +224,12 @@ def test_keys_with_dots_and_number_keys_can_be_set(load):
 
 def test_design_objects_need_no_key_in_the_file(start):
     hparams = start(
-        *("--scaler_factory.init_scale", "256", "--parallel", "!new:object"),
-        *("--guards", "[!new:torch.nn.ReLU, !new:torch.nn.Tanh]"),
+        *("--scaler_factory.init_scale", "256", "--parallel", "!new:brain_core.FullyShard"),
+        *("--guards", "[!new:brain_core.SpikeGuard, !new:brain_core.DivergenceGuard]"),
     )
     assert hparams["scaler_factory"](device="cpu").get_scale() == 256
-    assert type(hparams["parallel"]) is object
-    assert [type(guard) for guard in hparams["guards"]] == [torch.nn.ReLU, torch.nn.Tanh]
+    assert type(hparams["parallel"]) is FullyShard
+    assert [type(guard) for guard in hparams["guards"]] == [SpikeGuard, DivergenceGuard]
 
 
 @pytest.mark.parametrize(
@@ -216,6 +247,11 @@ def test_design_objects_need_no_key_in_the_file(start):
             ["--opt_class.momentum", "0.9"],
             "--opt_class.momentum: torch.optim.Adam takes no argument momentum",
         ),
+        (["--opt_class.weight_decay", "0,1"], "--opt_class.weight_decay: '0,1' is not a number"),
+        (["--opt_class.betas", "0.9,0.98"], "--opt_class.betas: '0.9,0.98' is not a tuple"),
+        (["--max_grad_norm", "off"], "'off' is not a number, which this key takes.\n"),
+        (["--monitors", "[TimerMonitor]"], "--monitors: monitors takes objects"),
+        (["--recovery", "!name:brain_core.Rollback"], "which is !new:brain_core.Rollback in YAML"),
         (["--lr.x", "1"], "lr is 0.001, which has no keys"),
         (["--sizes.2", "1"], "list of length 2"),
         (["--lr"], "--lr: a value is missing"),

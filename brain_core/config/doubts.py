@@ -1,0 +1,48 @@
+"""Warnings for what a hparams file may say, but seldom means."""
+
+from __future__ import annotations
+
+from brain_core.config.errors import nearest
+from brain_core.config.expressions import REFERENCE
+from brain_core.config.nodes import OBJECT_KEYS, REFERENCES, Node
+from brain_core.logs import logger
+from brain_core.options import OPTION_FIELDS
+
+
+def warn_of_slips(root: Node) -> None:
+    """Look over the document as written, with its overrides in place."""
+    _warn_of_misspelt_keys(root)
+    for node in root.walk():
+        if node.is_scalar and isinstance(node.value, str):
+            _warn_of_text(node, root)
+
+
+def referred_keys(root: Node) -> set[str]:
+    """The names that the document's references begin with."""
+    templates = (node.value for node in root.walk() if node.tag in REFERENCES and isinstance(node.value, str))
+    return {path.replace("[", ".").partition(".")[0] for text in templates for path in REFERENCE.findall(text)}
+
+
+def _warn_of_misspelt_keys(root: Node) -> None:
+    """Any key is allowed, so `precison: fp16` or `guard:` would otherwise pass unseen."""
+    special = OPTION_FIELDS.keys() | OBJECT_KEYS.keys()
+    unset = special - root.children.keys()
+    for name, node in root.children.items():
+        meant = None if name in special else nearest(name, unset, 0.88)
+        if meant is None or abs(len(meant) - len(name)) > 1:
+            continue
+        if meant in OPTION_FIELDS:
+            logger.warning("%s: this is not a run option. Did you mean %s?", node.where, meant)
+        # Words such as `logger` and `monitor` have other uses.
+        elif meant.endswith("_factory") or any(":brain_core." in part.tag for part in node.walk()):
+            logger.warning("%s: the Brain does not read this key. Did you mean %s?", node.where, meant)
+
+
+def _warn_of_text(node: Node, root: Node) -> None:
+    """Quotes in the file show that text is meant. A run option no longer knows whether it had any."""
+    if node.spelling == "None":
+        logger.warning('%s: None is text in YAML, and so true. Write null, or "None" for the word.', node.where)
+    elif node.spelling or node.key == "output_folder":
+        keys = (node.scope or root).children
+        if name := next((name for name in REFERENCE.findall(node.value) if name in keys), None):
+            logger.warning("%s: <%s> stays as it is. For that key's value, put !ref in front.", node.where, name)
