@@ -153,7 +153,7 @@ class Core:
     def epochs(self, epoch_counter: Iterable[Any]) -> Iterator[tuple[Any, str | None]]:
         """Yield each epoch that is left, with the stage to resume it at if a checkpoint left it unfinished."""
         position, count = self.state.position, 0
-        left = position.epochs_left(epoch_counter)
+        left = self.state.epochs_left(epoch_counter)
         for epoch in () if self.limit_reached and position.remaining is None else left:
             resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), resume_at or "train"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader
 
 from brain_core.attributes import HookAttributes
+from brain_core.data.epochs import EpochCounter
 from brain_core.data.feed import Feed, length_of
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank
@@ -58,6 +59,7 @@ class TrainingState:
         self.saved_at: tuple[Any, ...] | None = None
         self._place: dict[str, Any] | None = None
         self._cut: dict[str, Any] | None = None
+        self._epoch_counter: EpochCounter | None = None
         self.validation_rng: dict[str, Any] | None = None
         self.hook_rng: dict[str, Any] | None = None
 
@@ -95,6 +97,13 @@ class TrainingState:
     def moment(self) -> tuple[Any, ...]:
         """Changes whenever the run moves on."""
         return self.counters.global_step, self.position.finished, self.position.remaining
+
+    def epochs_left(self, epoch_counter: Iterable[Any]) -> Iterator[Any]:
+        """The counter's values that are not finished. A limit that a hook had lowered is lowered again."""
+        self._epoch_counter = epoch_counter if isinstance(epoch_counter, EpochCounter) else None
+        if self._epoch_counter is not None and (saved := (self._place or {}).get("epoch_counter")):
+            self._epoch_counter.load_state_dict(saved)
+        return self.position.epochs_left(epoch_counter)
 
     def begin_fit(self, feed: Feed, *, resume: bool, limit_reached: bool) -> None:
         """Go to where the loaded checkpoint was, or else to the start of the epoch counter."""
@@ -179,6 +188,7 @@ class TrainingState:
             "feed": self.feed and self.feed.state_dict(),
             "metrics": self.metrics.state_dict(),
             "buffers": {name: buffer.cpu() for name, buffer in self.layout.own_buffers().items()},
+            "epoch_counter": self._epoch_counter and self._epoch_counter.state_dict(),
             "hook_rng": self.hook_rng,
             "attributes": self.attributes.state_dict() if self.position.remaining == "valid" else {},
             "reseed": False,

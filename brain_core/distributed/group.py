@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import datetime
 import gc
+import importlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -87,6 +88,8 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     options = without_defaults(run_opts) or {}
     device = select_device(read_option("device", options.get("device")))
     backend = read_option("distributed_backend", options.get("distributed_backend"))
+    # Its functions take the group as a default argument. Imported later, they would keep its threads alive at exit.
+    importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(backend or dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
     atexit.register(_leave)
 

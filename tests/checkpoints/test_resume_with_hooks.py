@@ -25,8 +25,7 @@ class Stoppable(Regressor):
 def fit(folder, cls, stop=None, model=lambda: mlp(dropout=0.2), data=lambda: Augmented(24), valid=None):
     seed_everything(0)
     counter = EpochCounter(3)
-    checkpointer = Checkpointer(folder, {"counter": counter})
-    brain = make_brain(model(), SGD, cls, checkpointer, stop=stop, counter=counter)
+    brain = make_brain(model(), SGD, cls, Checkpointer(folder), stop=stop, counter=counter)
     valid_set = valid() if valid else loader(make_batches(2))
     brain.fit(counter, data(), valid_set, train_loader_kwargs={"batch_size": 6, "shuffle": True})
     return brain
