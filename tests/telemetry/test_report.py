@@ -14,7 +14,8 @@ from brain_core import Brain, TrainingDiverged
 from brain_core.telemetry.report import write_report
 from brain_core.telemetry.report.charts import color
 from brain_core.telemetry.report.drawing import MARKS, thin
-from brain_core.telemetry.report.runs import Series, read_runs
+from brain_core.telemetry.report.runs import Run, Series, read_runs
+from brain_core.telemetry.report.summary import summarize
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -116,6 +117,17 @@ def test_the_page_opens_with_how_the_run_went(report, events, opening, rest):
 )
 def test_a_loss_that_went_wrong_is_not_said_to_have_just_fallen(report, loss, words):
     assert words in report(training(**{"train/loss": loss})).sentences[0]
+
+
+@pytest.mark.parametrize("rows", [40, 400])
+@pytest.mark.parametrize("rise", [0, 1])
+def test_a_rise_of_the_loss_is_told_from_noise(rows, rise):
+    steps = np.arange(1.0, rows + 1)
+    for seed in range(50):
+        loss = 0.4 + np.random.default_rng(seed).normal(0, 0.06, rows) + rise * (steps > 0.8 * rows)
+        loss[0] = 0.6
+        run = Run("run", Path(), {"train/loss": Series(steps, loss)})
+        assert ("then rose" in summarize(run).sentence) == bool(rise)
 
 
 class Regressor(Brain):

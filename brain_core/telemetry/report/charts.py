@@ -62,7 +62,7 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         training, test = curves(f"train/{name}", "training"), curves(f"test/{name}", "test", "star", 3)
         return training + curves(f"valid/{name}", "validation", "dots", 2) + test
 
-    norms = curves("train/grad_norm_max", "largest", "faint") + curves("train/grad_norm", "mean")
+    norms = curves("train/grad_norm_max", "largest applied", "faint") + curves("train/grad_norm", "mean")
     norms += curves("train/clip_level", "clip level", "dashed", 2)
     rates = curves("train/lr")
     for shade, name in enumerate(sorted(name for name in left if name.startswith("train/lr/"))):
@@ -86,8 +86,8 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
     ]
     families: dict[str, list[str]] = {}
     for name in sorted(left):
-        if prefix := _FAMILY.match(name):
-            families.setdefault(prefix[0], []).append(name)
+        if family := _FAMILY.match(name):
+            families.setdefault(family[0], []).append(name)
             left.discard(name)
     names = sorted({re.sub("^(train|valid|test)/", "", name) for name in left})
     others = [

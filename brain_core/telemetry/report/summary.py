@@ -69,7 +69,10 @@ def _course_of_loss(run: Run) -> str:
     # A run that collapses often still ends below its start. Medians keep noise from passing for that.
     stretches = [np.median(part) for part in np.array_split(loss.values, min(20, loss.values.size))]
     best, end = min(stretches), stretches[-1]
-    if best < first and end - best > 0.25 * (first - best) and last > best:
+    # The lowest of 20 medians of mere noise lies well below the last one, too.
+    jumps = np.abs(np.diff(loss.values.clip(-1e100, 1e100)))
+    noise = np.median(jumps) * np.sqrt(len(stretches) / loss.values.size)
+    if best < first and end - best > max(0.25 * (first - best), 8 * noise) and last > best:
         low = f"about {number(best)}"
         return f"its training loss fell from {number(first)} to {low}, then rose to {number(last)}"
     return f"its training loss {'fell' if last < first else 'rose'} from {number(first)} to {number(last)}"

@@ -128,6 +128,12 @@ def test_a_trace_needs_an_output_folder():
         train(make_batches(1), monitors=[TimerMonitor(trace_steps=[1, 1])])
 
 
+def test_a_fit_that_a_replay_passes_through_writes_no_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr("brain_core.core.replaying", lambda: True)
+    train(make_batches(1), monitors=[TimerMonitor(trace_steps=[1, 1])], output_folder=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def on_ranks(rank, folder):
     for name, plan in PLANS.items():
         options = {"monitors": [TimerMonitor(trace_steps=[2, 2])], "parallel": plan(), "output_folder": folder / name}
