@@ -20,6 +20,8 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy recipes/language_model
+	$(BIN)/mypy recipes/speech recipes/spoken_digits
+	$(BIN)/mypy recipes/speech recipes/ctc_asr
 
 bench:
 	tooling/peers_env.sh .venv-bench --requirement benchmarks/requirements.txt

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -51,14 +51,15 @@ class Preemption:
         self.caught = self.caught or number
 
 
-def shielded_iterator(loader: Any) -> Iterator[Any]:
+def shielded_iterator(loader: Iterable[Any]) -> Iterator[Any]:
     """``iter(loader)``, with workers that outlive a signal to the whole process group.
 
     A terminal or a cluster's scheduler signals every process of a job. The workers must not die of it, since
     the main process needs their batches to finish its window.
     """
-    has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-    if not (has_workers and _listeners(os.getpid()).value and hasattr(signal, "pthread_sigmask")):
+    if not isinstance(loader, DataLoader) or not loader.num_workers:
+        return iter(loader)
+    if not (_listeners(os.getpid()).value and hasattr(signal, "pthread_sigmask")):
         return iter(loader)
     users_init = loader.worker_init_fn
     loader.worker_init_fn = functools.partial(_shield_worker, _listeners(os.getpid()), users_init)
