@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from brain_core import Brain, PaddedBatch, Stage, gather_from_ranks, run_on_main, start_experiment
@@ -16,6 +17,7 @@ from brain_core.extras import import_extra
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # For recipes/speech.
 from speech import fsdd, manifest
 from speech.audio import DataError
+from speech.history import TrainingHistory
 from speech.utterances import SpeechSet, Splits
 from speech.vocabulary import BLANK, Vocabulary
 
@@ -68,19 +70,26 @@ def read_corpus(hparams: dict[str, Any]) -> Splits:
     return fsdd.connected_digits(hparams["data_folder"], hparams["data_url"], hparams["sample_rate"], hparams["rounds"])
 
 
+def choose_vocabulary(hparams: dict[str, Any], splits: Splits) -> Vocabulary:
+    if hparams.get("test_only") and (checkpoint := hparams["checkpointer"].find_checkpoint()):
+        return Vocabulary.from_state(torch.load(checkpoint.paramfiles["vocabulary"]))
+    return Vocabulary([each.text for each in splits.train], hparams["units"])
+
+
 def main() -> None:
     hparams = start_experiment()
     rate, loading = hparams["sample_rate"], (hparams["batch_seconds"], hparams["num_workers"])
     try:
         splits = run_on_main(read_corpus, [hparams])
-        vocabulary = hparams["vocabulary"] = Vocabulary([each.text for each in splits.train], hparams["units"])
+        vocabulary = hparams["vocabulary"] = choose_vocabulary(hparams, splits)
     except (DataError, ImportError) as error:
         sys.exit(str(error))
     vocabulary.warn_of_unknown(each.text for each in splits.valid + splits.test)
     train_set, valid_set, test_set = (SpeechSet(split, rate, vocabulary.encode) for split in splits)
 
     modules = {**hparams["modules"], "model": hparams["model_class"](outputs=len(vocabulary))}
-    hparams["checkpointer"].add_recoverable("vocabulary", vocabulary)
+    history = TrainingHistory(splits, rate, trains=not hparams.get("test_only"))
+    hparams["checkpointer"].add_recoverables({"vocabulary": vocabulary, "history": history})
     brain = Recogniser(modules, hparams["opt_class"], hparams, checkpointer=hparams["checkpointer"])
     brain.fit(
         hparams["epoch_counter"],

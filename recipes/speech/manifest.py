@@ -19,8 +19,8 @@ _COLUMNS = {
     "audio": ("audio", "path", "wav", "file", "audio_path", "audio_filepath", "file_name"),
     "text": ("text", "transcript", "transcription", "sentence", "words", "wrd"),
     "id": ("id",),
-    "start": ("start", "offset"),
-    "stop": ("stop", "end"),
+    "start": ("start", "offset", "begin", "start_time", "begin_time"),
+    "stop": ("stop", "end", "stop_time", "end_time"),
 }
 _PROBLEMS_SHOWN = 20
 
@@ -30,17 +30,17 @@ logger = logging.getLogger(__name__)
 def read_splits(train: str | None, valid: str | None, test: str | None, sample_rate: int) -> Splits:
     """Read the manifests. For each held-out one that is not given, a tenth of the training files is set aside."""
     if train is None:
-        raise DataError("--train_manifest is needed too, even with --test_only: the vocabulary comes from it.")
+        raise DataError("--train_manifest is needed too, even with --test_only.")
     training = read_manifest(Path(train).expanduser(), sample_rate)
-    # By file, so that a repeated row cannot be on both sides; by hash, so that the order of rows has no say.
-    names = {each.audio: each.id for each in sorted(training, key=lambda each: each.id)}
-    files = sorted(names, key=lambda audio: hashlib.sha256(names[audio].encode()).digest())
+    # By content, so that a file or its copy cannot be on both sides; by hash, so that the order of rows has no say.
+    names = {each.checksum: each.id for each in sorted(training, key=lambda each: each.id)}
+    files = sorted(names, key=lambda checksum: hashlib.sha256(names[checksum].encode()).digest())
     share, held_out = max(len(files) // 10, 1), []
     for index, (name, manifest) in enumerate([("valid", valid), ("test", test)]):
         if manifest is None:
             chosen = set(files[index * share : (index + 1) * share])
-            held_out.append([each for each in training if each.audio in chosen])
-            training = [each for each in training if each.audio not in chosen]
+            held_out.append([each for each in training if each.checksum in chosen])
+            training = [each for each in training if each.checksum not in chosen]
             logger.info(f"There is no --{name}_manifest, so {len(chosen)} training file(s) are set aside for it.")
         else:
             held_out.append(read_manifest(Path(manifest).expanduser(), sample_rate))
@@ -67,7 +67,9 @@ def read_manifest(path: Path, sample_rate: int) -> list[Utterance]:
             if rows_by_id.setdefault(name, number) != number:
                 raise DataError(f"the id {name!r} is on row {rows_by_id[name]} too")
             file = _locate(path.parent, audio)
-            utterances.append(Utterance(name, text, len(read_audio(file, sample_rate)) / sample_rate, (file,)))
+            seconds = len(read_audio(file, sample_rate)) / sample_rate
+            checksum = int.from_bytes(hashlib.sha256(file.read_bytes()).digest()[:7], "big")
+            utterances.append(Utterance(name, text, seconds, (file,), checksum=checksum))
         except DataError as error:
             problems.append(f"{path}, row {number}: {error}.")
     if problems:

@@ -47,7 +47,8 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():
             try:
-                row = json.loads(line, object_pairs_hook=tuple)
+                # A number stays as it was written, and NaN, which is how pandas marks a gap, is no transcript.
+                row = json.loads(line, object_pairs_hook=tuple, parse_float=str, parse_constant=lambda _: None)
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, tuple):

@@ -20,6 +20,7 @@ class Utterance(NamedTuple):
     seconds: float
     audio: tuple[Tensor | Path, ...]
     speaker: str = ""
+    checksum: int | None = None  #: Of a manifest's file, which tells it under any name.
 
 
 class Splits(NamedTuple):
@@ -38,7 +39,7 @@ class SpeechSet(Dataset[dict[str, Any]]):
         return len(self.utterances)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        name, text, _, audio, _ = self.utterances[index]
+        name, text, _, audio, *_ = self.utterances[index]
         pieces = [read_audio(piece, self.sample_rate) if isinstance(piece, Path) else piece for piece in audio]
         return {"id": name, "sig": torch.cat(pieces), "text": text, "target": self.encode(text)}
 

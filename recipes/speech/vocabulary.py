@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ class Vocabulary:
         self.units = units
         self.symbols = ["", *sorted({symbol for text in texts for symbol in self._split(text)})]
         self._tokens = {symbol: token for token, symbol in enumerate(self.symbols)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Vocabulary":
+        """The vocabulary that gave this ``state_dict``."""
+        return cls(state["symbols"], state["units"])
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -45,15 +51,15 @@ class Vocabulary:
                 f"They count as errors in the WER, and are left out of the loss.{advice}"
             )
 
-    def state_dict(self) -> dict[str, list[str]]:
-        return {"symbols": self.symbols}
+    def state_dict(self) -> dict[str, Any]:
+        return {"symbols": self.symbols, "units": self.units}
 
-    def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuse a checkpoint whose outputs mean something else."""
         if changed := sorted(set(state["symbols"]) ^ set(self.symbols)):
             raise DataError(
-                f"The checkpoint has another vocabulary, which differs in {changed[:5]}. Use the training "
-                "manifest and --units that it was trained with, or another --output_folder."
+                f"The checkpoint has another vocabulary, which differs in {changed[:5]}. To train on, use the "
+                "manifests and --units that it was trained with, or another --output_folder."
             )
 
     def _split(self, text: str) -> list[str]:

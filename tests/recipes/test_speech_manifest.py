@@ -3,8 +3,8 @@ import json
 import pytest
 import soundfile
 from speech.audio import DataError
+from speech.history import TrainingHistory
 from speech.manifest import read_manifest, read_splits
-from speech.utterances import Utterance
 
 from tests.recipes.tones import tone
 
@@ -52,14 +52,18 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_clean_files_result(read, tmp_path, form):
-    assert read(FORMS[form]) == [
-        Utterance("u1", "one", 0.16, (tmp_path / "clips/1.wav",)),
-        Utterance("u2", "café, two", 0.25, (tmp_path / "clips/2.flac",)),
+    assert [each[:4] for each in read(FORMS[form])] == [
+        ("u1", "one", 0.16, (tmp_path / "clips/1.wav",)),
+        ("u2", "café, two", 0.25, (tmp_path / "clips/2.flac",)),
     ]
 
 
 def test_a_curled_apostrophe_is_a_plain_one(read):
     assert read("audio,text\nclips/1.wav,it\u2019s\n")[0].text == "it's"
+
+
+def test_a_transcript_that_is_a_number_stays_as_written(read):
+    assert read(LINES.replace('"one"', "1.50"))[0].text == "1.50"
 
 
 def test_without_ids_the_paths_name_the_rows(read, tmp_path):
@@ -89,6 +93,9 @@ def test_every_bad_file_is_named_with_its_row(read):
         ("wav,path,text\nclips/1.wav,x,a\n", "both 'wav' and 'path'"),
         ("wav,start,text\nclips/1.wav,0.0,a\nclips/1.wav,0.1,a\n", "^[^\n]*row 3: 'start' selects a part"),
         ("wav,start,stop,text\nclips/1.wav,0,800,a\n", "row 2: 'stop' selects a part"),
+        ("wav,Start Time,text\nclips/1.wav,0.1,a\n", "row 2: 'Start Time' selects a part"),
+        ("wav,end_time,text\nclips/1.wav,0.1,a\n", "row 2: 'end_time' selects a part"),
+        (LINES.replace('"one"', "NaN"), "row 1: 'text' is empty"),
         (LINES[:-5], "row 2: this is not a JSON object"),
         (LINES.replace('"one"', '["one"]'), "row 1: 'text' must be a string"),
         (LINES.replace('"audio"', '"sound"'), "row 1: it lacks a column audio"),
@@ -101,7 +108,7 @@ def test_a_manifest_that_is_wrong_or_ambiguous_is_refused(read, content, message
 
 def test_held_out_sets_are_carved_by_file_whatever_the_order_of_rows(tmp_path):
     for number in range(20):
-        soundfile.write(tmp_path / f"{number}.wav", tone(1), 8000)
+        soundfile.write(tmp_path / f"{number}.wav", tone(number / 2), 8000)
     rows = [json.dumps({"audio": f"{number % 20}.wav", "text": "a"}) for number in range(40)]
     results = []
     for order in (rows, rows[::-1]):
@@ -110,3 +117,27 @@ def test_held_out_sets_are_carved_by_file_whatever_the_order_of_rows(tmp_path):
         results.append([{each.audio for each in split} for split in splits])
     assert results[0] == results[1]
     assert [len(files) for files in results[0]] == [16, 2, 2] and len(set.union(*results[0])) == 20
+
+
+def test_a_copy_or_another_path_to_a_file_is_carved_with_it(tmp_path):
+    (tmp_path / "copies").mkdir()
+    rows = ["audio,text"]
+    for number in range(20):
+        for folder in (tmp_path, tmp_path / "copies"):
+            soundfile.write(folder / f"{number}.wav", tone(number / 2), 8000)
+        rows += [f"{prefix}{number}.wav,{number}" for prefix in ("", "copies/", "copies/../")]
+    (tmp_path / "all.csv").write_text("\n".join(rows))
+    texts = [{each.text for each in split} for split in read_splits(str(tmp_path / "all.csv"), None, None, 8000)]
+    assert [len(split) for split in texts] == [16, 2, 2] and len(set.union(*texts)) == 20
+
+
+def test_a_held_out_file_that_is_trained_on_is_reported_once(tmp_path, caplog):
+    for name, digit in {"a": 1, "b": 2, "copy": 1, "c": 3}.items():
+        soundfile.write(tmp_path / f"{name}.wav", tone(digit), 8000)
+    for split, names in {"train": ["a"], "valid": ["b"], "test": ["copy", "c"]}.items():
+        (tmp_path / split).write_text("audio,text\n" + "".join(f"{name}.wav,x\n" for name in names))
+    splits = read_splits(*(str(tmp_path / split) for split in ("train", "valid", "test")), 8000)
+    history = TrainingHistory(splits, 8000, trains=True)
+    history.load_state_dict(history.state_dict())
+    (message,) = caplog.messages
+    assert message.startswith("1 test recording(s), such as ['copy.wav'], are in the training set too")

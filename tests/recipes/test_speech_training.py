@@ -137,7 +137,25 @@ def test_ctc_learns_a_users_manifest_despite_damaged_rows_and_names_them(data, t
 
     # The same number of outputs, so that the weights would fit.
     (tmp_path / "train.csv").write_bytes((tmp_path / "train.csv").read_bytes().replace("é".encode(), b"z"))
-    assert "another vocabulary" in run("ctc_asr", data, folder, *flags, "--test_only", status=1)
+    assert "another vocabulary" in run("ctc_asr", data, folder, *flags, status=1)
+
+
+def test_a_trained_model_is_tested_on_other_manifests_with_its_own_vocabulary_and_rate(data, tmp_path):
+    for number in range(25):  # Each has a word of its own, so the vocabulary shows which were trained on.
+        soundfile.write(tmp_path / f"{number}.wav", tone(number / 3), 8000)
+    for name, numbers in {"train": range(20), "new": range(20, 25)}.items():
+        (tmp_path / name).write_text("audio,text\n" + "".join(f"{number}.wav,w{number}\n" for number in numbers))
+    train = ["--train_manifest", tmp_path / "train", "--steps", 2]
+    new = ["--test_manifest", tmp_path / "new"]
+
+    run("ctc_asr", data, tmp_path / "carved", *train)
+    output = run("ctc_asr", data, tmp_path / "carved", *train, *new, "--test_only")
+    assert "on 5 utterances" in output and "too good" not in output
+    assert "--sample_rate 8000" in run("ctc_asr", data, tmp_path / "carved", *train, "--sample_rate", 16000, status=1)
+
+    assert "too good" not in run("ctc_asr", data, tmp_path / "given", *train, *new)
+    output = run("ctc_asr", data, tmp_path / "given", *train, "--test_only")
+    assert re.search("2 test recording.* were in the checkpoint's training set", output)
 
 
 def test_a_missing_file_stops_ctc_before_training(data, tmp_path):
