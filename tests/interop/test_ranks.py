@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+import os
 
 import pytest
 import speechbrain as sb
@@ -12,7 +13,7 @@ from speechbrain.utils.distributed import run_on_main
 
 import brain_core
 from tests.interop.recipe import CHECKPOINTERS, Classifier, HandWritten, build, fit, learnt, utterances
-from tests.ranks import run_ranks
+from tests.ranks import free_port, run_ranks
 
 
 class PastTheWrapper(Classifier):
@@ -86,6 +87,7 @@ def run_cases(rank, folder):
     brain.make_dataloader(torch.utils.data.TensorDataset(torch.arange(4)), sb.Stage.TRAIN, batch_size=2)
     results["warnings"] = [record.getMessage() for record in log.buffer]
 
+    os.environ["MASTER_PORT"] = str(brain_core.run_on_main(free_port))  # The old store may outlive one rank's exit.
     torch.distributed.destroy_process_group()
     brain_core.ddp_init_group(sb.parse_arguments(["train.yaml", "--device", "cpu"])[1])
     results["backend"] = torch.distributed.get_backend()
