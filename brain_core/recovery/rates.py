@@ -76,6 +76,11 @@ def lowered_caps(caps: Rates, survived: Rates, highest: Rates, last: Rates, fact
     return lowered
 
 
+def within(rates: Rates, caps: Rates) -> bool:
+    """Whether no rate is above its cap."""
+    return all(_of(rates, name, group) <= cap for name, own in caps.items() for group, cap in enumerate(own))
+
+
 def _of(rates: Rates, name: str, group: int) -> float:
     own = rates.get(name, [])
     return own[group] if group < len(own) else 0.0

@@ -15,7 +15,7 @@ from torch import nn
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
 from brain_core.guards.guard import StepRecord
-from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest
+from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
 from brain_core.recovery.shelf import Shelf, Snapshot
 from brain_core.recovery.values import as_tensor, fields_of, kinds_in
 
@@ -30,6 +30,8 @@ _LEAST_INTERVAL = 20
 _MARGIN = 5
 # A try has succeeded once the run is this many steps past the place where it failed.
 _PROBATION = 100
+# How many times as many updates may be undone to reach weights that no rate above the cap has touched.
+_DETOUR = 3
 # How many intervals the snapshots reach back, unless a guard suspects an earlier step.
 _REACH = 10
 # How long snapshots may hold up the checkpoint of a run that has been told to stop.
@@ -145,27 +147,28 @@ class Rollback:
 
         parts = state.learnt()
         candidates = self._candidates(parts, since, failed_again)
+        caps, left_because = ledger.caps, "nothing points to it"
+        if bad_data:
+            left_because = "the batches held NaN"
+        elif record is not None and not record.optimizers:
+            left_because = "fit_batch steps the optimizer by itself"
+        elif candidates and candidates[0].notes["optimizer_step"] < applied:
+            caps = self._lowered_caps(state, candidates[0], suspect=failed_again or not sudden)
+            candidates = self._gentlest_first(candidates, caps, applied)
         snapshot = next((each for each in candidates if self._shelf.restore(parts, each)), None)
         if snapshot is None:
             return Outcome(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
         state.counters.optimizer_step = snapshot.notes["optimizer_step"]
         state.updater.buffers.expect_changes()
 
-        undone = applied - state.counters.optimizer_step
-        if bad_data:
-            left_because = "the batches held NaN"
-        elif record is not None and not record.optimizers:
-            left_because = "fit_batch steps the optimizer by itself"
-        elif undone and self._cap_rates(state, snapshot, suspect=failed_again or not sudden):
-            left_because = ""
-        else:
-            left_because = "nothing points to it"
+        undone, capped = applied - state.counters.optimizer_step, caps != ledger.caps
+        ledger.caps = state.updater.optimizers.lr_caps = caps
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
         ledger.tries += 1
         ledger.answered, ledger.restored = now, snapshot.step
         ledger.on_trial_until = now + undone + _PROBATION
         ledger.due = now + self._gap(state)
-        rates = f"is left as it is: {left_because}" if left_because else f"may be the cause, so {self._caps(state)}"
+        rates = f"may be the cause, so {self._caps(state)}" if capped else f"is left as it is: {left_because}"
         return Outcome(
             snapshot.step,
             f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
@@ -221,19 +224,24 @@ class Rollback:
         before = [each for each in self._shelf.fitting(parts) if each.step < since]
         return [each for each in reversed(before) if each.step < clear] + [e for e in before if e.step >= clear]
 
-    def _cap_rates(self, state: TrainingState, snapshot: Snapshot, *, suspect: bool) -> bool:
-        """Lower the caps if there is cause to, and return whether any has changed."""
+    def _gentlest_first(self, candidates: list[Snapshot], caps: Rates, applied: int) -> list[Snapshot]:
+        """A warm-up that goes too high harms the weights before the loss shows it, so prefer some that it spared."""
+        best = candidates[0].notes
+        if caps == self._ledger.caps or best["highest"] == self._ledger.highest:
+            return candidates
+        earliest = applied - _DETOUR * (applied - best["optimizer_step"])
+        spared = [s for s in candidates if s.notes["optimizer_step"] >= earliest and within(s.notes["highest"], caps)]
+        return spared + [each for each in candidates if each not in spared]
+
+    def _lowered_caps(self, state: TrainingState, snapshot: Snapshot, *, suspect: bool) -> Rates:
         ledger, optimizers = self._ledger, state.updater.optimizers
         note_highest(ledger.highest, optimizers.last_lrs, read_tensors=True)
         # A schedule with restarts may happen to be near zero at either end of the trouble.
         last = as_rates(optimizers.last_lrs)
         note_highest(last, snapshot.notes["rates"])
-        caps = lowered_caps(
+        return lowered_caps(
             ledger.caps, snapshot.notes["highest"], ledger.highest, last, self.lr_factor, suspect=suspect
         )
-        changed = caps != ledger.caps
-        ledger.caps = optimizers.lr_caps = caps
-        return changed
 
     def _caps(self, state: TrainingState) -> str:
         shown = {name: ", ".join(f"{cap:.3g}" for cap in own) for name, own in self._ledger.caps.items()}

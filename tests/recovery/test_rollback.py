@@ -235,10 +235,20 @@ def test_no_scheduler_erases_or_compounds_the_cap(name, on_disk, tmp_path, caplo
         survived = max(rates[:10])
         caps.append(min(survived, 0.5 * (max(rates) if max(rates) > survived else max(rates[9], rates[-1]))))
     assert f"capped at {caps[0]:.3g}, {caps[1]:.3g}." in caplog.text
-    used = planned[:10] + [list(map(min, rates, caps)) for rates in planned[10:40]]
-    assert used != planned[:40]
-    assert_same(brain.modules.model, loop_at(used, BATCHES[:10] + BATCHES[30:]))
-    assert [group["lr"] for group in brain.optimizer.param_groups] == planned[40]
+    (kept,) = restored_steps(caplog)
+    assert kept == (0 if name in ("one cycle", "sequential") else 10)  # These had warmed up past the cap by step 10.
+    used = planned[:kept] + [list(map(min, rates, caps)) for rates in planned[kept : kept + 30]]
+    assert used != planned[: kept + 30]
+    assert_same(brain.modules.model, loop_at(used, BATCHES[:kept] + BATCHES[30:]))
+    assert [group["lr"] for group in brain.optimizer.param_groups] == planned[kept + 30]
+
+
+@pytest.mark.parametrize(("since", "restored"), [(38, 10), (58, 50)])
+def test_a_warm_up_is_undone_to_below_the_cap_unless_that_costs_over_three_times_as_much(since, restored, caplog):
+    warm_up = partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: (step + 1) / 60)
+    recovery = Rollback(interval=10, keep=6, lr_factor=0.25)
+    train(BATCHES, guards=[AlarmAt({60: since})], recovery=recovery, scheduler_factory=warm_up)
+    assert restored_steps(caplog) == [restored]
 
 
 class Growing(Scripted):

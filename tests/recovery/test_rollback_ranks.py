@@ -70,7 +70,7 @@ def test_the_ranks_equal_one_process_that_never_saw_the_undone_batches(plan, tmp
     assert_same(first, second)
     assert_same(first["on disk"], first["in memory"])
     assert_same(first["resumed"], first["in memory"])
-    after = list(range(15, STEPS + 1))
-    assert_same(first["in memory"], one_process([1, 2, 3, 4, 5, *after], cap=0.001 * 0.95**4), 1e-5)
+    after, cap = list(range(15, STEPS + 1)), 0.1 * 0.01 * 0.95**4
+    assert_same(first["in memory"], one_process([1, 2, 3, 4, 5, *after], cap), 1e-5)
     assert_same(first["NaN on one rank"], one_process([1, 2, 3, 4, 5, *after], cap=1), 1e-5)
-    assert_same(first["damaged"], one_process(after, cap=0.001), 1e-5)
+    assert_same(first["damaged"], one_process(after, cap), 1e-5)
