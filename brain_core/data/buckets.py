@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class BucketBatchSampler(Sampler[list[int]]):
     """
 
     def __init__(self, lengths: Iterable[float], budget: float, shuffle: bool = True) -> None:
+        if isinstance(lengths, Mapping | set | frozenset):
+            raise TypeError(f"lengths must be a list in the data set's order, but is a {type(lengths).__name__}.")
         sizes = np.fromiter(lengths, dtype=np.float64)
         if not 0 < budget < math.inf:
             raise ValueError(f"The budget must be a finite number above 0, but is {budget!r}.")

@@ -55,7 +55,7 @@ class PaddedBatch:
         for key in self._keys:
             if not isinstance(key, str) or hasattr(self, key):
                 raise ValueError(f"PaddedBatch cannot have an attribute {key!r}. Rename that key of the examples.")
-            setattr(self, key, _collate(key, [example[key] for example in examples], padding_values.get(key, 0)))
+            setattr(self, key, _collate(key, [example[key] for example in examples], padding_values.get(key)))
 
     if TYPE_CHECKING:
 
@@ -113,9 +113,13 @@ def _common_keys(examples: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(examples[0])
 
 
-def _collate(key: str, values: list[Any], padding: float) -> Any:
+def _collate(key: str, values: list[Any], padding: float | None) -> Any:
     numeric = [_is_numeric(value) for value in values]
     if not any(numeric):
+        if padding is not None:
+            raise TypeError(
+                f"padding_values names {key!r}, but a {type(values[0]).__name__} is not padded. Use tensors."
+            )
         return values
     if not all(numeric):
         odd = type(values[numeric.index(False)]).__name__
@@ -125,7 +129,7 @@ def _collate(key: str, values: list[Any], padding: float) -> Any:
     if len({tensor.ndim for tensor in tensors}) > 1:
         shapes = list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))
         raise ValueError(f"{key!r} has the shapes {shapes} in one batch. Give it one number of dimensions.")
-    return _pad(tensors, padding) if tensors[0].ndim else torch.stack(tensors)
+    return _pad(key, tensors, padding or 0) if tensors[0].ndim else torch.stack(tensors)
 
 
 def _is_numeric(value: object) -> bool:
@@ -134,12 +138,23 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, Tensor | numbers.Complex)
 
 
-def _pad(tensors: list[Tensor], padding: float) -> PaddedData:
+def _pad(key: str, tensors: list[Tensor], padding: float) -> PaddedData:
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     # An empty tensor has no say in the type: torch.tensor([]) is a float even where tokens were meant.
     dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
-    data = tensors[0].new_full((len(tensors), *shape), padding, dtype=functools.reduce(torch.promote_types, dtypes))
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if padding and not _holds(dtype, padding):
+        raise ValueError(f"{key!r} is {dtype}, which cannot hold the padding value {padding}. Give it a wider type.")
+    data = tensors[0].new_full((len(tensors), *shape), padding, dtype=dtype)
     for index, tensor in enumerate(tensors):
         data[index][tuple(slice(size) for size in tensor.shape)] = tensor
     lengths = [len(tensor) / max(shape[0], 1) for tensor in tensors]
     return PaddedData(data, torch.tensor(lengths, dtype=torch.float32, device=data.device))
+
+
+def _holds(dtype: torch.dtype, value: float) -> bool:
+    """Whether the type can take the value. torch would turn -100 into 156 for bytes, and into True for a mask."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return least <= value <= most and value == int(value)

@@ -62,6 +62,12 @@ def test_impossible_numbers_are_refused(lengths, budget, message):
         BucketBatchSampler(lengths, budget)
 
 
+@pytest.mark.parametrize("lengths", [{0: 5.0, 1: 1.0}, {5.0, 1.0}])
+def test_lengths_that_would_be_read_by_key_or_out_of_order_are_refused(lengths):
+    with pytest.raises(TypeError, match="in the data set's order"):
+        BucketBatchSampler(lengths, 5)
+
+
 class Crash(Exception):
     pass
 

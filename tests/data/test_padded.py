@@ -108,6 +108,22 @@ def test_examples_that_cannot_be_collated_are_refused(rows, message):
         PaddedBatch(rows)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fits", "misfit"),
+    [(torch.uint8, 255, -100), (torch.uint16, 65535, -100), (torch.bool, 1, -100), (torch.int64, -100, 0.5)],
+)
+def test_a_padding_value_is_never_changed_to_fit_the_type(dtype, fits, misfit):
+    rows = [{"x": torch.zeros(size, dtype=dtype)} for size in (1, 2)]
+    assert PaddedBatch(rows, {"x": fits}).x.data.tolist() == [[0, fits], [0, 0]]
+    with pytest.raises(ValueError, match=f"'x' is {dtype}, which cannot hold the padding value {misfit}"):
+        PaddedBatch(rows, {"x": misfit})
+
+
+def test_a_padding_value_for_lists_is_refused():
+    with pytest.raises(TypeError, match="names 'x', but a list is not padded"):
+        PaddedBatch([{"x": [1]}, {"x": [1, 2]}], {"x": -100})
+
+
 def test_a_padding_value_for_a_misspelt_key_is_refused():
     with pytest.raises(ValueError, match="names 'sgi'"):
         PaddedBatch(examples(), padding_values={"sgi": 1})
