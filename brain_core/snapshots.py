@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.trees import tensors
@@ -42,7 +42,10 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> N
         if name not in snapshot:
             continue
         if (load := find_load_hook(part)) is None:
-            part.load_state_dict(_map_leaves(snapshot[name], _from_host))
+            state = _map_leaves(snapshot[name], _from_host)
+            if isinstance(part, nn.Module):
+                _fit_buffers(part, state)
+            part.load_state_dict(state)
             continue
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "state")
@@ -88,11 +91,38 @@ def _layout(mesh: Any, placements: Any) -> str:
 
 def _state_of(part: Any) -> Any:
     if (save := find_save_hook(part)) is None:
-        return part.state_dict()
+        state = part.state_dict()
+        for key, owner, name in _buffers_of(part) if isinstance(part, nn.Module) else ():
+            if owner._buffers[name] is None:  # A state dict does not tell this from no buffer at all.
+                state.setdefault(key, None)
+        return state
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "state")
         save(part, path)
         return path.read_bytes()
+
+
+def _buffers_of(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The key, owner and name of each persistent buffer, even if it is ``None``."""
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        if not isinstance(owner, torch.jit.ScriptModule):
+            for name in owner._buffers.keys() - owner._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".lstrip("."), owner, name
+
+
+def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
+    """Make the state loadable, though forward passes have since added, filled, emptied or resized buffers."""
+    present = module.state_dict().keys()
+    device = next((weight.device for weight in module.parameters()), None)
+    for key, owner, name in _buffers_of(module):
+        now, then = owner._buffers[name], state.get(key)
+        if key not in state:
+            if key in present:
+                delattr(owner, name)
+        elif then is None:
+            owner._buffers[name] = state.pop(key)
+        elif now is None or not (nn.parameter.is_lazy(now) or now.shape == then.shape):
+            owner._buffers[name] = torch.empty_like(then, device=device if now is None else now.device)
 
 
 def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
