@@ -48,6 +48,8 @@ def in_lockstep(device: torch.device) -> Iterator[None]:
 class _RollCall(TorchDispatchMode):
     """Asks before each collective, whether FSDP's, a DTensor's or the user's, if every rank has come to one."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device

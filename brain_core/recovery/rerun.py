@@ -18,8 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from brain_core.checkpoints.wrappers import plain_key
+from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.distributed.replica import Replica
+from brain_core.distributed.shards import is_sharded
 from brain_core.guards.guard import StepRecord
 from brain_core.recovery.tracing import LOSS, Origin, Tracer
 from brain_core.recovery.values import copy_of, fields_of, numbers_of
@@ -79,16 +80,18 @@ def rerun(brain: Any, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
     window = updater.window = Window(step.size)
     window.divisor = step.divisor
     versions: list[tuple[Tensor, int]] = []
-    tracer.note_weights(brain.modules)
+    modules = _named_modules(brain)
+    for held in _held_tensors(brain, modules):
+        tracer.note_state(*held)
 
-    with _undone(brain), _disarmed(brain, updater):
+    with _undone(brain, modules), _disarmed(brain, updater):
         if in_fp32:
             brain.training_ctx = contextlib.nullcontext()
         for method in ("transfer_batch_to_device", "compute_forward", "compute_objectives"):
             place = LOSS if method == "compute_objectives" else f"{method}, outside any module"
             setattr(brain, method, tracer.labelled(place, getattr(brain, method)))
         brain.step -= len(step.batches)
-        with contextlib.suppress(_Reached), tracer.watching(brain.modules):
+        with contextlib.suppress(_Reached), tracer.watching(modules):
             for index, batch in enumerate(map(copy_of, step.batches)):
                 tracer.batch, window.turns = index, 0
                 window.batches.append(batch)
@@ -106,6 +109,35 @@ def rerun(brain: Any, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
         origin = origin or _gradient_origin(tracer, updater.stepping, brain.modules)
         changed = any(field._version != version for field, version in versions)
         return Outcome([loss.item() for loss in losses], origin, tracer.sent, changed, tracer.saw_fp16)
+
+
+def _named_modules(brain: Any) -> dict[nn.Module, str]:
+    """The Brain's modules without their wrappers, then those that only hparams or an attribute holds."""
+    names = {module: plain_key(brain.modules, name) for name, module in brain.modules.named_modules()}
+    for prefix, value in _attributes(brain).items():
+        for name, module in value.named_modules() if isinstance(value, nn.Module) else ():
+            names.setdefault(module, f"{prefix}.{plain_key(value, name)}".rstrip("."))
+    return {module: name for module, name in names.items() if name and unwrap(module) is module}
+
+
+def _held_tensors(brain: Any, modules: Mapping[nn.Module, str]) -> Iterator[tuple[str, str, Tensor]]:
+    """The kind and name of each tensor that a step finds in place."""
+    for module, prefix in modules.items():
+        yield from (("weight", *each) for each in module.named_parameters(prefix, recurse=False))
+        yield from (("buffer", *each) for each in module.named_buffers(prefix, recurse=False))
+    plain = {f"{prefix}.{name}": value for module, prefix in modules.items() for name, value in vars(module).items()}
+    for name, value in (plain | _attributes(brain)).items():
+        for path, tensor in fields_of(value, name) if isinstance(value, Tensor | tuple) else ():
+            if isinstance(tensor, Tensor):
+                yield "weight" if isinstance(tensor, nn.Parameter) else "attribute", path, tensor
+    for name, optimizer in brain._core.optimizers.named.items():
+        for index, parameter in enumerate(model_parameters_of(optimizer)):
+            yield "weight", f"at index {index} of the optimizer {name!r}", parameter
+
+
+def _attributes(brain: Any) -> dict[str, Any]:
+    owners = {"hparams": brain.hparams, "self": brain}
+    return {f"{prefix}.{name}": value for prefix, owner in owners.items() for name, value in vars(owner).items()}
 
 
 class _Reached(BaseException):
@@ -185,12 +217,12 @@ def _disarmed(brain: Any, updater: _Disarmed) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undone(brain: Any) -> Iterator[None]:
+def _undone(brain: Any, modules: Mapping[nn.Module, str]) -> Iterator[None]:
     """Put back what the block does to the run. Each part is restored even if another cannot be."""
     core = brain._core
     with contextlib.ExitStack() as stack:
         stack.enter_context(preserved_rng(core.device))
-        for owner in (brain, brain.hparams, *brain.modules.modules()):
+        for owner in (brain, brain.hparams, *{*brain.modules.modules(), *modules}):
             stack.callback(_restore_attributes, owner, dict(vars(owner)))
         for name, count in dataclasses.asdict(core.counters).items():
             stack.callback(setattr, core.counters, name, count)
@@ -202,6 +234,13 @@ def _undone(brain: Any) -> Iterator[None]:
             stack.callback(setattr, parameter, "grad", parameter.grad)
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.grad = None
+        # A forward pass may write to these, as to a codebook. The keeper sees only the buffers of brain.modules.
+        kept = set(brain.modules.buffers())
+        for module in modules:
+            own = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
+            for tensor in own:
+                if isinstance(tensor, Tensor) and not tensor.requires_grad and tensor not in kept:
+                    stack.enter_context(_values_kept(tensor))
         # User code may do anything: clamp weights, step a schedule, move an average.
         if core.hand_written or brain._overrides("on_fit_batch_start"):
             parts = _within_reach(brain)
@@ -222,6 +261,25 @@ def _within_reach(brain: Any) -> dict[str, Any]:
         if isinstance(value, LRScheduler) or (isinstance(value, nn.Module) and inside.isdisjoint(value.modules())):
             parts[f"attribute {name}"] = value
     return parts
+
+
+@contextlib.contextmanager
+def _values_kept(tensor: Tensor) -> Iterator[None]:
+    """Undo a write to the tensor, or to its ``data``."""
+    if nn.parameter.is_lazy(tensor) or is_sharded(tensor) or not _is_writable(tensor):
+        yield
+        return
+    data = tensor.data
+    values = data.to("cpu", copy=True)
+    try:
+        yield
+    finally:
+        tensor.data = data.copy_(values)
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and not (tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())
 
 
 def _restore_attributes(owner: object, saved: dict[str, Any]) -> None:

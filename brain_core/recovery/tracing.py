@@ -10,21 +10,23 @@ import contextlib
 import dataclasses
 import functools
 import math
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.recovery.lockstep import has_subclasses, is_collective
 from brain_core.recovery.values import as_tensor, bad_examples, fields_of, is_mask, kinds_in, numbers_of
 
 LOSS = "the loss"
 _OUTSIDE = "fit_batch, outside any module"
+_FOREIGN = ", given non-finite values that no operator of this step has made"
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _NO_NEW_VALUES = {"resize_", "set_", "record_stream", "wait_tensor"}
 
@@ -62,6 +64,8 @@ class Tracer(TorchDispatchMode):
         saw_fp16: Whether any operator gave an fp16 result.
     """
 
+    supports_higher_order_operators = True  # Such as flex_attention. Each counts as one operator.
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.batch = 0
@@ -84,14 +88,14 @@ class Tracer(TorchDispatchMode):
             return None
         return self._known(tensor) or self._read_out or Origin("forward", LOSS, tick=self._tick)
 
-    def note_weights(self, modules: nn.Module) -> None:
-        """Mark the parameters and buffers that are not finite to begin with."""
-        for name, tensor in (*modules.named_parameters(), *modules.named_buffers()):
-            if kinds := kinds_in(tensor):
-                trained = isinstance(tensor, nn.Parameter)
-                place = f"the {'weight' if trained else 'buffer'} {plain_key(modules, name)}"
-                intended = kinds == ["-inf"] and (not trained or is_mask(tensor))
-                self._mark(tensor, Origin("weight", place, f"it holds {_listed(kinds)}", intended=intended))
+    def note_state(self, kind: str, name: str, tensor: Tensor) -> None:
+        """Mark a ``weight``, ``buffer`` or ``attribute`` if it is not finite to begin with. Its first name stays."""
+        if not self._known(tensor) and (kinds := kinds_in(tensor)):
+            detail, tick = f"it holds {_listed(kinds)}", 0
+            if kind == "attribute":  # No skip restores it, so it may be an effect, and any other cause comes first.
+                detail, tick = f"{detail}, which this step or an earlier one may have left there", sys.maxsize
+            intended = kinds == ["-inf"] and (kind != "weight" or is_mask(tensor))
+            self._mark(tensor, Origin("weight", f"the {kind} {name}", detail, tick, intended=intended))
 
     def note_batch(self, batch: Any) -> None:
         """Mark the batch's non-finite fields."""
@@ -107,12 +111,12 @@ class Tracer(TorchDispatchMode):
                     self._bad_array = self._bad_array or origin
 
     @contextlib.contextmanager
-    def watching(self, modules: nn.Module) -> Iterator[None]:
-        """Trace the block, and know at each operator which of the modules it belongs to."""
+    def watching(self, modules: Mapping[nn.Module, str]) -> Iterator[None]:
+        """Trace the block, and know at each operator which of the named modules it belongs to."""
         with contextlib.ExitStack() as stack:
-            for name, module in modules.named_modules():
-                if name and unwrap(module) is module and not isinstance(module, torch.jit.ScriptModule):
-                    enter = functools.partial(self._enter, f"{plain_key(modules, name)} ({_class_name(module)})")
+            for module, name in modules.items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter = functools.partial(self._enter, f"{name} ({_class_name(module)})")
                     stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             with self:
@@ -132,8 +136,8 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_subclasses(types):
             return NotImplemented
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if func.is_view or name in _NO_NEW_VALUES:
+        kwargs, name = kwargs or {}, _name_of(func)
+        if getattr(func, "is_view", False) or name in _NO_NEW_VALUES:
             return func(*args, **kwargs)
         self._tick += 1
         node: Any = torch._C._current_autograd_node()
@@ -141,7 +145,7 @@ class Tracer(TorchDispatchMode):
             self._recomputing = node and node.metadata.get(self)
         inputs = _tensors((args, kwargs))
         # An in-place operator is about to overwrite the evidence.
-        causes = [(origin, kinds) for each in inputs if (origin := self._known(each)) and (kinds := kinds_in(each))]
+        causes = self._causes(inputs)
         result = func(*args, **kwargs)
         outputs = _tensors((result, _written(func, args, kwargs)))
 
@@ -171,8 +175,9 @@ class Tracer(TorchDispatchMode):
         node: Any = torch._C._current_autograd_node()
         place, recomputed_for = self._places[-1]
         backward = node is not None and node is not recomputed_for
-        inputs = [] if func._schema.is_mutable else _tensors(arguments)
-        if causes and torch.Tag.pointwise in func.tags and inputs and _has_new_faults(output, inputs):
+        simple = not isinstance(func, HigherOrderOperator)
+        inputs = [] if simple and func._schema.is_mutable else _tensors(arguments)
+        if causes and simple and torch.Tag.pointwise in func.tags and inputs and _has_new_faults(output, inputs):
             causes = []
 
         if causes:
@@ -185,16 +190,17 @@ class Tracer(TorchDispatchMode):
         else:
             literal = any(isinstance(each, float) and math.isinf(each) for each in tree_leaves(arguments))
             intended = "NaN" not in kinds and (literal or any(map(is_mask, inputs)))
-            unknown = not inputs or any(map(kinds_in, inputs))
+            foreign = any(map(kinds_in, inputs))
+            unknown = foreign or not inputs
             if self._bad_array and unknown and not intended and not backward:
                 return self._bad_array
-            detail = "" if unknown else _range_of(inputs)
+            detail = _FOREIGN if foreign else _range_of(inputs)
 
-        operator = func.overloadpacket.__name__
+        operator = _name_of(func)
         if backward:
             operator, place = node.name(), f"the backward pass of {node.metadata.get(self, self._recomputing or place)}"
-        elif place.endswith(")"):
-            place = f"the forward pass of {place}"
+        else:
+            place = _forward(place)
         dtype = " in fp16" if output.dtype is torch.float16 else ""
         detail = f"{operator} gave {_listed(kinds)}{dtype}{detail}"
         return Origin("backward" if backward else "forward", place, detail, self._tick, self.batch, intended)
@@ -205,7 +211,19 @@ class Tracer(TorchDispatchMode):
 
     def _leave(self, module: object, args: Any, result: Any) -> None:
         self._claim(result)
+        if not torch._C._are_functorch_transforms_active():  # Their tensors cannot be read.
+            with _disable_current_modes():
+                self._note_foreign(result, args)
         self._places.pop()
+
+    def _note_foreign(self, result: Any, args: Any) -> None:
+        """Blame the present place for what it has made without an operator, as in NumPy or a kernel of its own."""
+        for output in _tensors(result):
+            if not self._known(output) and (kinds := kinds_in(output)) and not is_mask(output):
+                causes = self._causes(_tensors(args))
+                detail = f"it returned {_listed(kinds)} that no PyTorch operator had made"
+                own = Origin("forward", _forward(self._places[-1][0]), detail, self._tick, self.batch)
+                self._mark(output, _worst(causes) if causes else self._bad_array or own)
 
     def _claim(self, values: Any) -> None:
         """Put the graph's newest nodes down to the present place. Backward hooks would forbid in-place operators."""
@@ -215,6 +233,9 @@ class Tracer(TorchDispatchMode):
             if node is not None and self not in node.metadata:
                 node.metadata[self] = self._places[-1][0]
                 nodes += [parent for parent, _ in node.next_functions]
+
+    def _causes(self, inputs: list[Tensor]) -> list[tuple[Origin, list[str]]]:
+        return [(origin, kinds) for each in inputs if (origin := self._known(each)) and (kinds := kinds_in(each))]
 
     def _known(self, tensor: Tensor) -> Origin | None:
         values = numbers_of(tensor) if self._origins else None
@@ -229,10 +250,13 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not has_subclasses([type(leaf)])]
 
 
+def _name_of(func: Any) -> str:
+    return str(getattr(func, "overloadpacket", func).__name__)
+
+
 def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an operator without results writes to, as the foreach ones do."""
-    schema = func._schema
-    if schema.returns:
+    if isinstance(func, HigherOrderOperator) or (schema := func._schema).returns:
         return []
     values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     return [values.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
@@ -268,6 +292,10 @@ def _range_of(inputs: list[Tensor]) -> str:
         return ""
     low, high = min(each.min().item() for each in arrays), max(each.max().item() for each in arrays)
     return f", given finite values from {low:.3g} to {high:.3g}"
+
+
+def _forward(place: str) -> str:
+    return f"the forward pass of {place}" if place.endswith(")") else place
 
 
 def _listed(kinds: list[str]) -> str:

@@ -7,14 +7,28 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from brain_core import Brain, Checkpointer, TrainingDiverged
+from brain_core import Brain, Checkpointer, Rollback, TrainingDiverged
 from brain_core.recovery import response
 from brain_core.recovery.diagnosis import Diagnosis
 from brain_core.rng import capture_rng
 from tests.recovery.faults import PLACES, AlarmAt, Task, build, data_for, examples, network
-from tests.tasks import ADAM, INF, NAN, SGD, assert_same, loader, make_batches, make_brain, mlp, state_of, with_fault
+from tests.tasks import (
+    ADAM,
+    INF,
+    NAN,
+    SGD,
+    assert_same,
+    loader,
+    make_batches,
+    make_brain,
+    mlp,
+    plain_loop,
+    state_of,
+    with_fault,
+)
 
 
 def message_of(brain, batches):
@@ -171,6 +185,65 @@ def test_a_target_that_is_masked_out_is_blamed_on_the_loss():
     model = nn.Sequential(nn.Linear(4, 2), Apply(lambda x: x.masked_fill(torch.tensor([True, False]), -INF)))
     text = diagnosis_of(build(None, Classifier, model), data_for(None))
     assert "appear in the loss: it takes in an infinity from the forward pass of model.1 (Apply)" in text
+
+
+class Outside(Task):
+    """Has a module and a weight that are not among its modules."""
+
+    def init_optimizers(self):
+        self.optimizer = SGD([*self.modules.parameters(), *getattr(self.hparams, "extra", ())])
+
+    def compute_forward(self, batch, stage):
+        return self.modules.model(self.hparams.features(batch["x"])) * sum(getattr(self.hparams, "extra", [1]))
+
+
+def test_modules_and_weights_outside_the_modules_are_named():
+    def diagnosis(features, **hparams):
+        return diagnosis_of(build(None, Outside, features=features, **hparams), data_for(None))
+
+    assert "the forward pass of hparams.features.0 (Apply): log" in diagnosis(nn.Sequential(Apply(torch.log)))
+    damaged = nn.Linear(4, 4).requires_grad_(False)
+    damaged.bias[0] = NAN
+    assert "the weight hparams.features.bias: it holds NaN" in diagnosis(damaged)
+    text = diagnosis(nn.Identity(), extra=[nn.Parameter(torch.tensor(NAN))])
+    assert "the weight at index 8 of the optimizer 'opt_class'" in text
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_nan_from_numpy_is_blamed_on_its_maker_and_not_on_the_next_module():
+    model = nn.Sequential(Apply(lambda x: torch.from_numpy(np.log(x.numpy()))), nn.Linear(4, 1))
+    assert "the forward pass of model.0 (Apply): it returned NaN" in diagnosis_of(make_brain(model), make_batches(4))
+
+
+def test_a_module_is_followed_under_vmap():
+    inner = Apply(torch.log)
+    outer = Apply(torch.vmap(inner))
+    outer.inner = inner
+    assert "forward pass of model.1.inner (Apply)" in diagnosis_of(make_brain(around(outer)), make_batches(4))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_nan_is_followed_through_flex_attention():
+    attention = Apply(lambda x: flex_attention(*[x[None, None]] * 3)[0, 0])
+    model = nn.Sequential(Apply(torch.log), attention, nn.Linear(4, 1))
+    assert "the forward pass of model.0 (Apply): log" in diagnosis_of(make_brain(model), make_batches(4))
+
+
+class Recurrent(nn.Module):
+    hidden = (0.0,)
+
+    def forward(self, x):
+        x = x + self.hidden[0]
+        self.hidden = (x.detach(),)
+        return x
+
+
+def test_carried_state_is_blamed_only_if_nothing_else_is_at_fault():
+    first, *rest = make_batches(5)
+    text = diagnosis_of(make_brain(around(Recurrent())), [with_fault(first, "nan input"), *rest])
+    assert "the attribute model.1.hidden[0]: it holds NaN" in text
+    text = diagnosis_of(make_brain(around(Apply(torch.log), Recurrent())), rest)
+    assert "the forward pass of model.1 (Apply)" in text
 
 
 def test_the_micro_batch_is_found_and_has_its_own_random_state():
@@ -340,6 +413,51 @@ def test_the_rerun_changes_nothing(cause, tmp_path, monkeypatch):
     assert "first appear" in text
     assert_same(tensors, expected_tensors)
     assert plain == expected_plain
+
+
+def test_the_rerun_undoes_what_a_forward_pass_writes_outside_the_buffers():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codebook, self.calls = nn.Parameter(torch.zeros(()), requires_grad=False), torch.zeros(())
+
+        def forward(self, x):
+            self.codebook.data = self.codebook + 1
+            self.calls += 1
+            return x.log()
+
+    counting, norm = Counting(), nn.BatchNorm1d(4)
+    brain = build(None, Outside, around(counting), features=norm, nonfinite_patience=0)
+    assert "model.1 (Counting)" in diagnosis_of(brain, data_for(None))
+    assert counting.codebook == counting.calls == norm.num_batches_tracked == 1
+
+
+class Centred(nn.Module):
+    """Its buffer is made by its first forward pass, in one of three ways."""
+
+    def __init__(self, start):
+        super().__init__()
+        if start != "absent":
+            self.register_buffer("means", None if start == "vacant" else torch.zeros(0))
+        self.start = start
+
+    def forward(self, x):
+        mean = x.detach().mean()[None]
+        if self.start == "empty":
+            self.means = torch.cat([self.means, mean])
+        elif not hasattr(self, "means") if self.start == "absent" else self.means is None:
+            self.register_buffer("means", mean)
+        return x - self.means.mean()
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("start", ["vacant", "absent", "empty"])
+def test_a_rollback_undoes_the_making_of_a_buffer(start, on_disk, tmp_path):
+    batches = make_batches(6)
+    recovery = Rollback(on_disk=on_disk)
+    brain = make_brain(around(Centred(start)), recovery=recovery, nonfinite_patience=0, output_folder=tmp_path)
+    brain.fit(range(1), loader([*batches[:2], with_fault(batches[2], "nan input"), *batches[3:]]))
+    assert_same(brain.modules.model, plain_loop(batches[3:], around(Centred(start)))[0])
 
 
 def test_a_failing_diagnosis_and_bundle_do_not_hide_the_alarm(tmp_path):
