@@ -56,6 +56,8 @@ class Recogniser(Brain):
             self.checkpointer.save_and_keep_only(meta={"epoch": epoch, "wer": self.wer}, min_keys=["wer"])
 
     def report(self, path: Path) -> None:
+        if self.debug:  # A real run's hypotheses may be there.
+            path = path.parent / "debug" / path.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8") as file:
             for name, (text, hypothesis) in sorted(self.transcripts.items()):

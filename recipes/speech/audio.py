@@ -31,9 +31,9 @@ def read_audio(path: Path, sample_rate: int) -> Tensor:
         reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or str(error)
         raise DataError(f"{path} cannot be read as audio ({reason.rstrip('.')})") from None
     # libsndfile reads what there is of a cut-off WAV, and mentions it only here.
-    sizes = re.search(r"^data *: (\d+) \(should be (\d+)\)", header, re.MULTILINE)
+    sizes = re.search(r"^ *(?:data|Riff size) *: (\d+) \(should be (\d+)\)", header, re.MULTILINE)
     if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-        raise DataError(f"{path} is cut off: it has {sizes[2]} of its {sizes[1]} bytes of audio")
+        raise DataError(f"{path} is cut off: it has {sizes[2]} of its {sizes[1]} bytes")
     if not len(samples):
         raise DataError(f"{path} has no samples")
     return resample(torch.from_numpy(samples).mean(1), rate, sample_rate)

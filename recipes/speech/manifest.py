@@ -92,6 +92,8 @@ def _fields(cells: list[tuple[str, Any]]) -> tuple[str, str, str]:
     values: dict[str, str] = {}
     columns: dict[str, str] = {}
     for column, value in cells:
+        if isinstance(value, str) and re.search(r"\n.*\.(wav|flac)\b", value, re.IGNORECASE):
+            raise DataError(f'a quote in {column!r} is closed only on a later row; write " inside quotes as ""')
         if (role := _role(column)) is None:
             continue
         if role in columns:

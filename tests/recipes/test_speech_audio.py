@@ -21,6 +21,7 @@ def chord(rate):
         ("a.flac", 8000, 1, "PCM_16"),
         ("a.WAV", 8000, 2, "PCM_24"),
         ("a.wav", 16000, 1, "FLOAT"),
+        ("a.rf64", 8000, 1, "PCM_16"),
         ("ü #1.flac", 44100, 2, "PCM_16"),
         ("a.wav", 11025, 1, "PCM_16"),
     ],
@@ -42,7 +43,12 @@ def test_resampling_goes_up_too_and_lets_nothing_alias():
 
 @pytest.mark.parametrize(
     ("name", "kept", "message"),
-    [("a.wav", 0, "cannot be read"), ("a.wav", 1000, "cut off"), ("a.flac", 1000, "cannot be read")],
+    [
+        ("a.wav", 0, "cannot be read"),
+        ("a.wav", 1000, "cut off"),
+        ("a.rf64", 1000, "cut off"),
+        ("a.flac", 1000, "cannot be read"),
+    ],
 )
 def test_a_cut_off_file_is_refused(tmp_path, name, kept, message):
     path = tmp_path / name

@@ -88,6 +88,7 @@ def test_every_bad_file_is_named_with_its_row(read):
         (CLEAN.encode("cp1252"), "row 3: this is not UTF-8"),
         (CLEAN.replace('"', ""), "row 3: there are more cells"),
         (CLEAN.replace("one", '"one'), "row 2: .*Close each quote"),
+        ('audio,text\nclips/1.wav,"He said\nclips/2.flac,no more"\n', "row 2: a quote in 'text' is closed only"),
         (CLEAN.replace("one", ""), "row 2: 'text' is empty"),
         (CLEAN.replace("u2", "u1"), "row 3: the id 'u1' is on row 2"),
         ("wav,path,text\nclips/1.wav,x,a\n", "both 'wav' and 'path'"),

@@ -151,6 +151,8 @@ def test_a_trained_model_is_tested_on_other_manifests_with_its_own_vocabulary_an
     run("ctc_asr", data, tmp_path / "carved", *train)
     output = run("ctc_asr", data, tmp_path / "carved", *train, *new, "--test_only")
     assert "on 5 utterances" in output and "too good" not in output
+    run("ctc_asr", data, tmp_path / "carved", *train, "--debug")
+    assert [row["text"] for row in rows(tmp_path / "carved/hypotheses.jsonl")] == [f"w{n}" for n in range(20, 25)]
     assert "--sample_rate 8000" in run("ctc_asr", data, tmp_path / "carved", *train, "--sample_rate", 16000, status=1)
 
     assert "too good" not in run("ctc_asr", data, tmp_path / "given", *train, *new)
