@@ -172,6 +172,9 @@ class Brain(speechbrain.SpeechBrainNames):
             self._optimizer_origin = origin
             self.optimizer = self.opt_class(self.modules.parameters())
             self.optimizers_dict = {"opt_class": self.optimizer}
+        elif self.opt_class is not None and self._core.state.feed is not None:
+            # A hook wants a fresh one. Resetting in place lets a resume or a rollback undo it.
+            self.optimizer.load_state_dict(self.opt_class(self.modules.parameters()).state_dict())
 
     def freeze_optimizers(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
         """Return the optimizers that should step now. The gradients of the others are dropped."""

@@ -194,7 +194,9 @@ class Checkpointer:
         manifest = loading.verify(Path(checkpoint.path))
         items = self._items()
         absent = [item.name for item in items if item.name not in checkpoint.paramfiles]
-        required = [name for name in absent if not self.optional_recoverables.get(name)]
+        # SpeechBrain saves only what the recipe has registered, so never an Fbank or a frozen encoder.
+        excused = vars(self).get("_added_by_brain", ()) if manifest.format == 0 else ()
+        required = [name for name in absent if not self.optional_recoverables.get(name) and name not in excused]
         if required and not self.allow_partial_load:
             raise CheckpointError(
                 f"Checkpoint {checkpoint.path} lacks {required}; it holds {list(checkpoint.paramfiles)}. To "

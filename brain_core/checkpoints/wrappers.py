@@ -27,7 +27,8 @@ def plain_key(module: nn.Module, key: str) -> str:
     for part in key.split("."):
         if part != _inner_name(owner):
             parts.append(part)
-        owner = None if owner is None else owner._modules.get(part)
+        children: Any = () if owner is None else owner._modules
+        owner = children[part] if part in children else None  # noqa: SIM401 (scripted modules lack .get)
     return ".".join(parts)
 
 

@@ -63,14 +63,14 @@ class _Slot:
             return True
         return bool((now.float() < torch.inf).all())  # A mask may hold -inf.
 
-    def restore(self) -> None:
+    def restore(self, distrust: bool) -> None:
         now = self.current()
         if self._is_healthy_cache(now):
             return
         if self.tensor is None or self.copy is None:
             # The buffer was made in this window, so there is nothing to go back to.
             if now is not None and not nn.parameter.is_lazy(now):
-                self._unmake(now)
+                self._unmake(distrust)
             return
         self.module._buffers[self.name] = self.tensor
         expanded = self.tensor.layout == torch.strided and 0 in self.tensor.stride()
@@ -88,10 +88,10 @@ class _Slot:
             return False
         return (self.copy is None or now.shape != self.copy.shape) and not bool(now.isnan().any())
 
-    def _unmake(self, now: Tensor) -> None:
+    def _unmake(self, distrust: bool) -> None:
         if isinstance(self.module, _NormBase):
             self.module.reset_running_stats()
-        elif not self.is_finite():
+        elif distrust or not self.is_finite():
             self.module._buffers[self.name] = None
 
 
@@ -138,27 +138,28 @@ class BufferKeeper:
             owned = self._trained_by(optimizers)
             self._save(slot for slot in self._slots if slot.module in owned)
 
-    def restore(self, spared: Collection[Optimizer] = ()) -> None:
+    def restore(self, spared: Collection[Optimizer] = (), *, distrust: bool = False) -> None:
         """Put back what was remembered.
 
         Finite buffers of the modules that the ``spared`` optimizers train are left for a later call: their update
-        is still to come, and its graph may read them.
+        is still to come, and its graph may read them. A buffer that the window has made is kept if it is finite,
+        unless there is reason to ``distrust`` it: ranks must not differ in which buffers they have.
         """
         for undo in self._undo_extras:
             undo()
-        self._drop_bad_newcomers()
+        self._drop_newcomers(all_of_them=distrust and self._saves_until_survey == 1)
         waiting = self._trained_by(spared)
         slots = [slot for slot in self._slots if slot.module not in waiting or not slot.is_finite()]
         self.has_spared = len(slots) < len(self._slots)
         for slot in slots:
             if slot.copied_each_step or slot.tensor is None or self._was_touched(slot):
-                slot.restore()
+                slot.restore(distrust)
             elif slot.differs():
                 logger.warning(
                     f"The large buffer {type(slot.module).__name__}.{slot.name} began to change through .data "
                     "unnoticed, so it goes back to an earlier value. From now on it is saved at every step."
                 )
-                slot.restore()
+                slot.restore(distrust)
                 slot.seen_changing = True
         self._save(slots)
 
@@ -184,11 +185,11 @@ class BufferKeeper:
                         owned.update(module.modules())
         return self._owners[key]
 
-    def _drop_bad_newcomers(self) -> None:
+    def _drop_newcomers(self, *, all_of_them: bool) -> None:
         """A buffer that was registered since the last survey has no earlier value to go back to."""
         known = {(slot.module, slot.name) for slot in self._slots}
         for module, name in self._all_buffers():
-            if (module, name) not in known and not _Slot(module, name).is_finite():
+            if (module, name) not in known and (all_of_them or not _Slot(module, name).is_finite()):
                 delattr(module, name)
 
     def _all_buffers(self) -> list[tuple[nn.Module, str]]:

@@ -358,7 +358,7 @@ class Updater:
         spared: Collection[Optimizer] = (),
     ) -> None:
         is_alarm = verdict.action is Action.ALARM
-        self.buffers.restore(() if is_alarm else spared)
+        self.buffers.restore(() if is_alarm else spared, distrust=self.layout.ranks > 1 and not record.loss_is_finite)
         window.skipped = True
         self.counters.skipped_steps += 1
         self.counters.nonfinite_steps += not record.is_finite and not record.overflowed

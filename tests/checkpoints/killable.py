@@ -1,6 +1,7 @@
 """A run with every kind of state, in a process of its own that signals itself at a chosen point."""
 
 import collections
+import logging
 import os
 import random
 import signal
@@ -112,6 +113,7 @@ def run_in_process(folder, point=None, occurrence=0, number=signal.SIGKILL, **se
 
 def _child(folder, point, occurrence, number, settings):
     os.setsid()
+    logging.disable()
     torch.set_num_threads(1)
     seen, fsync = collections.Counter(), os.fsync
 

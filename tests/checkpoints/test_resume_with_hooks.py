@@ -176,3 +176,8 @@ def test_a_second_brain_takes_over_a_checkpointer(tmp_path):
         (brain := make_brain(checkpointer=checkpointer)).fit(range(epochs), batches)
     (whole := make_brain()).fit(range(2), batches)
     assert_same(brain.modules, whole.modules)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_resumes(tmp_path):
+    resumed_and_whole(tmp_path, model=lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 1))))

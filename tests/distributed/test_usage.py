@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from brain_core import Checkpointer, Stage
 from tests.distributed.tasks import Net, Recording, brain_for, examples, weights
 from tests.ranks import run_ranks
-from tests.tasks import assert_same, loader, make_batches
+from tests.tasks import assert_same, loader, make_batches, with_fault
 
 
 def use_attributes(rank):
@@ -125,3 +125,29 @@ def see(rank, folder, batch_size, stop):
 def test_another_world_size_with_the_same_global_batch_goes_on_from_the_same_example(tmp_path):
     seen = [*itertools.chain(*run_ranks(see, 2, tmp_path, 4, 3)), *see(0, tmp_path, 8, None)]
     assert sorted(seen) == sorted(examples(64).tensors[1].flatten().tolist())
+
+
+class Centred(Net):
+    def __init__(self, declared):
+        super().__init__()
+        if declared:
+            self.register_buffer("centre", None)
+
+    def forward(self, x):
+        if getattr(self, "centre", None) is None:
+            self.register_buffer("centre", x.mean(0))
+        return super().forward(x - self.centre)
+
+
+def start_badly(rank):
+    batches = make_batches(3, seed=rank)
+    first = with_fault(batches[0], "nan input") if rank else batches[0]
+    for declared in (True, False):
+        dirty, clean = (brain_for("ddp", Centred(declared)) for _ in range(2))
+        dirty.fit(range(1), loader([first, *batches[1:]]))
+        clean.fit(range(1), loader(batches[1:]))
+        assert_same(dirty.modules, clean.modules)
+
+
+def test_a_buffer_that_one_ranks_bad_batch_has_made_is_made_again_by_all():
+    assert run_ranks(start_badly, 2) == [None, None]
