@@ -20,7 +20,7 @@ from benchmarks.speed.timing import ratio, time_steps
 from benchmarks.speed.workloads import WORKLOADS
 
 PEERS = [name for name in processes.PEERS if importlib.util.find_spec(name)]
-STEPS, CLIP = 6, 0.5
+STEPS, CLIP = 6, 0.1
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,7 +32,7 @@ def prepared():
 
 def clipped_task():
     """SGD, since Adam would hide a wrong scale of the gradients."""
-    task = WORKLOADS["batchnorm"].task()
+    task = WORKLOADS["tiny"].task()
     return dataclasses.replace(task, optimizer=lambda weights: torch.optim.SGD(weights, lr=0.1), max_grad_norm=CLIP)
 
 

@@ -145,7 +145,7 @@ class Lightning(Trainer):
         match self.setting:
             case "scaler":  # precision="16-mixed" makes this plugin on a GPU, but turns into bf16 on a CPU.
                 return {"callbacks": callbacks, "plugins": MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu"))}
-            case "spikes":  # Without atol, the noise of this task's healthy losses counts as a spike.
+            case "spikes":  # atol keeps the noise of small, healthy losses from counting as a spike.
                 callbacks.append(SpikeDetection(atol=5.0))
             case "early stop":
                 callbacks.append(EarlyStopping("loss", patience=NEVER, divergence_threshold=1.0))
