@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dis
 import functools
+import inspect
 import math
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from brain_core.distributed.group import rank
+from brain_core.interop.classes import imported
 from brain_core.logs import logger
 
 _UNCALLED = (
@@ -64,9 +67,20 @@ class SpeechBrainNames:
 
 
 def warn_of_uncalled_overrides(brain_class: type) -> None:
-    """Say which of the subclass's methods only SpeechBrain's loop would call."""
+    """Say which of the subclass's methods only SpeechBrain's loop would call, or count steps beside ours."""
     if uncalled := [name for name in _UNCALLED if hasattr(brain_class, name)]:
         logger.warning(f"{brain_class.__name__} defines {', '.join(uncalled)}, which this Brain never calls.")
+    if imported("core", "Brain") and _assigns(brain_class, "global_step"):
+        logger.warning(
+            f"{brain_class.__name__} sets global_step, which this Brain counts by itself. If that is a counter of "
+            "your own, rename it, or each step counts twice."
+        )
+
+
+def _assigns(brain_class: type, attribute: str) -> bool:
+    methods = [each for cls in brain_class.__mro__ for each in vars(cls).values() if inspect.isfunction(each)]
+    code = (instruction for method in methods for instruction in dis.get_instructions(method))
+    return any(each.opname == "STORE_ATTR" and each.argval == attribute for each in code)
 
 
 def report_skips_to_batch_end(brain: Any) -> None:

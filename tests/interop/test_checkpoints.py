@@ -7,6 +7,7 @@ import torch
 from speechbrain.dataio.dataloader import make_dataloader
 from speechbrain.dataio.encoder import CategoricalEncoder
 from speechbrain.dataio.sampler import DynamicBatchSampler, ReproducibleRandomSampler
+from speechbrain.lobes.features import Fbank
 from speechbrain.utils.checkpoints import average_checkpoints
 from speechbrain.utils.epoch_loop import EpochCounterWithStopper
 
@@ -61,6 +62,31 @@ def test_a_run_checkpointed_under_speechbrains_brain_continues(tmp_path, checkpo
     first = {"base": "theirs", "checkpointer": "theirs"}
     resumed = killed_and_resumed(fit, kill_after, first, task=task, folder=tmp_path, checkpointer=checkpointer)
     assert_same_run(resumed, fit(build("theirs", task)))
+
+
+@both
+def test_a_run_moves_with_modules_that_its_recipe_never_saved(tmp_path, checkpointer):
+    def run(brain):
+        brain.modules.update({"features": Fbank(), "frozen": torch.nn.Linear(2, 2).requires_grad_(False)})
+        return fit(brain)
+
+    first = {"base": "theirs", "checkpointer": "theirs"}
+    resumed = killed_and_resumed(run, 10, first, folder=tmp_path, checkpointer=checkpointer)
+    assert_same_run(resumed, run(build("theirs")))
+
+
+class ResetsOptimizer(Classifier):
+    def on_stage_start(self, stage, epoch=None):
+        super().on_stage_start(stage, epoch)
+        if stage == sb.Stage.TRAIN and epoch == 2:
+            self.init_optimizers()
+
+
+@both
+@kills
+def test_a_hook_that_calls_init_optimizers_gets_a_fresh_one_once(tmp_path, checkpointer, kill_after):
+    resumed = killed_and_resumed(fit, kill_after, task=ResetsOptimizer, folder=tmp_path, checkpointer=checkpointer)
+    assert_same_run(resumed, fit(build("theirs", ResetsOptimizer)))
 
 
 @both

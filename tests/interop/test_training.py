@@ -1,4 +1,5 @@
 import functools
+import math
 
 import pytest
 import speechbrain as sb
@@ -95,6 +96,54 @@ def test_a_stages_loss_weighs_each_example_where_speechbrain_weighs_each_batch()
         build(base, CountsExamples).evaluate(utterances(5), test_loader_kwargs={"batch_size": 4}) for base in BASES
     )
     assert (ours, theirs) == pytest.approx(((4 * 4 + 1) / 5, (4 + 1) / 2))
+
+
+def test_a_nan_test_batch_shows_in_the_loss_where_speechbrain_leaves_it_out():
+    ours, theirs = (
+        fit(build(base)).evaluate(utterances(8, damaged={0}), test_loader_kwargs={"batch_size": 4}) for base in BASES
+    )
+    assert math.isnan(ours) and math.isfinite(theirs)
+
+
+def test_a_frozen_optimizers_gradients_are_dropped_where_speechbrain_piles_them_up():
+    class NotesGradients(TwoOptimizers):
+        def on_fit_batch_end(self, batch, outputs, loss, should_step):
+            self.left_over = self.modules.encoder[0].weight.grad
+
+    ours, theirs = (fit(build(base, NotesGradients)).left_over for base in BASES)
+    assert ours is None and theirs.any()
+
+
+def test_evaluate_without_a_key_tests_the_last_epoch_even_if_the_recipe_did_not_save_it(tmp_path):
+    class SavesOnce(Classifier):
+        def save(self, meta):
+            if meta["epoch"] == 1:
+                super().save(meta)
+
+    def tested_after(base, **key):
+        brain = fit(build(base, SavesOnce, tmp_path / f"{base}{len(key)}"))
+        brain.evaluate(utterances(4), test_loader_kwargs={"batch_size": 4}, **key)
+        return brain.optimizer_step
+
+    assert (tested_after("ours"), tested_after("theirs"), tested_after("ours", min_key="loss")) == (18, 6, 6)
+
+
+def test_check_loss_isfinite_guards_a_fit_batch_that_passes_over_bad_batches_by_itself():
+    class PassesOver(Classifier):
+        def fit_batch(self, batch):
+            loss = self.compute_objectives(self.compute_forward(batch, sb.Stage.TRAIN), batch, sb.Stage.TRAIN)
+            self.check_loss_isfinite(loss)
+            if loss < 1000:
+                loss.backward()
+                self.optimizer.step()
+            else:
+                loss.data = torch.tensor(0.0)
+            self.optimizer.zero_grad()
+            return loss.detach()
+
+    brain = fit(build(task=PassesOver), utterances(damaged={9}))
+    assert (brain.optimizer_step, brain.skipped_steps) == (15, 3)
+    assert brain.hparams.normalize.glob_mean.isfinite().all()
 
 
 def test_a_nan_batch_ruins_a_run_under_speechbrain():
@@ -195,3 +244,14 @@ def test_an_override_of_a_private_method_is_reported(caplog):
     assert "never calls" not in caplog.text
     build(task=type("Private", (Classifier,), {"_fit_valid": functools.partialmethod(print)}))
     assert "Private defines _fit_valid, which this Brain never calls" in caplog.text
+
+
+def test_a_recipes_own_global_step_is_reported(caplog):
+    class Counts(Classifier):
+        def on_fit_batch_end(self, batch, outputs, loss, should_step):
+            self.global_step += 1
+
+    build()
+    assert "global_step" not in caplog.text
+    build(task=Counts)
+    assert "Counts sets global_step" in caplog.text
