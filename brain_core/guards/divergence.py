@@ -122,6 +122,8 @@ class DivergenceGuard(Guard):
         if history is None:
             history = self._histories[record.optimizers] = _History()
         if record.epoch != history.profile.epoch:
+            if not history.profile.finished and not history.shocked:
+                history.regressed = 0  # The first epoch's climb was excused, so it must not count against the second.
             history.profile.enter(record, history.last_step)
         history.last_step = record.step
         if record.loss is None or not record.is_finite:
