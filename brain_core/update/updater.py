@@ -15,6 +15,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards.guard import Action, Guard, StepRecord, Verdict
 from brain_core.guards.panel import Alarm, GuardPanel
 from brain_core.logs import logger
+from brain_core.update.backward import run_backward
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.gradients import gradient_norms, parameters_of, scale_gradients
 from brain_core.update.masters import in_model, model_parameters_of
@@ -99,7 +100,7 @@ class Updater:
             loss = loss / window.size
         elif window.divisor is not None and (weight := window.weights[-1]) != window.divisor:
             loss = loss / (window.divisor / weight) if weight else loss * 0.0
-        (self.scaling.scale(loss) if self.scaling.scaler.is_enabled() else loss).backward()
+        run_backward(self.scaling.scale(loss) if self.scaling.scaler.is_enabled() else loss)
 
     def note(self, loss: Tensor) -> Window:
         """Keep the loss for the next update's read."""
