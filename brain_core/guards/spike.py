@@ -15,6 +15,8 @@ from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
 _RENEWAL = 20
 # So many outliers within so many updates are a part of the data.
 _COMMON, _RECENT = 20, 100
+# So many outliers at equal distances are a part of the objective.
+_BEATS = 4
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,12 +54,43 @@ class _Series:
 
 
 @dataclasses.dataclass(slots=True)
+class _Rhythm:
+    """Finds outliers that come every so many steps, as from a regulariser that is applied lazily.
+
+    Attributes:
+        beats: The latest outliers, each as (its step, its epoch, its gradient norm).
+        period: Their distance, once it is known.
+    """
+
+    beats: list[tuple[int, int, float]] = dataclasses.field(default_factory=list)
+    period: int = 0
+
+    def includes(self, record: StepRecord, threshold: float) -> bool:
+        """Take in an outlier, and say whether it is on the beat and about as large as the others."""
+        earlier, step = self.beats, record.step
+        self.beats = [*earlier[1 - 3 * _BEATS :], (step, record.epoch, record.grad_norm)]
+        if not earlier or record.grad_norm > threshold * statistics.median(norm for _, _, norm in earlier):
+            return False
+        if self.period and any((step - then) % self.period == 0 for then, _, _ in earlier[-2:]):
+            return True
+        epochs = {then: epoch for then, epoch, _ in self.beats}
+        for gap in (step - then for then, _, _ in reversed(earlier) if step - then > 1):
+            found = [epochs.get(step - beat * gap) for beat in range(_BEATS)]
+            # Once in every epoch is a bad batch in data that is not shuffled. Neighbours are a change of level.
+            if None not in found and len(set(found)) < _BEATS and step - 1 not in epochs:
+                self.period = gap
+                return True
+        return False
+
+
+@dataclasses.dataclass(slots=True)
 class _History:
     loss: _Series = dataclasses.field(default_factory=lambda: _Series(0.05, 0.03))
     norm: _Series = dataclasses.field(default_factory=lambda: _Series(1.0, 0.3))
     updates: int = 0
     # The recent outliers, each as (its number among the updates, its loss, its gradient norm).
     outliers: list[tuple[int, float | None, float]] = dataclasses.field(default_factory=list)
+    rhythm: _Rhythm = dataclasses.field(default_factory=_Rhythm)
 
     def add(self, loss: float | None, norm: float) -> None:
         self.norm.values.append(norm)
@@ -69,7 +102,8 @@ class SpikeGuard(Guard):
     """Skips an update whose loss or gradient norm is far above those of the recent updates.
 
     Non-finite values and skipped outliers stay out of its statistics, so neither can blind it. Outliers that
-    last, or that make up a fifth of the updates, become the new normal, so it cannot skip for ever.
+    last, or that make up a fifth of the updates, become the new normal, and those that come at a fixed period
+    are let through, so it cannot skip for ever.
 
     Args:
         threshold: How many spreads above the median an outlier lies. The spread is the distance from the median
@@ -103,12 +137,17 @@ class SpikeGuard(Guard):
         return verdict
 
     def _judge_outlier(self, history: _History, record: StepRecord, name: str, value: float, of: _Series) -> Verdict:
+        finding = f"the {name} is {value:.4g}, against a recent median of {of.median:.4g} and a limit of {of.limit:.4g}"
+        known_period = history.rhythm.period
+        if history.rhythm.includes(record, self.threshold):
+            news = f"{finding}. This comes every {history.rhythm.period} steps, so SpikeGuard lets it pass from now on."
+            return Verdict.apply("" if history.rhythm.period == known_period else news)
+
         horizon = history.updates - max(_RECENT, self.patience + 1)
         outliers = [entry for entry in history.outliers if entry[0] > horizon]
         outliers.append((history.updates, record.loss, record.grad_norm))
         history.outliers = outliers
         streak = sum(number == history.updates - age for age, (number, _, _) in enumerate(reversed(outliers)))
-        finding = f"the {name} is {value:.4g}, against a recent median of {of.median:.4g} and a limit of {of.limit:.4g}"
         if streak <= self.patience and len(outliers) < max(_COMMON, streak + 1):
             return Verdict.skip(finding)
 
@@ -136,4 +175,5 @@ class SpikeGuard(Guard):
             loss, norm = (
                 _Series(**{**saved[name], "values": list(saved[name]["values"])}) for name in ("loss", "norm")
             )
-            self._histories[tuple(key)] = _History(loss, norm, saved["updates"], list(saved["outliers"]))
+            rhythm = _Rhythm(list(saved["rhythm"]["beats"]), saved["rhythm"]["period"])
+            self._histories[tuple(key)] = _History(loss, norm, saved["updates"], list(saved["outliers"]), rhythm)

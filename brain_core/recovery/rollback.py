@@ -17,7 +17,7 @@ from brain_core.guards import settings
 from brain_core.guards.guard import StepRecord
 from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
 from brain_core.recovery.shelf import Shelf, Snapshot
-from brain_core.recovery.values import as_tensor, fields_of, kinds_in
+from brain_core.recovery.values import as_tensor, fields_of, is_mask, kinds_in
 
 if TYPE_CHECKING:
     from brain_core.guards.panel import Alarm
@@ -140,7 +140,7 @@ class Rollback:
         # What a save finds has spoilt no loss yet, so no update is known to be at fault.
         bad_data, sudden = False, True
         if record is not None:
-            bad_data = not record.is_finite and window is not None and _holds_nan(window)
+            bad_data = not record.is_finite and window is not None and _holds_bad_data(window)
             alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
         failed_again = since <= ledger.on_trial_until and not bad_data
@@ -149,7 +149,7 @@ class Rollback:
         candidates = self._candidates(parts, since, failed_again)
         caps, left_because = ledger.caps, "nothing points to it"
         if bad_data:
-            left_because = "the batches held NaN"
+            left_because = "the batches held non-finite values"
         elif record is not None and not record.optimizers:
             left_because = "fit_batch steps the optimizer by itself"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
@@ -165,8 +165,9 @@ class Rollback:
         ledger.caps = state.updater.optimizers.lr_caps = caps
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
         ledger.tries += 1
-        ledger.answered, ledger.restored = now, snapshot.step
-        ledger.on_trial_until = now + undone + _PROBATION
+        ledger.answered = now
+        if not bad_data:  # Else the weights were never at fault, and later trouble is no return of this.
+            ledger.restored, ledger.on_trial_until = snapshot.step, now + undone + _PROBATION
         ledger.due = now + self._gap(state)
         rates = f"may be the cause, so {self._caps(state)}" if capped else f"is left as it is: {left_because}"
         return Outcome(
@@ -250,6 +251,7 @@ class Rollback:
         return f"from here on it is capped at {listing}"
 
 
-def _holds_nan(window: Window) -> bool:
-    """Whether the window's batches do on any rank. An infinity does not count, as it may be a mask's."""
-    return any(gather_from_ranks(any("NaN" in kinds_in(as_tensor(field)) for _, field in fields_of(window.batches))))
+def _holds_bad_data(window: Window) -> bool:
+    """Whether the window's batches have non-finite values on any rank, other than in a mask."""
+    fields = (as_tensor(field) for _, field in fields_of(window.batches))
+    return any(gather_from_ranks(any(kinds_in(field) and not is_mask(field) for field in fields)))

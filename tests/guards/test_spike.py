@@ -102,3 +102,16 @@ def test_each_optimizer_has_its_own_statistics():
 def test_a_lower_threshold_skips_smaller_spikes():
     levels = planted([2.0] * 200, {150: 2.7})
     assert (skipped(levels), skipped(levels, threshold=4)) == ([], [150])
+
+
+@pytest.mark.parametrize("period", [8, 16, 100])
+def test_a_periodic_term_of_the_loss_is_let_through_but_other_spikes_are_not(period):
+    beats = range(period * (1 + 20 // period), 800, period)
+    levels = planted([2.0] * 800, {**dict.fromkeys(beats, (20.0, 30.0)), 501: (20.0, 30.0), beats[-2]: (20.0, 1e4)})
+    assert skipped(levels) == sorted([*beats[:3], 501, beats[-2]])
+
+
+def test_a_bad_batch_at_the_same_place_in_every_epoch_is_always_skipped():
+    bad = range(30, 500, 50)
+    records = stream(planted([2.0] * 500, dict.fromkeys(bad, 20.0)), epoch_length=50)
+    assert steps_with(SKIP, SpikeGuard(), records) == list(bad)

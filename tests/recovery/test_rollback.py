@@ -290,10 +290,18 @@ def test_a_rate_that_is_a_tensor_is_capped():
 
 
 @pytest.mark.parametrize("patience", [0, 3])
-def test_batches_that_hold_nan_never_cap_the_rate(patience, caplog):
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_bad_data_never_caps_the_rate(patience, value, caplog):
     bad = [*range(30, 31 + patience), *range(50, 51 + patience)]
-    rates = rates_used(with_nan(bad), recovery=Rollback(), nonfinite_patience=patience)
-    assert caplog.text.count("left as it is: the batches held NaN") == 2 and set(rates.values()) == {0.01}
+    batches = [(inputs.nan_to_num(value), *rest) for inputs, *rest in with_nan(bad)]
+    rates = rates_used(batches, recovery=Rollback(), nonfinite_patience=patience)
+    assert caplog.text.count("left as it is: the batches held non-finite") == 2 and set(rates.values()) == {0.01}
+
+
+def test_trouble_after_bad_data_is_not_taken_for_its_return():
+    script = {50: lambda brain: next(brain.modules.parameters()).data.fill_(torch.nan)}
+    rates = rates_used(with_nan(range(25, 29)), script=script, recovery=Rollback(interval=5))
+    assert set(rates.values()) == {0.01} and 60 in rates
 
 
 def test_gradients_that_grew_into_nan_put_the_trouble_earlier_and_cap_the_rate(caplog):
