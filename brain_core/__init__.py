@@ -1,11 +1,12 @@
 """A PyTorch trainer with stability guards: a bad step leaves no trace."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from brain_core.brain import Brain
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.config.errors import HparamsError
-from brain_core.config.experiment import start_experiment
-from brain_core.config.loading import load_hparams
 from brain_core.data.buckets import BucketBatchSampler
 from brain_core.data.epochs import EpochCounter
 from brain_core.data.padded import PaddedBatch
@@ -25,6 +26,19 @@ from brain_core.telemetry.monitors.noise_scale import NoiseScaleMonitor
 from brain_core.telemetry.monitors.parameters import ParameterMonitor
 from brain_core.telemetry.monitors.timers import TimerMonitor
 from brain_core.update.masters import MasterWeights
+
+if TYPE_CHECKING:
+    from brain_core.config.experiment import start_experiment
+    from brain_core.config.loading import load_hparams
+else:
+
+    def __getattr__(name):
+        """These two bring in the YAML parsers, which take longer to import than all the rest."""
+        homes = {"start_experiment": "experiment", "load_hparams": "loading"}
+        if name not in homes:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.config.{homes[name]}"), name)
+
 
 __all__ = [
     "Brain",
