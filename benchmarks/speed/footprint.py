@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.processes import receive, started
+from benchmarks.speed.allocator import fix_allocator
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.feeding import MarkedBatches
 from benchmarks.speed.workloads import Workload
@@ -37,6 +38,7 @@ def resident_memory(workload: Workload, contender: str, device: str, steps: int,
 
 
 def _train(pipe: Connection, workload: Workload, contender: str, device: str, steps: int, interval: int) -> None:
+    fix_allocator(keep_freed=False)
     resident: dict[int, float] = {}
     task = workload.task()
     data = MarkedBatches(task.batches, steps + 1, interval, lambda step: resident.update({step: _status("VmRSS")}))

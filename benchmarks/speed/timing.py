@@ -4,7 +4,6 @@ A machine's speed drifts over seconds. Turns last tens of milliseconds, so the d
 """
 
 import contextlib
-import ctypes
 import random
 import statistics
 import time
@@ -16,6 +15,7 @@ import numpy
 import torch
 
 from benchmarks.processes import Rank, receive, started
+from benchmarks.speed.allocator import fix_allocator
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.feeding import MarkedBatches
 from benchmarks.speed.workloads import Workload
@@ -76,19 +76,8 @@ def _await_turn(team: list[Rank]) -> float:
     return statistics.fmean(receive(rank) for rank in team)
 
 
-def _keep_freed_memory() -> None:
-    """Whether glibc hands freed tensors back to the kernel depends on what a process happens to have allocated.
-
-    The page faults that follow can change a wide model's step by a quarter, whichever trainer runs it.
-    """
-    trim_threshold, mmap_threshold = -1, -3
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, 2**30)
-    mallopt(mmap_threshold, 2**25)
-
-
 def _train_in_turns(pipe: Connection, workload: Workload, contender: str, device: str) -> None:
-    _keep_freed_memory()
+    fix_allocator(keep_freed=True)
     start = time.perf_counter()
 
     def end_turn(fetched: int) -> None:
