@@ -20,17 +20,20 @@ class Block(nn.Module):
     def attend(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        attended: Tensor = self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        return attended
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        return self.dropout(self.down(nn.functional.gelu(self.up(x))))
+        mixed: Tensor = self.dropout(self.down(nn.functional.gelu(self.up(x))))
+        return mixed
 
     def forward(self, x: Tensor) -> Tensor:
         if self.norm_first:
             x = x + self.attend(self.norm1(x))
             return x + self.feed_forward(self.norm2(x))
         x = self.norm1(x + self.attend(x))
-        return self.norm2(x + self.feed_forward(x))
+        normed: Tensor = self.norm2(x + self.feed_forward(x))
+        return normed
 
 
 class ByteTransformer(nn.Module):
@@ -54,4 +57,5 @@ class ByteTransformer(nn.Module):
         x = self.bytes(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        logits: Tensor = self.head(self.norm(x))
+        return logits

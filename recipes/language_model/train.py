@@ -16,7 +16,8 @@ from brain_core import Brain, Stage, run_on_main, start_experiment
 
 class LanguageModel(Brain):
     def compute_forward(self, batch: dict[str, Tensor], stage: Stage) -> Tensor:
-        return self.modules.model(batch["bytes"][:, :-1])
+        logits: Tensor = self.modules.model(batch["bytes"][:, :-1])
+        return logits
 
     def compute_objectives(self, predictions: Tensor, batch: dict[str, Tensor], stage: Stage) -> Tensor:
         return torch.nn.functional.cross_entropy(predictions.flatten(0, 1).float(), batch["bytes"][:, 1:].flatten())
