@@ -7,6 +7,7 @@ hooks. The profiler only looks on.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,18 @@ class Count(NamedTuple):
 
     flops: int
     unseen: frozenset[str]
+
+
+@contextlib.contextmanager
+def custom_operators_visible() -> Iterator[None]:
+    """Since torch 2.14, a custom operator that is defined in Python takes a shortcut past the profiler."""
+    with contextlib.ExitStack() as stack:
+        for definition in list(torch._library.custom_ops.OPDEFS.values()):
+            operator: Any = definition._opoverload
+            if getattr(operator, "_pyobj_dispatcher", None) is not None:
+                operator._enable_pyobj_dispatch(False)
+                stack.callback(operator._enable_pyobj_dispatch, True)
+        yield
 
 
 def count_flops(events: Iterable[Any]) -> Count:

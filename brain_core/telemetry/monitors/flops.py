@@ -87,8 +87,10 @@ class _Meter:
                 logger.warning(f"FLOPs cannot be counted while another profiler runs. {_USE_FORMULA}")
                 self._attempts_left = -1  # Go on trying, in silence.
             return fit_batch(batch)
+        from brain_core.telemetry.monitors.flop_count import custom_operators_visible
+
         self._profiled = True
-        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        with custom_operators_visible(), torch.autograd.profiler.profile(record_shapes=True) as profile:
             loss = fit_batch(batch)
         self._count(profile.function_events, window.weights[-1])
         return loss
