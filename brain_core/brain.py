@@ -30,7 +30,7 @@ from brain_core.telemetry.bars import with_bar
 from brain_core.update.gradients import scale_gradients
 from brain_core.update.optimizers import NO_OPTIMIZER, choose_optimizers
 from brain_core.update.precision import autocast_context
-from brain_core.update.window import Window, as_number, checked_weight
+from brain_core.update.window import Window, as_number, checked_amount
 
 
 class Brain(speechbrain.SpeechBrainNames):
@@ -335,7 +335,7 @@ class Brain(speechbrain.SpeechBrainNames):
 
         with self._progress(batches, Stage.TRAIN, epoch, last, bar) as batches:
             for batch in () if core.limit_reached else batches:
-                weight = checked_weight(self.batch_weight(batch))
+                weight = checked_amount(self.batch_weight(batch), "batch_weight")
                 examples = weight if counts_examples else count_examples(batch, core.batch_size)
                 window = core.add_to_window(batch, weight, examples)
                 ends_window = self.should_step = len(window.weights) >= window.size or counters.step == last
@@ -380,7 +380,7 @@ class Brain(speechbrain.SpeechBrainNames):
             with torch.no_grad(), core.layout.evaluating(), batches as shown:
                 for batch in interruptible(shown):
                     core.counters.step += 1
-                    weight = checked_weight(self.batch_weight(batch))
+                    weight = checked_amount(self.batch_weight(batch), "batch_weight")
                     loss = self.evaluate_batch(self.transfer_batch_to_device(batch), stage)
                     core.metrics.note_evaluation(as_number(loss, "The loss"), weight)
         if not any(gather_from_ranks(self.step)):

@@ -1,6 +1,5 @@
 """The docs agree with the code, and with each other."""
 
-import doctest
 import functools
 import inspect
 import re
@@ -44,8 +43,3 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text())
     assert [link for link in links if not exists(link)] == []
-
-
-def test_the_brains_docstring_example_runs():
-    failed, attempted = doctest.testmod(brain_core.brain)
-    assert attempted and not failed

@@ -14,7 +14,7 @@ import torch
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger
 from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, is_profiling, shadowing
-from brain_core.update.window import Window
+from brain_core.update.window import Window, checked_amount
 
 if TYPE_CHECKING:
     from brain_core.core import Core
@@ -121,7 +121,8 @@ class _Meter:
         if formula is None:
             return self._flops_per_unit and self._flops_per_unit * sum(window.weights)
         # Under tensor parallelism the ranks share the work of one batch.
-        return sum(_checked(formula(batch)) for batch in window.batches) * layout.data_ranks / layout.ranks
+        flops = sum(checked_amount(formula(batch), "FlopsMonitor's formula") for batch in window.batches)
+        return flops * layout.data_ranks / layout.ranks
 
     def _count(self, events: Any, weight: float) -> None:
         from brain_core.telemetry.monitors.flop_count import count_flops
@@ -140,13 +141,3 @@ class _Meter:
             return
         self._flops_per_unit = flops / weight
         logger.info(f"Counted {flops:,} FLOPs on this device for a batch of weight {weight:g}.")
-
-
-def _checked(flops: Any) -> float:
-    try:
-        number = float(flops)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise ValueError(f"FlopsMonitor's formula must return one finite number of at least 0, but returned {flops!r}.")
-    return number
