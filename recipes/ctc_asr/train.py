@@ -53,7 +53,7 @@ class Recogniser(Brain):
         self.wer = jiwer.wer(references, hypotheses)
         self.log("wer", self.wer)
         if stage == Stage.VALID:
-            self.checkpointer.save_and_keep_only(meta={"epoch": epoch, "wer": self.wer}, min_keys=["wer"])
+            self.checkpointer.save_and_keep_only({"epoch": epoch, "wer": self.wer}, min_keys=["wer"], num_to_keep=2)
 
     def report(self, path: Path) -> None:
         if self.debug:  # A real run's hypotheses may be there.

@@ -39,7 +39,7 @@ class DigitClassifier(Brain):
         self.correct = {name: right for part in gather_from_ranks(self.correct) for name, right in part.items()}
         self.log("accuracy", sum(self.correct.values()) / len(self.correct))
         if stage == Stage.VALID:
-            self.checkpointer.save_and_keep_only(meta={"epoch": epoch, "loss": stage_loss}, min_keys=["loss"])
+            self.checkpointer.save_and_keep_only({"epoch": epoch, "loss": stage_loss}, min_keys=["loss"], num_to_keep=2)
 
 
 def main() -> None:
