@@ -1,19 +1,11 @@
 """The text of a hparams file, however it was saved and whatever the locale."""
 
-import codecs
+import json
 import os
 from pathlib import Path
 
 from brain_core.config.errors import HparamsError, nearest
 from brain_core.config.limits import MAX_BYTES
-
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path, where: str) -> str:
@@ -33,9 +25,8 @@ def read_text(path: Path, where: str) -> str:
             f"{path}: the file is over the limit of {MAX_BYTES // 1024} KiB. "
             "Keep data in a file of its own, and give its path here."
         )
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise HparamsError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None

@@ -1,6 +1,5 @@
 """The rows of a CSV or JSON Lines file, however it was saved."""
 
-import codecs
 import csv
 import io
 import json
@@ -32,7 +31,7 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] |
 def _decoded(path: Path) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise DataError(f"Cannot read the manifest {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:

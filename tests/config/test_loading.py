@@ -91,6 +91,7 @@ def test_a_file_gives_the_value_that_was_written(load, text, value):
         ("a: \u201ctext\u201d", "U+201C"),
         ("a: \u22121.5", "U+2212"),
         ("a: 1\nb: café".encode("cp1252"), "line 2: this is not UTF-8"),
+        (b"a: 1\n\0\0\0", "this is not UTF-8 text (it has NUL bytes)"),
         ("a: 1\nb: \x07", "line 2: this is not valid YAML"),
         ("a: 1\nprecision: fp8", "line 2: The run option precision must be"),
     ],
