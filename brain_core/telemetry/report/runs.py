@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 from collections import defaultdict, deque
@@ -19,9 +18,6 @@ Array = NDArray[np.float64]
 # Rows with the same names form a table, which NumPy converts a chunk at a time.
 _Tables = dict[tuple[str, ...], list[Array]]
 
-# Parsing is most of a long report's time, and orjson halves it. It refuses lone surrogates, so `json`
-# has the last word on any line that fails.
-_FAST_PARSER = importlib.import_module("orjson" if importlib.util.find_spec("orjson") else "json")
 _CHUNK_BYTES = 1 << 16
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _KEPT_AT_EACH_END = 10
@@ -126,7 +122,7 @@ def _read(run: Run) -> Run:
             torn = None if lines[-1].endswith(b"\n") else lines.pop()
             try:
                 # One call for many lines lets the parser reuse the names that it has decoded.
-                _add_rows(run, tables, _FAST_PARSER.loads(b"[%b]" % b",".join(lines)))
+                _add_rows(run, tables, json.loads(b"[%b]" % b",".join(lines)))
             except _MALFORMED:
                 run.damaged_lines += sum(not _try_line(run, tables, line) for line in lines)
             if torn is not None:
