@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import datetime
-import math
 import re
 from collections.abc import Iterator
+
+from yaml.representer import SafeRepresenter
 
 from brain_core.config.nodes import TUPLE, YAML_TAG, Node
 from brain_core.config.parsing import read_plain
@@ -78,9 +79,7 @@ def _scalar(value: object) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, float):
-        if not math.isfinite(value):
-            return repr(value).replace("inf", ".inf").replace("nan", ".nan")
-        return re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))  # YAML 1.1 reads 1e-08 as text.
+        return str(SafeRepresenter().represent_float(value).value)  # YAML 1.1 reads Python's 1e-08 as text.
     if isinstance(value, datetime.date):
         return value.isoformat()
     if not isinstance(value, str):
