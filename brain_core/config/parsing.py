@@ -88,7 +88,7 @@ def _parse_file_into(root: Node, path: Path, budget: _Budget, including: tuple[P
     if path.resolve() in including:
         raise root.error(f"{path} includes itself. Remove one !include: from the cycle.")
     budget.spend(root, characters=len(text), values=10)  # Opening a file is as slow as reading ten values.
-    parser = _Parser(text, str(path), root, budget, (*including, path.resolve()), numbered=True)
+    parser = _Parser(text, str(path), root, budget, (*including, path.resolve()))
     root.become(parser.document(root.key, depth))
 
 
@@ -117,7 +117,6 @@ class _Parser:
     scope: Node | None
     budget: _Budget
     files: tuple[Path, ...] = ()
-    numbered: bool = False
     in_tuple: bool = False
 
     def __post_init__(self) -> None:
@@ -138,7 +137,7 @@ class _Parser:
         return root
 
     def _origin(self, line: int) -> str:
-        return f"{self.source}, line {line + 1}" if self.numbered else self.source
+        return f"{self.source}, line {line + 1}" if self.files and not self.in_tuple else self.source
 
     def _next(self) -> Any:
         try:
@@ -236,7 +235,7 @@ class _Parser:
             lambda found: found[1] or ("!tuple [" if found[0] == "(" else "]"), node.value
         )
         self.budget.spend(node, values=3)
-        parser = dataclasses.replace(self, text=listed, source=node.origin, numbered=False, in_tuple=True)
+        parser = dataclasses.replace(self, text=listed, source=node.origin, in_tuple=True)
         return parser.document(node.key, depth)
 
     def _mapping(self, node: Node, depth: int, in_flow: bool) -> dict[Any, Node]:

@@ -97,8 +97,7 @@ def _charts(charts: Sequence[Chart], runs: Sequence[Run], tags: Sequence[str], c
             f'<figure class="card{" wide" * chart.wide}"><figcaption><h3>{escape(chart.title)}</h3>'
             f"{''.join(legend)}</figcaption>{svg}</figure>\n"
         )
-    key = f'<p class="key">{"".join(tags)}</p>' if len(runs) > 1 else ""
-    return f'{key}<div class="charts">{"".join(figures)}</div>' if figures else ""
+    return f'{_subheading("".join(tags))}<div class="charts">{"".join(figures)}</div>' if figures else ""
 
 
 def _left_out(names: Sequence[str]) -> str:

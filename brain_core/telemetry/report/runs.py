@@ -51,7 +51,7 @@ class EventLog:
     def __init__(self) -> None:
         self.steps: dict[str, list[int]] = {}
         self._first: list[Event] = []
-        self._last: dict[str, deque[tuple[int, int, str, dict[str, Any]]]] = {}
+        self._last: dict[str, deque[Event]] = {}
         self._count = 0
 
     def add(self, step: int, fields: dict[str, Any]) -> None:
@@ -61,17 +61,15 @@ class EventLog:
         self._count += 1
         steps = self.steps[kind]
         steps.append(step)
-        if len(steps) <= _KEPT_AT_EACH_END:
-            self._first.append(Event(self._count, step, kind, fields))
-        else:
-            self._last[kind].append((self._count, step, kind, fields))
+        kept = self._first if len(steps) <= _KEPT_AT_EACH_END else self._last[kind]
+        kept.append(Event(self._count, step, kind, fields))
 
     def count(self, kind: str) -> int:
         return len(self.steps.get(kind, ()))
 
     def kept(self) -> list[Event]:
         """The events that are held in full, in the order in which they happened."""
-        return sorted([*self._first, *map(Event._make, chain(*self._last.values()))])
+        return sorted(chain(self._first, *self._last.values()))
 
 
 @dataclass
