@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from brain_core.trees import children
+
 
 class HookAttributes:
     """Carries plain attributes from an epoch's training stage to its validation.
@@ -52,9 +54,8 @@ class HookAttributes:
 
 
 def _is_plain(value: object) -> bool:
-    if isinstance(value, dict | list | tuple):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return type(value) in (dict, list, tuple) and all(map(_is_plain, items))
+    if type(value) in (dict, list, tuple):
+        return all(_is_plain(key) and _is_plain(child) for key, child in children(value))
     if type(value) is Tensor:
         return not value.ndim and not value.requires_grad
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)

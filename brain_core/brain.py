@@ -192,7 +192,7 @@ class Brain(speechbrain.SpeechBrainNames):
 
         ``ckpt_prefix`` is accepted for SpeechBrain's sake: the training position is always checkpointed.
         """
-        loader = make_loader(dataset, stage, loader_kwargs, self._core.layout, self.hparams)
+        loader = make_loader(dataset, stage, loader_kwargs, self._core.layout.mesh, self.hparams)
         if stage == Stage.TRAIN:
             self.train_sampler = loader_kwargs.get("batch_sampler", getattr(loader, "sampler", None))
         return loader
@@ -330,7 +330,7 @@ class Brain(speechbrain.SpeechBrainNames):
         self.modules.train()
         self.zero_grad()
         batches = core.start_epoch_data(feed)
-        last = self._last_step(checked_length(feed.loader, Stage.TRAIN, core.layout))
+        last = self._last_step(checked_length(feed.loader, Stage.TRAIN, core.layout.mesh))
         counts_examples = not self._overrides("batch_weight")
 
         with self._progress(batches, Stage.TRAIN, epoch, last, bar) as batches:
@@ -375,7 +375,7 @@ class Brain(speechbrain.SpeechBrainNames):
             with core.start_stage(stage, epoch, loader, resumed=resumed):
                 self.on_stage_start(stage, epoch)
             self.modules.eval()
-            last = self._last_step(checked_length(loader, stage, core.layout))
+            last = self._last_step(checked_length(loader, stage, core.layout.mesh))
             batches = self._progress(core.evaluation_data(loader, stage), stage, epoch, last, bar)
             with torch.no_grad(), core.layout.evaluating(), batches as shown:
                 for batch in interruptible(shown):
@@ -466,11 +466,11 @@ class Brain(speechbrain.SpeechBrainNames):
         self._core.adopt({**{name: held[name] for name in held if held[name] not in listed.values()}, **listed})
 
     def _loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
-        loader = as_loader(data, stage, arguments, self._core.layout)
+        loader = as_loader(data, stage, arguments, self._core.layout.mesh)
         if loader is None:
             position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
             loader = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
-        check_loader(loader, stage, self._core.layout)
+        check_loader(loader, stage, self._core.layout.mesh)
         return loader
 
     def _last_step(self, length: int | None) -> int | None:

@@ -196,7 +196,9 @@ class Core:
         """The epoch's training batches, from where a checkpoint left them."""
         position = self.state.position
         epoch = position.finished if position.epoch is None else position.epoch
-        batches = kept_in_step(feed.start(epoch, self.state.take_saved_feed()), feed.loader, Stage.TRAIN, self.layout)
+        batches = kept_in_step(
+            feed.start(epoch, self.state.take_saved_feed()), feed.loader, Stage.TRAIN, self.layout.mesh
+        )
         self.updater.buffers.expect_changes()
         self.metrics.start_training_clock()
         return batches
@@ -214,7 +216,7 @@ class Core:
     def evaluation_data(self, loader: Any, stage: Stage) -> Iterator[Any]:
         """The batches of a validation or test stage."""
         batches = batches_of(loader, used_before=stage is Stage.VALID and self.state.position.finished > 0)
-        return kept_in_step(batches, loader, stage, self.layout)
+        return kept_in_step(batches, loader, stage, self.layout.mesh)
 
     def evaluating(self, stage: Stage) -> contextlib.AbstractContextManager[Callable[..., Iterator[Any]]]:
         """Yield a wrapper for the stage's batches, which lets a signal end a validation early."""

@@ -1,8 +1,15 @@
-"""Optional dependencies: each belongs to an extra, and its absence is explained in one way."""
+"""Libraries that a run may lack: those that come with an extra, and those that only the user imports."""
 
 import importlib
 import importlib.util
+import sys
 from types import ModuleType
+from typing import Any
+
+
+def imported(module: str, name: str) -> Any:
+    """A name from `module`, or ``None`` unless the program has imported that, and so can have objects from it."""
+    return getattr(sys.modules.get(module), name, None)
 
 
 def check_extra(module: str, extra: str) -> None:

@@ -1,8 +1,5 @@
-"""The package's one logger. It speaks on rank 0 only, since every rank reaches the same decisions."""
+"""The package's one logger. It speaks on rank 0 only."""
 
 import logging
 
-from brain_core.distributed.group import is_main
-
 logger = logging.getLogger("brain_core")
-logger.addFilter(lambda record: is_main())

@@ -148,6 +148,13 @@ def read_option(name: str, value: object) -> Any:
         raise OptionError(f"The run option {name} must be {expected}, but is {value!r}.") from None
 
 
+def without_defaults(run_opts: Any) -> Any:
+    """SpeechBrain's parser gives an object that lists every default too: keep what was set. A dict passes through."""
+    if not hasattr(run_opts, "overridden_args"):
+        return run_opts
+    return {name: getattr(run_opts, name) for name in run_opts.overridden_args}
+
+
 def scaler_advice(name: str) -> str | None:
     """If ``name`` looks like a GradScaler setting, say where such settings go."""
     setting = next((known for known in sorted(_SCALER_SETTINGS) if name.endswith(known)), None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
-from brain_core.checkpoints.trees import tensors
-from brain_core.distributed.shards import is_sharded
-from brain_core.interop.hooks import find_load_hook, find_save_hook
+from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
+from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.torch_private import BufferSlot, buffer_slots
+from brain_core.trees import mapped, tensors
 
 _SHARD = "__brain_core_shard__"
 
@@ -33,7 +34,7 @@ class _Shard:
 
 def take_snapshot(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Copy the state of each object to the CPU. Nothing in the result is shared with the objects."""
-    return {name: _map_leaves(_state_of(part), _to_host) for name, part in parts.items()}
+    return {name: mapped(_state_of(part), _to_host, _is_state) for name, part in parts.items()}
 
 
 def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> None:
@@ -42,7 +43,7 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> N
         if name not in snapshot:
             continue
         if (load := find_load_hook(part)) is None:
-            state = _map_leaves(snapshot[name], _from_host)
+            state = mapped(snapshot[name], _from_host, _is_state)
             if isinstance(part, nn.Module):
                 _fit_buffers(part, state)
             part.load_state_dict(state)
@@ -61,7 +62,7 @@ def plain_snapshot(snapshot: Mapping[str, Any]) -> dict[str, Any]:
             return value
         return {_SHARD: (value.local, _layout(value.mesh, value.placements), value.shape, value.stride)}
 
-    return {name: _map_leaves(state, plain) for name, state in snapshot.items()}
+    return {name: mapped(state, plain, _is_state) for name, state in snapshot.items()}
 
 
 def write_snapshot(snapshot: Mapping[str, Any], path: Path) -> None:
@@ -81,7 +82,7 @@ def read_snapshot(parts: Mapping[str, Any], path: Path) -> dict[str, Any]:
         local, layout, shape, stride = value[_SHARD]
         return _Shard(local, *layouts[layout], shape, stride)
 
-    snapshot: dict[str, Any] = _map_leaves(decode(read_state(path), current), revive)
+    snapshot: dict[str, Any] = mapped(decode(read_state(path), current), revive, _is_state)
     return snapshot
 
 
@@ -92,9 +93,9 @@ def _layout(mesh: Any, placements: Any) -> str:
 def _state_of(part: Any) -> Any:
     if (save := find_save_hook(part)) is None:
         state = part.state_dict()
-        for key, owner, name in _buffers_of(part) if isinstance(part, nn.Module) else ():
-            if owner._buffers[name] is None:  # A state dict does not tell this from no buffer at all.
-                state.setdefault(key, None)
+        for slot in _buffers_of(part) if isinstance(part, nn.Module) else ():
+            if slot.tensor is None:  # A state dict does not tell this from no buffer at all.
+                state.setdefault(slot.key, None)
         return state
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "state")
@@ -102,45 +103,36 @@ def _state_of(part: Any) -> Any:
         return path.read_bytes()
 
 
-def _buffers_of(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The key, owner and name of each persistent buffer, even if it is ``None``."""
-    for prefix, owner in module.named_modules(remove_duplicate=False):
-        if not isinstance(owner, torch.jit.ScriptModule):
-            for name in owner._buffers.keys() - owner._non_persistent_buffers_set:
-                yield f"{prefix}.{name}".lstrip("."), owner, name
+def _buffers_of(module: nn.Module) -> list[BufferSlot]:
+    slots = buffer_slots(module, remove_duplicate=False)
+    return [slot for slot in slots if not isinstance(slot.owner, torch.jit.ScriptModule) and slot.is_persistent]
 
 
 def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
     """Make the state loadable, though forward passes have since added, filled, emptied or resized buffers."""
     present = module.state_dict().keys()
     device = next((weight.device for weight in module.parameters()), None)
-    for key, owner, name in _buffers_of(module):
-        now, then = owner._buffers[name], state.get(key)
-        if key not in state:
-            if key in present:
-                delattr(owner, name)
+    for slot in _buffers_of(module):
+        now, then = slot.tensor, state.get(slot.key)
+        if slot.key not in state:
+            if slot.key in present:
+                delattr(slot.owner, slot.name)
         elif then is None:
-            owner._buffers[name] = state.pop(key)
+            slot.table[slot.name] = state.pop(slot.key)
         elif now is None or not (nn.parameter.is_lazy(now) or now.shape == then.shape):
-            owner._buffers[name] = torch.empty_like(then, device=device if now is None else now.device)
+            slot.table[slot.name] = torch.empty_like(then, device=device if now is None else now.device)
 
 
-def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict) and _SHARD not in value:
-        result = copy.copy(value)  # This keeps the type, and a module state's version metadata.
-        for key, item in value.items():
-            result[key] = _map_leaves(item, convert)
-        return result
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(item, convert) for item in value)
-    return convert(value)
+def _is_state(value: object) -> bool:
+    """Any other container is copied whole, and so keeps its tensors where they are."""
+    return (isinstance(value, dict) and _SHARD not in value) or type(value) in (list, tuple)
 
 
 def _to_host(value: Any) -> Any:
     if type(value) in (float, int, str):
         return value
     if is_sharded(value):
-        local = value.detach().to_local().to("cpu", copy=True)
+        local = local_part(value).to("cpu", copy=True)
         return _Shard(local, value.device_mesh, value.placements, value.shape, value.stride())
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)

@@ -85,11 +85,11 @@ class TrainingState:
     def unchanged(self) -> Iterator[None]:
         """For a hook that had run before the checkpoint: give it the same draws, and undo what it does to the state."""
         parts = self.learnt()
-        snapshot, rng = take_snapshot(parts), capture_rng(self.layout.device)
-        restore_rng(self.hook_rng or rng, self.layout.device)
+        snapshot, rng = take_snapshot(parts), capture_rng(self.layout.mesh.device)
+        restore_rng(self.hook_rng or rng, self.layout.mesh.device)
         yield
         restore_snapshot(parts, snapshot)
-        restore_rng(rng, self.layout.device)
+        restore_rng(rng, self.layout.mesh.device)
 
     # Where the run is
 
@@ -115,12 +115,12 @@ class TrainingState:
             self._cut = None
         self.attributes.start_fit((self._place or {}).get("attributes", {}))
         if self._place is None:
-            self.layout.reseed()
+            self.layout.mesh.reseed()
             return
         self.hook_rng = self._place.get("hook_rng")
-        restore_rng(self._place["rng"], self.layout.device)
+        restore_rng(self._place["rng"], self.layout.mesh.device)
         if self._place["reseed"]:
-            self.layout.reseed()
+            self.layout.mesh.reseed()
             self._rescale(self._place["feed"], length_of(feed.loader))
         self.metrics.load_state_dict(self._place["metrics"])
         for name, buffer in self.layout.own_buffers().items():
@@ -184,7 +184,7 @@ class TrainingState:
     def _place_of_all_ranks(self) -> dict[str, Any]:
         redo = self.validation_rng if self.position.remaining == "valid" else None
         own = self._place or {
-            "rng": redo or capture_rng(self.layout.device),
+            "rng": redo or capture_rng(self.layout.mesh.device),
             "feed": self.feed and self.feed.state_dict(),
             "metrics": self.metrics.state_dict(),
             "buffers": {name: buffer.cpu() for name, buffer in self.layout.own_buffers().items()},
@@ -196,7 +196,7 @@ class TrainingState:
         return {
             "counters": dataclasses.asdict(self.counters),
             "position": dataclasses.asdict(self.position),
-            "data_ranks": self.layout.data_ranks,
+            "data_ranks": self.layout.mesh.data_ranks,
             "ranks": gather_from_ranks(own),
         }
 
@@ -204,13 +204,13 @@ class TrainingState:
         for name, value in state["counters"].items():
             setattr(self.counters, name, value)
         self.position = Position(**state["position"])
-        ranks, then, now = state["ranks"], state["data_ranks"], self.layout.data_ranks
-        if len(ranks) == self.layout.ranks and then == now:
+        ranks, then, now = state["ranks"], state["data_ranks"], self.layout.mesh.data_ranks
+        if len(ranks) == self.layout.mesh.ranks and then == now:
             self._place = ranks[rank()]
             return
         logger.warning(
             f"The checkpoint was saved by {len(ranks)} process(es) with {then} batch(es) a step, and this run "
-            f"has {self.layout.ranks} with {now}. It goes on from about the same place, but is no longer bit-exact."
+            f"has {self.layout.mesh.ranks} with {now}. It goes on from about the same place, but is no longer bit-exact."
         )
         feed = ranks[0]["feed"]
         if feed is not None:

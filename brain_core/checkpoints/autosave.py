@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import NonFiniteState
+from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.preemption import Preemption
 from brain_core.checkpoints.registration import unregistered
 from brain_core.data.feed import Feed
-from brain_core.distributed.collectives import broadcast, largest_over_ranks
+from brain_core.distributed.collectives import broadcast
 from brain_core.distributed.group import is_main
-from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.distributed.shards import local_part
 from brain_core.guards.guard import Verdict
 from brain_core.guards.panel import Alarm
 from brain_core.interop import speechbrain
-from brain_core.interop.hooks import find_load_hook
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.rng import capture_rng
@@ -113,18 +113,18 @@ class Autosave:
         before = self._weight_norms()
 
         def interruptible(batches: Iterator[Any]) -> Iterator[Any]:
-            device = self._state.layout.device
+            device = self._state.layout.mesh.device
             self._state.validation_rng = capture_rng(device)
             patient = False
             while True:
                 batch = next(batches, _END)
                 # With sharded data, a rank that has finished goes on answering until all have.
-                busy, caught = largest_over_ranks([int(batch is not _END), self._preemption.caught], device)
+                busy, caught = self._state.layout.mesh.largest(batch is not _END, self._preemption.caught)
                 if not busy:
                     return
                 if caught and not patient:
                     changed = to_host(before) != to_host(self._weight_norms()) or not self._state.attributes.complete
-                    patient = bool(largest_over_ranks([int(changed)], device)[0])
+                    patient = bool(self._state.layout.mesh.largest(changed)[0])
                     if not patient:
                         self.stop(caught)
                 if batch is not _END:
@@ -141,7 +141,7 @@ class Autosave:
 
     def after_window(self, window: Window) -> None:
         """Save, or save and stop, if that is what the ranks agreed on in the window's update."""
-        if self._state.layout.ranks == 1:
+        if self._state.layout.mesh.ranks == 1:
             caught, timed = self._requests()
         elif window.reading is not None:
             caught, timed = window.reading.signal, window.reading.save
@@ -162,7 +162,7 @@ class Autosave:
         if not self._is_saved():
             self._save()
         self.restart_intervals()
-        if caught := largest_over_ranks([self._preemption.caught], self._state.layout.device)[0]:
+        if caught := self._state.layout.mesh.largest(self._preemption.caught)[0]:
             self.stop(caught)
 
     def stop(self, caught: int) -> None:
@@ -192,7 +192,7 @@ class Autosave:
 
     def _weight_norms(self) -> list[Tensor]:
         weights = [weight for weight in self._weights if not nn.parameter.is_lazy(weight)]
-        return tensor_norms([local_part(weight)[0] if is_sharded(weight) else weight.detach() for weight in weights])
+        return tensor_norms([local_part(weight) for weight in weights])
 
     def _save(self) -> None:
         position, step = self._state.position, self._state.counters.global_step

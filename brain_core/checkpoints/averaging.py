@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints.errors import CheckpointError
-from brain_core.checkpoints.trees import replaced, spell, tensors
+from brain_core.trees import replaced, spell, tensors
 
 
 def average(states: Iterable[Any]) -> Any:

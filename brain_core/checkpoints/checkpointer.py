@@ -13,6 +13,7 @@ from brain_core.checkpoints import loading, lock, saving
 from brain_core.checkpoints.averaging import average
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, NonFiniteState
 from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import Checkpoint, Manifest, plain_meta
 from brain_core.checkpoints.recoverable import Recoverable, in_step
 from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
@@ -20,7 +21,6 @@ from brain_core.checkpoints.store import Store, clear_leftovers
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.distributed.collectives import run_on_main
 from brain_core.distributed.group import working_alone
-from brain_core.interop.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
 from brain_core.logs import logger
 
 __all__ = ["Checkpoint", "CheckpointError", "Checkpointer", "NonFiniteState"]

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
-from brain_core.checkpoints.trees import Address, spell
+from brain_core.torch_private import VERSIONS
+from brain_core.trees import Address, spell
 
 TAG = "__brain_core__"
 _PLAIN = {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype}
@@ -156,6 +157,6 @@ def _child(container: Any, key: Any) -> Any:
 
 def _with_metadata(new: Any, old: Any) -> Any:
     """Modules keep their version numbers in an attribute of the state dict."""
-    if hasattr(old, "_metadata"):
-        new._metadata = old._metadata
+    if hasattr(old, VERSIONS):
+        setattr(new, VERSIONS, getattr(old, VERSIONS))
     return new

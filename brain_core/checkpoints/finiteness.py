@@ -6,11 +6,13 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from brain_core.checkpoints.errors import NonFiniteState
-from brain_core.checkpoints.sharded import local_part
-from brain_core.checkpoints.trees import Address, spell, tensors
 from brain_core.checkpoints.wrappers import plain_key
+from brain_core.distributed.shards import local_part
+from brain_core.torch_private import stored_values
+from brain_core.trees import Address, spell, tensors
 
 _CHUNK = 1 << 22
 
@@ -25,13 +27,13 @@ class Baseline:
     def accept(self, state: Any) -> None:
         """Take the state's non-finite values to be intended."""
         for address, tensor in tensors(state):
-            if (kinds := _nonfinite_kinds(tensor)) is not None:
-                self._kinds.setdefault(address, set()).update(kinds)
+            if numbers_of(tensor) is not None:
+                self._kinds.setdefault(address, set()).update(kinds_in(tensor))
 
     def check(self, name: str, state: Any) -> None:
         """Raise ``NonFiniteState`` if a tensor holds a kind of non-finite value that it did not before."""
         for address, tensor in tensors(state):
-            if (kinds := _nonfinite_kinds(tensor)) and (new := kinds - self._allowed(address)):
+            if (kinds := kinds_in(tensor)) and (new := set(kinds) - self._allowed(address)):
                 raise NonFiniteState(
                     f"Not saving a checkpoint: {spell(address)!r} of {name!r} has come to hold "
                     f"{' and '.join(sorted(new))}. Earlier checkpoints are untouched; resume from one of "
@@ -40,7 +42,7 @@ class Baseline:
 
     def _allowed(self, address: Address) -> set[str]:
         module = self.owner
-        if not isinstance(module, torch.nn.Module):
+        if not isinstance(module, nn.Module):
             return self._kinds.get(address, set())
         parameters = {plain_key(module, key) for key, _ in module.named_parameters(remove_duplicate=False)}
         if address[0] in parameters:
@@ -49,23 +51,31 @@ class Baseline:
         return self._kinds.get(address, {"-inf"})
 
 
-def _nonfinite_kinds(tensor: torch.Tensor) -> set[str] | None:
-    """None for a tensor that has no floating-point values to look at."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.numel() == 0:
+def numbers_of(tensor: Any) -> Tensor | None:
+    """This rank's floating-point values of a tensor, as a plain dense one; ``None`` if it has none."""
+    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
-    values = local_part(tensor.detach())
-    if values.layout != torch.strided:
-        values = (values.coalesce() if values.is_sparse else values).values()
+    values = local_part(tensor)
+    if values.is_nested or values.layout != torch.strided:
+        values = stored_values(values)
+    has_numbers = (values.is_floating_point() or values.is_complex()) and values.numel()
+    return values if has_numbers and values.untyped_storage().nbytes() else None
+
+
+def kinds_in(tensor: Any) -> list[str]:
+    """Which of NaN, inf and -inf the tensor holds, in that order."""
+    if (values := numbers_of(tensor)) is None:
+        return []
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    if not values.is_floating_point():
-        return None
     # A finite sum proves every term finite, in one pass and with no temporary. Float8 has no sum.
     if values.element_size() > 1 and math.isfinite(values.sum().item()):
-        return set()
-    kinds = set()
-    for chunk in values.reshape(-1).split(_CHUNK):
-        wide = chunk if chunk.element_size() > 1 else chunk.float()
-        found = {"NaN": wide.isnan(), "inf": wide.isposinf(), "-inf": wide.isneginf()}
-        kinds |= {kind for kind, mask in found.items() if mask.any()}
-    return kinds
+        return []
+    chunks = values.reshape(-1).split(_CHUNK)
+    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    return [kind for kind, test in tests.items() if any(test(widened(chunk)).any() for chunk in chunks)]
+
+
+def widened(values: Tensor) -> Tensor:
+    """Float8 has few kernels, so it becomes fp32."""
+    return values.float() if values.element_size() == 1 else values

@@ -18,12 +18,14 @@ from brain_core.checkpoints import sharded
 from brain_core.checkpoints.encoding import decode, read_state
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
-from brain_core.checkpoints.mismatch import adapts_on_load, module_mismatches, optimizer_mismatches
+from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
 from brain_core.checkpoints.recoverable import Recoverable, in_step
-from brain_core.checkpoints.trees import Address, replaced, tensors
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state, vacant_buffers
 from brain_core.distributed.group import rank, world_size
+from brain_core.distributed.shards import is_sharded
 from brain_core.interop.checkpoints import read_text_state
+from brain_core.torch_private import adapts_on_load
+from brain_core.trees import Address, mapped, replaced, tensors
 
 
 def verify(path: Path) -> Manifest:
@@ -92,7 +94,7 @@ class _StateLoad:
                 f"{'; '.join(mismatches[:5])}{more}. Build it as it was when saved, or use another folder"
             )
         self.is_certain = (item.is_module or item.is_optimizer) and not mismatches
-        self._backup = None if self.is_certain else _copy_tensors(self._current)
+        self._backup = None if self.is_certain else mapped(self._current, _copied)
         self._restore_attributes = _attribute_restorer(item.obj)
 
     def apply(self) -> None:
@@ -105,7 +107,7 @@ class _StateLoad:
             template = templates.get(address)
             if tensor.is_meta:
                 continue
-            if sharded.is_sharded(template):
+            if is_sharded(template):
                 placed[address] = sharded.shard_like(tensor, template)
             elif template is not None and template.device.type not in ("cpu", "meta") and not self.is_certain:
                 placed[address] = tensor.to(template.device)
@@ -193,28 +195,21 @@ def _attribute_restorer(obj: object) -> Callable[[], None]:
     return restore
 
 
-def _copy_tensors(state: Any) -> Any:
-    """A copy of the containers and tensors only: a deep copy would clone the owner of a bound method."""
-    if isinstance(state, torch.Tensor):
-        return state if torch.nn.parameter.is_lazy(state) else state.detach().clone()
-    if type(state) in (list, tuple):
-        return type(state)(map(_copy_tensors, state))
-    if not isinstance(state, dict):
-        return state if callable(state) else copy.copy(state)
-    duplicate = copy.copy(state)
-    for key, value in state.items():
-        duplicate[key] = _copy_tensors(value)
-    return duplicate
+def _copied(leaf: Any) -> Any:
+    """A deep copy would clone the owner of a bound method."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf if torch.nn.parameter.is_lazy(leaf) else leaf.detach().clone()
+    return leaf if callable(leaf) else copy.copy(leaf)
 
 
-def _unmap_parameters(module: torch.nn.Module, mapped: Any) -> None:
+def _unmap_parameters(module: torch.nn.Module, state: Any) -> None:
     """Copy any parameter that a module's own loading code has adopted instead of copying."""
 
     def location(tensor: torch.Tensor) -> int:
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
         return tensor.untyped_storage().data_ptr() if plain else 0
 
-    locations = {location(tensor) for _, tensor in tensors(mapped)} - {0}
+    locations = {location(tensor) for _, tensor in tensors(state)} - {0}
     for parameter in module.parameters():
         if location(parameter) in locations:
             parameter.data = parameter.data.clone()

@@ -20,16 +20,6 @@ def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any], vaca
     return found + [f"{key!r} is missing from the module" for key in saved if key not in current and key not in vacant]
 
 
-def adapts_on_load(module: nn.Module) -> bool:
-    """Whether loading runs code that may rename or resize, as that of a quantization observer does."""
-    return any(
-        part._load_state_dict_pre_hooks
-        or type(part).load_state_dict is not nn.Module.load_state_dict
-        or not type(part)._load_from_state_dict.__module__.startswith("torch.nn.modules.")
-        for part in module.modules()
-    )
-
-
 def optimizer_mismatches(
     saved: Mapping[str, Any], shapes: list[list[int]] | None, optimizer: torch.optim.Optimizer
 ) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.hooks import LoadHook, SaveHook
 from brain_core.checkpoints.wrappers import plain_state
 from brain_core.distributed.collectives import run_on_all
-from brain_core.interop.hooks import LoadHook, SaveHook
 
 T = TypeVar("T")
 

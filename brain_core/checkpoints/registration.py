@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.wrappers import unwrap, vacant_buffers
 from brain_core.state import TrainingState
+from brain_core.torch_private import holder_of
 from brain_core.update.masters import model_parameters_of
 
 
@@ -36,7 +37,7 @@ def unregistered(state: TrainingState, recoverables: Sequence[Any]) -> dict[str,
     inside |= {id(parameter) for parameter in state.layout.modules.parameters()}
     for name, optimizer in optimizers.named.items():
         if loose := [parameter for parameter in model_parameters_of(optimizer) if id(parameter) not in inside]:
-            missing["parameters" if name == "opt_class" else f"{name}_parameters"] = _holder_of(loose), True
+            missing["parameters" if name == "opt_class" else f"{name}_parameters"] = holder_of(loose), True
             inside |= set(map(id, loose))
     return missing
 
@@ -52,10 +53,3 @@ def _contents(module: nn.Module) -> list[object]:
 def _will_have_state(module: nn.Module) -> bool:
     """For a module without tensors: it may have extra state, or a buffer that its first batch fills."""
     return bool(vacant_buffers(module) or module.state_dict())
-
-
-def _holder_of(parameters: list[Any]) -> nn.Module:
-    """A ``ParameterList`` would not hold a plain leaf tensor itself."""
-    holder = nn.Module()
-    holder._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})
-    return holder

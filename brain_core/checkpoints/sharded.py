@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,20 +16,12 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints.errors import CheckpointError
-from brain_core.checkpoints.trees import Address, replaced, spell, tensors
 from brain_core.distributed.group import world_size
+from brain_core.distributed.shards import is_sharded, summed
+from brain_core.torch_private import INDEX_RECORDS
+from brain_core.trees import Address, replaced, spell, tensors
 
 SKELETON = "skeleton.pt"
-
-
-def is_sharded(tensor: object) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def local_part(tensor: Any) -> torch.Tensor:
-    """The values that this rank holds."""
-    part: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return part
 
 
 def split(name: str, state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -50,13 +41,8 @@ def split(name: str, state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
 def write_shards(shards: Mapping[str, Any], folder: Path) -> None:
     """Write each rank's shards. All ranks must call it."""
     import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Replicate
 
-    def reduced(tensor: Any) -> Any:
-        placements = tuple(Replicate() if p.is_partial() else p for p in tensor.placements)
-        return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
-
-    state = {key: reduced(tensor) for key, tensor in shards.items()}
+    state = {key: summed(tensor) for key, tensor in shards.items()}
     with _ordinary_errors():
         dcp.state_dict_saver.save(state, storage_writer=dcp.filesystem.FileSystemWriter(folder))
 
@@ -146,15 +132,13 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
             return Path
-        if name in _INDEX_RECORDS.get(module, ()):
+        if name in _PUBLIC_RECORDS.get(module, ()) or name in INDEX_RECORDS.get(module, ()):
             return super().find_class(module, name)
         raise CheckpointError(f"the index of its shards asks for {module}.{name}, which is not safe to load")
 
 
-_INDEX_RECORDS = {
+_PUBLIC_RECORDS = {
     "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
         "ChunkStorageMetadata",
         "Metadata",
@@ -162,6 +146,5 @@ _INDEX_RECORDS = {
         "StorageMeta",
         "TensorProperties",
         "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
     },
 }

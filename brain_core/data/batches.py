@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
 import types
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,36 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from brain_core.trees import children, is_container, mapped
+
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in the batch, and anything else with a ``to`` method. Containers keep their types."""
-    if isinstance(batch, Tensor):
-        if batch.device == device:
-            return batch
-        # On other devices a non-blocking copy may still be reading memory that the loader has reused.
-        return batch.to(device, non_blocking=device.type == "cuda")
-    if type(batch) in (list, tuple):
-        return type(batch)([to_device(item, device) for item in batch])
-    if callable(getattr(type(batch), "to", None)):
-        moved = batch.to(device)
-        return batch if moved is None else moved
-    if isinstance(batch, Mapping):
-        items = {key: to_device(value, device) for key, value in batch.items()}
-        if type(batch) is dict or not isinstance(batch, MutableMapping):
-            return items
-        moved = copy.copy(batch)
-        moved.update(items)
-        return moved
-    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*(to_device(item, device) for item in batch))
-    if isinstance(batch, list | tuple | collections.deque):
-        return type(batch)(to_device(item, device) for item in batch)
-    if fields := _attributes(batch):
-        moved = copy.copy(batch)
-        for name, value in fields.items():
-            object.__setattr__(moved, name, to_device(value, device))  # The dataclass may be frozen.
-        return moved
-    return batch
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            # On other devices a non-blocking copy may still be reading memory that the loader has reused.
+            return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
+        moved = leaf.to(device) if _moves_itself(leaf) else None
+        return leaf if moved is None else moved
+
+    return mapped(batch, move, _is_moved_by_parts)
 
 
 def count_examples(batch: Any, batch_size: int | None = None) -> int:
@@ -85,7 +68,7 @@ def _leading_size(value: Any) -> int:
         return value.shape[0] if value.ndim else 0
     if isinstance(declared := getattr(value, "batchsize", None), int):
         return declared
-    return _vote((value if isinstance(value, Mapping) else _attributes(value)).values())
+    return _vote(field for _, field in children(value)) if isinstance(value, Mapping) or _is_record(value) else 0
 
 
 def _vote(fields: Iterable[Any]) -> int:
@@ -105,9 +88,15 @@ def _could_be_examples(value: Any) -> bool:
     return len({(type(item), getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in value}) == 1
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    """The fields of a dataclass or a simple namespace."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
-        return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return vars(value) if isinstance(value, types.SimpleNamespace) else {}
+def _moves_itself(value: object) -> bool:
+    return callable(getattr(type(value), "to", None))
+
+
+def _is_moved_by_parts(value: object) -> bool:
+    if type(value) in (Tensor, list, tuple, dict):
+        return type(value) is not Tensor
+    return not _moves_itself(value) and (is_container(value) or _is_record(value))
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))

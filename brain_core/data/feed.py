@@ -16,6 +16,7 @@ from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
 from brain_core.interop.loaders import is_seekable, seek
 from brain_core.logs import logger
 from brain_core.rng import capture_rng, preserved_rng, restore_rng
+from brain_core.torch_private import has_started_workers
 
 
 def length_of(loader: Any) -> int | None:
@@ -31,7 +32,7 @@ def batches_of(loader: Any, *, used_before: bool) -> Iterator[Any]:
 
     Persistent workers draw a seed when they start, which a loader that was ``used_before`` a resume has done.
     """
-    if used_before and getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", ()) is None:
+    if used_before and getattr(loader, "persistent_workers", False) and not has_started_workers(loader):
         with preserved_rng():
             shielded_iterator(loader)
     yield from shielded_iterator(loader)

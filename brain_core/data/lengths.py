@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
-from brain_core.distributed.collectives import gather_from_ranks, largest_over_ranks
-from brain_core.distributed.layout import Layout
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.mesh import Mesh
 from brain_core.stage import Stage
 
 _END = object()
 _NAMES = {Stage.TRAIN: "training", Stage.VALID: "validation", Stage.TEST: "test"}
 
 
-def checked_length(loader: Any, stage: Stage, layout: Layout) -> int | None:
+def checked_length(loader: Any, stage: Stage, mesh: Mesh) -> int | None:
     """The loader's length, if every rank knows its own. An empty set is refused, and so is one that would hang."""
     length = length_of(loader)
     lengths = gather_from_ranks(length)
@@ -25,7 +24,7 @@ def checked_length(loader: Any, stage: Stage, layout: Layout) -> int | None:
         return None
     if not any(lengths):
         raise no_batches(stage)
-    if layout.needs_every_rank(stage) and len(set(lengths)) > 1:
+    if mesh.needs_every_rank(stage) and len(set(lengths)) > 1:
         raise ValueError(
             f"The ranks have unequal numbers of {_NAMES[stage]} batches ({', '.join(map(str, lengths))}), so some "
             "would wait for ever. Pass the same data set on every rank, or use a DistributedSampler."
@@ -47,16 +46,16 @@ def is_stream(loader: Any) -> bool:
     return streams or length_of(loader) is None
 
 
-def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, layout: Layout) -> Iterator[Any]:
+def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, mesh: Mesh) -> Iterator[Any]:
     """The loader's batches, which end on all ranks together if they must."""
-    if layout.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
-        return _until_shortest(batches, layout.device)
+    if mesh.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
+        return _until_shortest(batches, mesh)
     return batches
 
 
-def _until_shortest(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def _until_shortest(batches: Iterator[Any], mesh: Mesh) -> Iterator[Any]:
     while True:
         batch = next(batches, _END)
-        if largest_over_ranks([int(batch is _END)], device)[0]:
+        if mesh.largest(batch is _END)[0]:
             return
         yield batch

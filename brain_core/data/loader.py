@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from brain_core.data.sharding import Shard
 from brain_core.logs import logger
 from brain_core.rng import derive_seed, seed_everything
+from brain_core.torch_private import SteerableLoader
 
 
-class ResumableLoader(DataLoader[Any]):
+class ResumableLoader(SteerableLoader):
     """Yields the batches that a DataLoader would, and can skip some without loading them.
 
     A worker's random state would depend on every batch that it has loaded, so workers are seeded afresh for
@@ -34,23 +35,19 @@ class ResumableLoader(DataLoader[Any]):
         # that a resumed process and an uninterrupted one take the same number of draws.
         self.shuffler, self.generator = self.generator, torch.Generator()
         self.data_rank = self.skip = 0
-        self._requests = _Requests(super()._index_sampler)
+        self.requests = _Requests(self.own_requests())
         self._issued: collections.deque[tuple[int, Any]] = collections.deque(
             maxlen=self.num_workers * (self.prefetch_factor or 0) + 2
         )
-
-    @property
-    def _index_sampler(self) -> _Requests:
-        return self._requests
 
     def __iter__(self) -> Any:
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.shuffler))
         self.generator.manual_seed(seed)
         skip, self.skip = self.skip, 0
         self._issued.clear()
-        numbered = enumerate(self._requests.sampler, 1)
+        numbered = enumerate(self.requests.sampler, 1)
         self._issued.extend(itertools.islice(numbered, skip))
-        self._requests.pending = self._issue(numbered, seed + self.data_rank)
+        self.requests.pending = self._issue(numbered, seed + self.data_rank)
         return super().__iter__()
 
     def fingerprint(self, number: int) -> int | None:

@@ -10,21 +10,19 @@ from torch.utils.data import DataLoader
 from brain_core.data.lengths import checked_length, is_stream
 from brain_core.data.loader import build_loader, parts_of, splits_over_ranks
 from brain_core.data.looped import LoopedLoader
-from brain_core.distributed.group import world_size
-from brain_core.distributed.layout import Layout
+from brain_core.distributed.mesh import Mesh
 from brain_core.interop import speechbrain
 from brain_core.logs import logger
 from brain_core.stage import Stage
 
 
-def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, layout: Layout) -> Any:
+def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh: Mesh) -> Any:
     """Return ``data`` if it is a loader already, and warn of what will then not happen. Else return ``None``."""
     if not isinstance(data, DataLoader | LoopedLoader) and not speechbrain.is_from_speechbrain(data, "LoopedLoader"):
         return None
     if arguments:
         logger.warning(f"The {stage.name} data is a loader already, so {', '.join(arguments)} is not applied to it.")
-    should_split = layout.data_ranks > 1 and (stage is Stage.TRAIN or layout.plan.shard_evaluation)
-    if should_split and isinstance(data, DataLoader) and not is_stream(data) and not splits_over_ranks(data):
+    if mesh.splits(stage) and isinstance(data, DataLoader) and not is_stream(data) and not splits_over_ranks(data):
         logger.warning(
             f"The {stage.name} DataLoader is used as given and has no DistributedSampler. Unless each rank has "
             "its own data set, all see the same examples. Pass the data set instead to have it split."
@@ -32,23 +30,22 @@ def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, layo
     return data
 
 
-def check_loader(loader: Any, stage: Stage, layout: Layout) -> None:
+def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
     """Refuse a loader that is empty, would hang the ranks, or would have them mix different batches."""
-    checked_length(loader, stage, layout)
-    if layout.data_ranks < layout.ranks and any(parts not in (1, None) for parts in parts_of(loader)):
+    checked_length(loader, stage, mesh)
+    if mesh.data_ranks < mesh.ranks and any(parts not in (1, None) for parts in parts_of(loader)):
         raise ValueError(
             f"The {stage.name} loader splits its data over the ranks, but under tensor parallelism all must see "
             "the same batch. Drop its DistributedSampler, and pass the data set instead."
         )
 
 
-def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], layout: Layout, hparams: Any) -> Any:
+def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], mesh: Mesh, hparams: Any) -> Any:
     """Build this rank's loader. ``arguments`` are DataLoader's, and ``looped_nominal_epoch``."""
-    training, several = stage == Stage.TRAIN, world_size() > 1
+    training = stage == Stage.TRAIN
     settings = speechbrain.loader_arguments(
-        dataset, dict(arguments), hparams, ddp_training=training and layout.data_ranks > 1
+        dataset, dict(arguments), hparams, ddp_training=training and mesh.data_ranks > 1
     )
     nominal_epoch = settings.pop("looped_nominal_epoch", None)
-    split = several and (training or layout.plan.shard_evaluation)
-    loader = build_loader(dataset, settings, (layout.data_rank, layout.data_ranks) if split else None, even=training)
+    loader = build_loader(dataset, settings, mesh.shard(stage), even=training)
     return loader if nominal_epoch is None else LoopedLoader(loader, nominal_epoch)

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
-import torch
 import torch.distributed as dist
 
 from brain_core.distributed.group import is_main, rank, working_alone, world_size
@@ -33,15 +32,6 @@ def broadcast(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(carrier, 0)
     return carrier[0]
-
-
-def largest_over_ranks(numbers: list[int], device: torch.device) -> list[int]:
-    """The maximum of each number over all ranks."""
-    if world_size() == 1:
-        return numbers
-    carrier = torch.tensor(numbers, device=device)
-    dist.all_reduce(carrier, dist.ReduceOp.MAX)
-    return carrier.tolist()
 
 
 def run_on_main(

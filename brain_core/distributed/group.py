@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from brain_core.interop.classes import in_speechbrain_main_only, without_defaults
-from brain_core.options import OptionError, read_option
+from brain_core.extras import imported
+from brain_core.logs import logger
+from brain_core.options import OptionError, read_option, without_defaults
 
 # Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
 _TIMEOUT = datetime.timedelta(hours=2)
@@ -39,13 +40,18 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    """How many processes take part in a collective: 1 without a group, and inside ``run_on_main``."""
-    return dist.get_world_size() if _joined() and not (_working_alone or in_speechbrain_main_only()) else 1
+    """How many processes take part in a collective: 1 without a group, and inside anyone's ``run_on_main``."""
+    alone = not _joined() or _working_alone or imported("speechbrain.utils.distributed", "MAIN_PROC_ONLY")
+    return 1 if alone else dist.get_world_size()
 
 
 def is_main() -> bool:
     """Whether this is the process that writes files, logs and bars."""
     return rank() == 0
+
+
+# Every rank reaches the same decisions, so one of them tells.
+logger.addFilter(lambda record: is_main())
 
 
 @contextlib.contextmanager

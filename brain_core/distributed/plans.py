@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from brain_core.distributed.group import world_size
+from brain_core.distributed.group import rank, world_size
+from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.replica import Replica
 
 
@@ -19,15 +21,12 @@ class Plan:
     """What a layout needs to know of a plan."""
 
     shard_evaluation = False
-    _splits_data = True
     _places_modules = False
 
-    @property
-    def _evaluates_together(self) -> bool:
-        """Whether a forward pass in evaluation needs every rank."""
-        return False
+    def _mesh(self, device: torch.device) -> Mesh:
+        return Mesh(device, rank(), world_size(), world_size(), self.shard_evaluation, evaluates_together=False)
 
-    def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
+    def _spread(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         raise NotImplementedError
 
     def _settle(self, modules: nn.ModuleDict) -> None:
@@ -49,9 +48,9 @@ class DataParallel(Plan):
     def __init__(self, *, shard_evaluation: bool = False) -> None:
         self.shard_evaluation = shard_evaluation
 
-    def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
+    def _spread(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         for name, module in list(modules.items()):
-            if device.type in ("cuda", "xpu"):
+            if mesh.device.type in ("cuda", "xpu"):
                 module = modules[name] = nn.SyncBatchNorm.convert_sync_batchnorm(module)
             # A container has no forward for DDP to watch. The update averages its gradients instead.
             wrappable = module in callable_modules(module) and not isinstance(module, DistributedDataParallel | Replica)
@@ -84,16 +83,15 @@ class FullyShard(Plan):
         self.mp_policy = mp_policy
         self.shard_evaluation = shard_evaluation
 
-    @property
-    def _evaluates_together(self) -> bool:
-        return not self.shard_evaluation
+    def _mesh(self, device: torch.device) -> Mesh:
+        return dataclasses.replace(super()._mesh(device), evaluates_together=not self.shard_evaluation)
 
-    def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
+    def _spread(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
         roots = set(callable_modules(modules))
         units = roots | self._blocks_in(modules)
-        mesh, policy = _mesh(device), self.mp_policy or MixedPrecisionPolicy()
+        devices, policy = mesh.device_mesh(), self.mp_policy or MixedPrecisionPolicy()
         holders: dict[nn.Parameter, set[nn.Module]] = {}
         for module in modules.modules():
             for parameter in module.parameters(recurse=False):
@@ -104,13 +102,13 @@ class FullyShard(Plan):
                 continue
             inside = set(unit.modules())
             if all(holders.get(parameter, inside) <= inside for parameter in unit.parameters()):
-                fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=unit not in roots)
+                fully_shard(unit, mesh=devices, mp_policy=policy, reshard_after_forward=unit not in roots)
             elif unit in roots:
                 raise ValueError(
                     f"FullyShard would untie a parameter that {type(unit).__name__} shares with another entry "
                     "of modules. Put both inside one module."
                 )
-        modules.to(device)  # For what no unit holds, such as a feature extractor with only buffers.
+        modules.to(mesh.device)  # For what no unit holds, such as a feature extractor with only buffers.
 
     def _settle(self, modules: nn.ModuleDict) -> None:
         """A root stays gathered, and an optimizer built on those copies would train nothing."""
@@ -157,16 +155,13 @@ class TensorParallel(Plan):
             style from ``torch.distributed.tensor.parallel``. Other parameters stay whole on every rank.
     """
 
-    _splits_data = False
-
     def __init__(self, plan: Mapping[str, Any]) -> None:
         self.plan = dict(plan)
 
-    @property
-    def _evaluates_together(self) -> bool:
-        return True
+    def _mesh(self, device: torch.device) -> Mesh:
+        return dataclasses.replace(super()._mesh(device), data_ranks=1, evaluates_together=True)
 
-    def _spread(self, modules: nn.ModuleDict, device: torch.device, find_unused_parameters: bool) -> None:
+    def _spread(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
 
         names = [name.split(".") for name, _ in modules.named_modules()]
@@ -177,7 +172,7 @@ class TensorParallel(Plan):
                     f"The tensor-parallel plan names {pattern!r}, which matches no submodule. A name begins "
                     f"with its key in modules ({', '.join(modules)})."
                 )
-        parallelize_module(modules, _mesh(device), self.plan)
+        parallelize_module(modules, mesh.device_mesh(), self.plan)
 
 
 def callable_modules(module: nn.Module) -> list[nn.Module]:
@@ -191,9 +186,3 @@ def _units(modules: nn.ModuleDict) -> list[Any]:
     from torch.distributed.fsdp import FSDPModule
 
     return [module for module in modules.modules() if isinstance(module, FSDPModule)]
-
-
-def _mesh(device: torch.device) -> Any:
-    from torch.distributed.device_mesh import init_device_mesh
-
-    return init_device_mesh(device.type, (world_size(),))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from brain_core.torch_private import run_through
+
 
 class Replica(nn.Module):
     """Calls a module through DDP, passes on its methods and attributes, and says whether DDP has averaged.
@@ -77,8 +79,6 @@ class Replica(nn.Module):
                 parameter = nn.functional.embedding(first_row, parameter, sparse=True)
             return parameter.sum().real.float()
 
-        vars(self._ddp)["_run_ddp_forward"] = lambda: torch.stack([touch(each) for each in parameters]).sum()
         with torch.enable_grad():
-            self._ddp().backward()
-        del vars(self._ddp)["_run_ddp_forward"]
+            run_through(self._ddp, lambda: torch.stack([touch(each) for each in parameters]).sum()).backward()
         self.module.zero_grad()

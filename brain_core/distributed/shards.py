@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from torch import Tensor
 
+from brain_core.extras import imported
+
 
 def is_sharded(value: object) -> bool:
     """Whether the value is a DTensor."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return isinstance(value, imported("torch.distributed.tensor", "DTensor") or ())
 
 
-def local_part(tensor: Any) -> tuple[Tensor, float]:
-    """This rank's part of a DTensor, and one over the number of ranks in the group that hold that part."""
-    mesh = tensor.device_mesh
-    copies = sys.modules["torch.distributed"].get_world_size()
-    for dimension, placement in enumerate(tensor.placements):
-        if not placement.is_replicate():
-            copies /= mesh.size(dimension)
-    return tensor.detach().to_local(), 1 / copies
+def local_part(tensor: Any) -> Tensor:
+    """The values that this rank holds, detached: all of them, unless the tensor is sharded."""
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return part
+
+
+def summed(tensor: Any) -> Any:
+    """A DTensor with any pending sum over ranks taken, in a copy: in place, it would round later terms otherwise."""
+    from torch.distributed.tensor import Replicate
+
+    placements = tuple(Replicate() if placement.is_partial() else placement for placement in tensor.placements)
+    return tensor if placements == tensor.placements else tensor.detach().redistribute(placements=placements)

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
-from brain_core.checkpoints.trees import replaced, tensors
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.data.epochs import EpochCounter
 from brain_core.distributed.group import is_main
-from brain_core.interop.classes import imported
+from brain_core.extras import imported
 from brain_core.rng import capture_rng
+from brain_core.trees import replaced, tensors
 
 
 def add_recoverable(checkpointer: Any, name: str, part: Any) -> None:
     """Register an object with SpeechBrain's Checkpointer, and teach that to save any plain ``state_dict``."""
     checkpointer.add_recoverable(name, unwrap(part), optional_load=True)
-    known = tuple(imported("utils.checkpoints", "DEFAULT_SAVE_HOOKS") or ())
+    known = tuple(imported("speechbrain.utils.checkpoints", "DEFAULT_SAVE_HOOKS") or ())
     for key, held in checkpointer.recoverables.items():
         if hasattr(held, "state_dict") and not isinstance(held, known) and key not in checkpointer.custom_save_hooks:
             checkpointer.custom_save_hooks[key] = _save

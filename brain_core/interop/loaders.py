@@ -11,8 +11,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from brain_core.data.loader import splits_over_ranks
-from brain_core.interop.classes import imported, is_from_speechbrain
+from brain_core.extras import imported
+from brain_core.interop.classes import is_from_speechbrain
 from brain_core.logs import logger
+from brain_core.torch_private import has_started_workers
 
 _DEFAULT_SEED = 563375142
 
@@ -24,14 +26,14 @@ def loader_arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, d
     unordered = arguments.get("sampler") is None and batch_sampler is None
     if not is_from_speechbrain(dataset, "DynamicItemDataset"):
         relies_on_ddp = ddp_training and random_sorting and unordered and "shuffle" not in arguments
-        if relies_on_ddp and imported("core", "Brain") and not isinstance(dataset, IterableDataset):
+        if relies_on_ddp and imported("speechbrain.core", "Brain") and not isinstance(dataset, IterableDataset):
             logger.warning(
                 "SpeechBrain would shuffle this training set under DDP, and this Brain does not. "
                 "Put shuffle in train_loader_kwargs to say which you want."
             )
         return arguments
 
-    arguments = {"collate_fn": imported("dataio.batch", "PaddedBatch"), **arguments}
+    arguments = {"collate_fn": imported("speechbrain.dataio.batch", "PaddedBatch"), **arguments}
     if ddp_training and unordered:
         return {**arguments, "shuffle": None, "sampler": _Shuffled(range(len(dataset)), 0) if random_sorting else None}
     if ddp_training and random_sorting and batch_sampler is not None:
@@ -46,7 +48,7 @@ def loader_arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, d
 def is_seekable(loader: Any) -> bool:
     """Whether this is a ``SaveableDataLoader`` that can pass over batches without loading them."""
     saveable = is_from_speechbrain(loader, "SaveableDataLoader") and not isinstance(loader.dataset, IterableDataset)
-    return saveable and loader._iterator is None  # Persistent workers keep their iterator, which skips only when new.
+    return saveable and not has_started_workers(loader)  # Theirs is an old iterator, and only a new one skips.
 
 
 def seek(loader: Any, taken: int) -> bool:

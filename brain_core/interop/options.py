@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.interop.classes import imported, without_defaults
+from brain_core.extras import imported
 from brain_core.logs import logger
-from brain_core.options import OPTION_FIELDS
+from brain_core.options import OPTION_FIELDS, without_defaults
 
 # What these ask for happens anyway.
 _IMPLIED = frozenset({"skip_nonfinite_grads", "distributed_launch", "param_file", "overridden_args"})
@@ -23,7 +23,7 @@ _INSTEAD = {
 
 def explicit_run_opts(run_opts: Any, hparams: Mapping[str, Any] | None = None) -> Any:
     """Keep the run options that were set and that we have, and warn of those that only SpeechBrain has."""
-    options_class = imported("utils.run_opts", "RunOptions")
+    options_class = imported("speechbrain.utils.run_opts", "RunOptions")
     if options_class is None:
         return run_opts
     explicit = dict(without_defaults(run_opts) or {})

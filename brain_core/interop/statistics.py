@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.interop.classes import is_from_speechbrain
-from brain_core.interop.hooks import find_save_hook
 
 
 def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, nn.Module]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from brain_core.distributed.group import rank
-from brain_core.interop.classes import imported
+from brain_core.extras import imported
 from brain_core.logs import logger
 
 _UNCALLED = (
@@ -70,7 +70,7 @@ def warn_of_uncalled_overrides(brain_class: type) -> None:
     """Say which of the subclass's methods only SpeechBrain's loop would call, or count steps beside ours."""
     if uncalled := [name for name in _UNCALLED if hasattr(brain_class, name)]:
         logger.warning(f"{brain_class.__name__} defines {', '.join(uncalled)}, which this Brain never calls.")
-    if imported("core", "Brain") and _assigns(brain_class, "global_step"):
+    if imported("speechbrain.core", "Brain") and _assigns(brain_class, "global_step"):
         logger.warning(
             f"{brain_class.__name__} sets global_step, which this Brain counts by itself. If that is a counter of "
             "your own, rename it, or each step counts twice."

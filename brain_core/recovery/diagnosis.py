@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from brain_core.checkpoints.trees import spell, tensors
+from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
 from brain_core.recovery.rerun import FailedStep, Outcome, rerun
 from brain_core.recovery.tracing import Origin
-from brain_core.recovery.values import kinds_in
+from brain_core.trees import spell, tensors
 from brain_core.update.gradients import parameters_of
 from brain_core.update.masters import model_parameters_of
 
@@ -127,7 +127,7 @@ def _scan(modules: nn.Module, optimizer_state: Mapping[str, Tensor]) -> dict[str
 
 def _rerun_everywhere(brain: Any, step: FailedStep, *, in_fp32: bool) -> list[Any]:
     def work() -> Outcome:
-        with in_lockstep(brain._core.device):
+        with in_lockstep(brain._core.layout.mesh):
             return rerun(brain, step, in_fp32=in_fp32)
 
     return gather_from_ranks(attempt(work))

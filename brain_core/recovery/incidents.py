@@ -18,16 +18,17 @@ from typing import Any
 
 import torch
 
+from brain_core.checkpoints.finiteness import numbers_of
+from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.wrappers import plain_key, plain_state
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded
-from brain_core.interop.hooks import find_save_hook
 from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
 from brain_core.recovery.replaying import BUNDLE
 from brain_core.recovery.rerun import FailedStep
-from brain_core.recovery.values import copy_of, numbers_of
+from brain_core.recovery.values import copy_of
 from brain_core.snapshots import take_snapshot
 
 FORMAT = 1
@@ -59,7 +60,7 @@ def write_incident(
     core, writes = brain._core, rank() == diagnosis.rank
 
     def write() -> str:
-        with in_lockstep(core.device):
+        with in_lockstep(core.layout.mesh):
             state = _whole_state(brain.modules, keep=writes)
         if not writes:
             return ""

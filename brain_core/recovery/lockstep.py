@@ -6,15 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from brain_core.distributed.collectives import largest_over_ranks
-from brain_core.distributed.group import world_size
-
-_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
-_LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
+from brain_core.distributed.mesh import Mesh
+from brain_core.torch_private import COLLECTIVE_NAMESPACES, LOCAL_OPERATORS, DispatchMode
 
 
 class Abandoned(RuntimeError):
@@ -23,7 +18,7 @@ class Abandoned(RuntimeError):
 
 def is_collective(operator: Any) -> bool:
     """Whether a dispatched operator needs the other ranks."""
-    return operator.namespace in _NAMESPACES and operator.overloadpacket.__name__ not in _LOCAL
+    return operator.namespace in COLLECTIVE_NAMESPACES and operator.overloadpacket.__name__ not in LOCAL_OPERATORS
 
 
 def has_subclasses(types: Any) -> bool:
@@ -32,12 +27,12 @@ def has_subclasses(types: Any) -> bool:
 
 
 @contextlib.contextmanager
-def in_lockstep(device: torch.device) -> Iterator[None]:
+def in_lockstep(mesh: Mesh) -> Iterator[None]:
     """Raise :class:`Abandoned` from a collective in the block if some rank has left it. All ranks must enter."""
-    if world_size() == 1:
+    if mesh.ranks == 1:
         yield
         return
-    roll_call = _RollCall(device)
+    roll_call = _RollCall(mesh)
     try:
         with roll_call:
             yield
@@ -45,19 +40,19 @@ def in_lockstep(device: torch.device) -> Iterator[None]:
         roll_call.answer(leaving=True)
 
 
-class _RollCall(TorchDispatchMode):
+class _RollCall(DispatchMode):
     """Asks before each collective, whether FSDP's, a DTensor's or the user's, if every rank has come to one."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
+        self._mesh = mesh
         self._over = False
 
     def answer(self, *, leaving: bool) -> None:
         if not self._over:
-            self._over = bool(largest_over_ranks([int(leaving)], self._device)[0])
+            self._over = bool(self._mesh.largest(leaving)[0])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_subclasses(types):

@@ -18,14 +18,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from brain_core.checkpoints.finiteness import numbers_of
 from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.distributed.replica import Replica
 from brain_core.distributed.shards import is_sharded
 from brain_core.guards.guard import StepRecord
 from brain_core.recovery.tracing import LOSS, Origin, Tracer
-from brain_core.recovery.values import copy_of, fields_of, numbers_of
+from brain_core.recovery.values import copy_of, fields_of
 from brain_core.rng import preserved_rng, restore_rng
 from brain_core.snapshots import restore_snapshot, take_snapshot
+from brain_core.torch_private import is_fsdp_root, version_of
 from brain_core.update.masters import model_parameters_of
 from brain_core.update.precision import LossScaling
 from brain_core.update.updater import Clip, Updater
@@ -97,7 +99,7 @@ def rerun(brain: Any, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
                 window.batches.append(batch)
                 window.weights.append(step.weights[index])
                 tracer.note_batch(batch)
-                versions += [(field, field._version) for _, field in fields_of(batch) if isinstance(field, Tensor)]
+                versions += [(field, version_of(field)) for _, field in fields_of(batch) if isinstance(field, Tensor)]
                 brain.step += 1
                 brain.should_step = index == len(step.batches) - 1
                 if step.rng is not None:
@@ -107,7 +109,7 @@ def rerun(brain: Any, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
         losses = [loss.value for loss in window.judged] or [torch.as_tensor(loss) for loss in window.returned]
         origin = _loss_origin(tracer, [*losses, *updater._checked])
         origin = origin or _gradient_origin(tracer, updater.stepping, brain.modules)
-        changed = any(field._version != version for field, version in versions)
+        changed = any(version_of(field) != version for field, version in versions)
         return Outcome([loss.item() for loss in losses], origin, tracer.sent, changed, tracer.saw_fp16)
 
 
@@ -149,7 +151,7 @@ class _Disarmed(Updater):
 
     def __init__(self, real: Updater, step: FailedStep, scale: float | None) -> None:
         vars(self).update(vars(real))
-        device = real.layout.device
+        device = real.layout.mesh.device
         scaler = GradScaler(device.type, init_scale=1.0 if scale is None else scale, enabled=scale is not None)
         self.scaling = LossScaling(scaler, device)
         self._losses, self._checked = [], []
@@ -293,6 +295,6 @@ def _reset_shards(modules: nn.Module) -> None:
         return
     for module in modules.modules():
         if isinstance(module, fsdp.FSDPModule):
-            if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+            if is_fsdp_root(module) and hasattr(module, "reset_iter_state"):
                 module.reset_iter_state()
             module.reshard()

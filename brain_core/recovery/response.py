@@ -72,7 +72,7 @@ class AlarmResponse:
         """Called before each micro-batch is transferred, while ``armed``."""
         if self._follows_skip:  # On the CPU the transfer makes no copy, and the step may write to its batch.
             self._copies.append(copy_of(batch))
-        self._rng.append(capture_rng(self._state.layout.device))
+        self._rng.append(capture_rng(self._state.layout.mesh.device))
 
     def after_window(self, window: Window) -> None:
         """Called when a window has ended without an alarm."""
@@ -83,7 +83,7 @@ class AlarmResponse:
         """Return if training can go on. Raise :class:`TrainingDiverged` if not."""
         state = self._state
         state.updater.drop_gradients()
-        with preserved_rng(state.layout.device):
+        with preserved_rng(state.layout.mesh.device):
             explained = attempt(lambda: self._explain(alarm, window))
         if isinstance(explained, Failure):
             explained = f"{alarm}\nThere is no diagnosis ({explained.text}).", ""

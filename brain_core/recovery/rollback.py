@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
 from brain_core.guards.guard import StepRecord
 from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
 from brain_core.recovery.shelf import Shelf, Snapshot
-from brain_core.recovery.values import as_tensor, fields_of, is_mask, kinds_in
+from brain_core.recovery.values import as_tensor, fields_of, is_mask
 
 if TYPE_CHECKING:
     from brain_core.guards.panel import Alarm

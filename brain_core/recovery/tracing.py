@@ -17,12 +17,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from brain_core import torch_private
+from brain_core.checkpoints.finiteness import kinds_in, numbers_of, widened
 from brain_core.recovery.lockstep import has_subclasses, is_collective
-from brain_core.recovery.values import as_tensor, bad_examples, fields_of, is_mask, kinds_in, numbers_of
+from brain_core.recovery.values import as_tensor, bad_examples, fields_of, is_mask
+from brain_core.trees import leaves, tensors
 
 LOSS = "the loss"
 _OUTSIDE = "fit_batch, outside any module"
@@ -55,7 +55,7 @@ class Origin:
 REMOTE = Origin("remote", "another rank")
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(torch_private.DispatchMode):
     """Checks the result of every operator, forward and backward, and remembers the origin of each bad one.
 
     Attributes:
@@ -140,7 +140,7 @@ class Tracer(TorchDispatchMode):
         if getattr(func, "is_view", False) or name in _NO_NEW_VALUES:
             return func(*args, **kwargs)
         self._tick += 1
-        node: Any = torch._C._current_autograd_node()
+        node = torch_private.current_backward_node()
         if node is None or torch.is_grad_enabled():
             self._recomputing = node and node.metadata.get(self)
         inputs = _tensors((args, kwargs))
@@ -152,7 +152,7 @@ class Tracer(TorchDispatchMode):
         if name in _UNINITIALISED:
             for output in outputs:
                 output.zero_()
-        elif name == "_local_scalar_dense" and causes:
+        elif name == torch_private.ITEM_OPERATOR and causes:
             self._read_out = _worst(causes)
         elif is_collective(func):  # Its results may not have arrived yet.
             origin = _worst(causes) if causes else REMOTE
@@ -172,12 +172,12 @@ class Tracer(TorchDispatchMode):
     def _blame(
         self, func: Any, arguments: Any, output: Tensor, kinds: list[str], causes: list[tuple[Origin, list[str]]]
     ) -> Origin:
-        node: Any = torch._C._current_autograd_node()
+        node = torch_private.current_backward_node()
         place, recomputed_for = self._places[-1]
         backward = node is not None and node is not recomputed_for
-        simple = not isinstance(func, HigherOrderOperator)
-        inputs = [] if simple and func._schema.is_mutable else _tensors(arguments)
-        if causes and simple and torch.Tag.pointwise in func.tags and inputs and _has_new_faults(output, inputs):
+        schema = torch_private.schema_of(func)
+        inputs = [] if schema and schema.is_mutable else _tensors(arguments)
+        if causes and schema and torch.Tag.pointwise in func.tags and inputs and _has_new_faults(output, inputs):
             causes = []
 
         if causes:
@@ -188,7 +188,7 @@ class Tracer(TorchDispatchMode):
                 return cause
             detail, intended = f", given non-finite values from {cause.place}", False
         else:
-            literal = any(isinstance(each, float) and math.isinf(each) for each in tree_leaves(arguments))
+            literal = any(isinstance(each, float) and math.isinf(each) for _, each in leaves(arguments))
             intended = "NaN" not in kinds and (literal or any(map(is_mask, inputs)))
             foreign = any(map(kinds_in, inputs))
             unknown = foreign or not inputs
@@ -207,12 +207,12 @@ class Tracer(TorchDispatchMode):
 
     def _enter(self, place: str, module: object, args: Any, kwargs: Any) -> None:
         self._claim((args, kwargs))
-        self._places.append((place, torch._C._current_autograd_node()))
+        self._places.append((place, torch_private.current_backward_node()))
 
     def _leave(self, module: object, args: Any, result: Any) -> None:
         self._claim(result)
-        if not torch._C._are_functorch_transforms_active():  # Their tensors cannot be read.
-            with _disable_current_modes():
+        if not torch_private.is_transforming():
+            with torch_private.without_dispatch_modes():
                 self._note_foreign(result, args)
         self._places.pop()
 
@@ -247,7 +247,7 @@ class Tracer(TorchDispatchMode):
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not has_subclasses([type(leaf)])]
+    return [tensor for _, tensor in tensors(tree) if not has_subclasses([type(tensor)])]
 
 
 def _name_of(func: Any) -> str:
@@ -256,7 +256,7 @@ def _name_of(func: Any) -> str:
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an operator without results writes to, as the foreach ones do."""
-    if isinstance(func, HigherOrderOperator) or (schema := func._schema).returns:
+    if (schema := torch_private.schema_of(func)) is None or schema.returns:
         return []
     values = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
     return [values.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
@@ -283,11 +283,7 @@ def _has_new_faults(output: Tensor, inputs: list[Tensor]) -> bool:
 
 
 def _range_of(inputs: list[Tensor]) -> str:
-    arrays = [
-        values.float() if values.element_size() == 1 else values
-        for values in map(numbers_of, inputs)
-        if values is not None and not values.is_complex()
-    ]
+    arrays = [widened(values) for values in map(numbers_of, inputs) if values is not None and not values.is_complex()]
     if not arrays:
         return ""
     low, high = min(each.min().item() for each in arrays), max(each.max().item() for each in arrays)

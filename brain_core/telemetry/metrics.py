@@ -154,7 +154,7 @@ class Metrics:
 
     def note_window(self, window: Window) -> None:
         """Take in a finished window, and write a row if one is due."""
-        reading, ranks = window.reading, self._layout.ranks
+        reading, ranks = window.reading, self._layout.mesh.ranks
         if window.skipped:
             self._logged.clear()
         elif reading is not None and window.returned_what_was_judged():
@@ -169,11 +169,11 @@ class Metrics:
             self.keep_logged()
         self._steps += 1
         if reading is None:
-            self._examples += window.examples * self._layout.data_ranks
-            self._units += sum(window.weights) * self._layout.data_ranks
+            self._examples += window.examples * self._layout.mesh.data_ranks
+            self._units += sum(window.weights) * self._layout.mesh.data_ranks
         else:
-            self._examples += reading.examples * self._layout.data_ranks / ranks
-            self._units += sum(reading.weights) * self._layout.data_ranks / ranks
+            self._examples += reading.examples * self._layout.mesh.data_ranks / ranks
+            self._units += sum(reading.weights) * self._layout.mesh.data_ranks / ranks
             self._scale = reading.scale
         if self._counters.global_step >= self._next_row:
             self.write_training_row()
@@ -227,7 +227,7 @@ class Metrics:
         row["train/step_time"] = seconds / steps
         row["train/examples_per_second"] = self._examples / seconds
         row["train/units_per_second"] = self._units / seconds
-        if (peak := _peak_memory(self._layout.device)) is not None:
+        if (peak := _peak_memory(self._layout.mesh.device)) is not None:
             row["train/peak_memory_mb"] = peak / 2**20
         self._largest_norm = -math.inf
         self._restart_clock()

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from brain_core.logs import logger
+from brain_core.torch_private import BufferSlot, NormLayer, buffer_slots, foreach_copy_, version_of
 from brain_core.update.masters import model_parameters_of
 from brain_core.update.reading import to_host
 
@@ -25,8 +25,7 @@ _SMALL = 16_384
 class _Slot:
     """One named buffer of one module, and its value when the window opened."""
 
-    module: nn.Module
-    name: str
+    place: BufferSlot
     tensor: Tensor | None = None
     copy: Tensor | None = None
     version: int = 0
@@ -37,16 +36,12 @@ class _Slot:
     def copied_each_step(self) -> bool:
         return self.tensor is not None and (self.seen_changing or self.tensor.numel() <= _SMALL)
 
-    def current(self) -> Tensor | None:
-        table = self.module._buffers
-        return table[self.name] if self.name in table else None  # noqa: SIM401 (scripted modules lack .get)
-
     def save(self) -> None:
-        tensor = self.current()
+        tensor = self.place.tensor
         self.tensor = None if tensor is None or nn.parameter.is_lazy(tensor) else tensor
         self.copy = None
         if self.tensor is not None:
-            self.version = _version_of(self.tensor)
+            self.version = version_of(self.tensor)
             # A large constant needs its copy only on a skip, so it need not take the accelerator's memory.
             device = self.tensor.device if self.copied_each_step else "cpu"
             self.copy = self.tensor.detach().to(device, copy=True)
@@ -58,13 +53,13 @@ class _Slot:
         return now.shape != self.copy.shape or not bool(((now == self.copy) | now.isnan() & self.copy.isnan()).all())
 
     def is_finite(self) -> bool:
-        now = self.current()
+        now = self.place.tensor
         if now is None or nn.parameter.is_lazy(now) or now.layout != torch.strided or not now.is_floating_point():
             return True
         return bool((now.float() < torch.inf).all())  # A mask may hold -inf.
 
     def restore(self, distrust: bool) -> None:
-        now = self.current()
+        now = self.place.tensor
         if self._is_healthy_cache(now):
             return
         if self.tensor is None or self.copy is None:
@@ -72,7 +67,7 @@ class _Slot:
             if now is not None and not nn.parameter.is_lazy(now):
                 self._unmake(distrust)
             return
-        self.module._buffers[self.name] = self.tensor
+        self.place.table[self.place.name] = self.tensor
         expanded = self.tensor.layout == torch.strided and 0 in self.tensor.stride()
         if self.tensor.is_inference() or (expanded and not self.differs()):
             return
@@ -84,15 +79,15 @@ class _Slot:
 
     def _is_healthy_cache(self, now: Tensor | None) -> bool:
         """A module that grows a cache tracks its size elsewhere, and would break if the cache shrank."""
-        if now is None or self.name not in self.module._non_persistent_buffers_set:
+        if now is None or self.place.is_persistent:
             return False
         return (self.copy is None or now.shape != self.copy.shape) and not bool(now.isnan().any())
 
     def _unmake(self, distrust: bool) -> None:
-        if isinstance(self.module, _NormBase):
-            self.module.reset_running_stats()
+        if isinstance(self.place.owner, NormLayer):
+            self.place.owner.reset_running_stats()
         elif distrust or not self.is_finite():
-            self.module._buffers[self.name] = None
+            self.place.table[self.place.name] = None
 
 
 class BufferKeeper:
@@ -136,7 +131,7 @@ class BufferKeeper:
         """Accept the present buffers of the modules that these optimizers train, as part of their update."""
         if self._slots:
             owned = self._trained_by(optimizers)
-            self._save(slot for slot in self._slots if slot.module in owned)
+            self._save(slot for slot in self._slots if slot.place.owner in owned)
 
     def restore(self, spared: Collection[Optimizer] = (), *, distrust: bool = False) -> None:
         """Put back what was remembered.
@@ -149,14 +144,14 @@ class BufferKeeper:
             undo()
         self._drop_newcomers(all_of_them=distrust and self._saves_until_survey == 1)
         waiting = self._trained_by(spared)
-        slots = [slot for slot in self._slots if slot.module not in waiting or not slot.is_finite()]
+        slots = [slot for slot in self._slots if slot.place.owner not in waiting or not slot.is_finite()]
         self.has_spared = len(slots) < len(self._slots)
         for slot in slots:
             if slot.copied_each_step or slot.tensor is None or self._was_touched(slot):
                 slot.restore(distrust)
             elif slot.differs():
                 logger.warning(
-                    f"The large buffer {type(slot.module).__name__}.{slot.name} began to change through .data "
+                    f"The large buffer {type(slot.place.owner).__name__}.{slot.place.name} began to change through .data "
                     "unnoticed, so it goes back to an earlier value. From now on it is saved at every step."
                 )
                 slot.restore(distrust)
@@ -168,7 +163,7 @@ class BufferKeeper:
         variances = {
             name: module.running_var.max()
             for name, module in self._modules.named_modules()
-            if isinstance(module, _NormBase) and type(module.running_var) is Tensor
+            if isinstance(module, NormLayer) and type(module.running_var) is Tensor
         }
         largest = to_host(list(variances.values()))
         return [name for name, value in zip(variances, largest, strict=True) if not math.isfinite(value)]
@@ -187,14 +182,10 @@ class BufferKeeper:
 
     def _drop_newcomers(self, *, all_of_them: bool) -> None:
         """A buffer that was registered since the last survey has no earlier value to go back to."""
-        known = {(slot.module, slot.name) for slot in self._slots}
-        for module, name in self._all_buffers():
-            if (module, name) not in known and (all_of_them or not _Slot(module, name).is_finite()):
-                delattr(module, name)
-
-    def _all_buffers(self) -> list[tuple[nn.Module, str]]:
-        # A scripted module's table is not iterable.
-        return [(module, name) for module in self._modules.modules() for name in module._buffers.keys()]  # noqa: SIM118
+        known = {(slot.place.owner, slot.place.name) for slot in self._slots}
+        for place in buffer_slots(self._modules):
+            if (place.owner, place.name) not in known and (all_of_them or not _Slot(place).is_finite()):
+                delattr(place.owner, place.name)
 
     def _copy_in_place(self) -> bool:
         """The fast path, which holds while every buffer is the tensor that it was."""
@@ -205,22 +196,22 @@ class BufferKeeper:
                 return False
             with torch.no_grad():
                 for copies, tensors in self._batches:
-                    torch._foreach_copy_(copies, tensors)
+                    foreach_copy_(copies, tensors)
         except (KeyError, RuntimeError):  # A buffer was deleted, or resized in place.
             return False
         return True
 
     @staticmethod
     def _was_touched(slot: _Slot) -> bool:
-        now = slot.current()
-        return now is not slot.tensor or (now is not None and _version_of(now) != slot.version)
+        now = slot.place.tensor
+        return now is not slot.tensor or (now is not None and version_of(now) != slot.version)
 
     def _survey(self) -> None:
-        known = {(slot.module, slot.name): slot for slot in self._slots}
-        self._slots = [known.get(place) or _Slot(*place) for place in self._all_buffers()]
+        known = {(slot.place.owner, slot.place.name): slot for slot in self._slots}
+        self._slots = [known.get((place.owner, place.name)) or _Slot(place) for place in buffer_slots(self._modules)]
         self._owners.clear()
         for slot in self._slots:
-            if isinstance(slot.module, _NormBase):
+            if isinstance(slot.place.owner, NormLayer):
                 slot.seen_changing = True
             elif not slot.copied_each_step and not self._was_touched(slot):
                 slot.seen_changing = slot.differs()
@@ -233,8 +224,8 @@ class BufferKeeper:
         self._index()
 
     def _index(self) -> None:
-        self._tables: list[Any] = [slot.module._buffers for slot in self._slots]
-        self._names = [slot.name for slot in self._slots]
+        self._tables: list[Any] = [slot.place.table for slot in self._slots]
+        self._names = [slot.place.name for slot in self._slots]
         self._bound = [slot.tensor for slot in self._slots]
         self._constants = [slot for slot in self._slots if slot.tensor is not None and not slot.copied_each_step]
         batches: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
@@ -244,8 +235,3 @@ class BufferKeeper:
                 copies.append(slot.copy)
                 tensors.append(slot.tensor)
         self._batches = list(batches.values())
-
-
-def _version_of(tensor: Tensor) -> int:
-    """A tensor that was made in inference mode has no version, and cannot be changed in place."""
-    return 0 if tensor.is_inference() else tensor._version

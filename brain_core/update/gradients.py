@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 
+from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.torch_private import flattened, foreach_mul_, foreach_norm
 
 HALVES = (torch.float16, torch.bfloat16)
 # The CPU has no fused foreach kernel, and up to this many elements a copy costs less than a call for the norm.
@@ -25,7 +26,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return parameters
 
 
-def gradient_norms(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tensor], list[Tensor]]:
     """Scan the gradients once, and return norms that cover the whole ones, and those of this rank's shards.
 
     The squares of the shards' norms add up over all ranks to the true square, however often each shard is
@@ -42,22 +43,22 @@ def gradient_norms(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Ten
             (small if grad.numel() <= _SMALL and grad.is_cpu else usual).append(grad)
         else:
             others.append(parameter)
-    norms = [*torch._foreach_norm(usual)] if usual else []
+    norms = [*foreach_norm(usual)] if usual else []
     if small:
-        norms.append(torch.linalg.vector_norm(_flatten_dense_tensors(small)))
+        norms.append(torch.linalg.vector_norm(flattened(small)))
     if not others:
         return norms, []
 
-    whole, shards, shares = [], [], []
+    whole, shards = [], []
     for parameter in others:
         if is_sharded(parameter.grad):
-            shard, share = local_part(_reduced_gradient(parameter))
-            shards.append(shard)
-            shares.append(math.sqrt(share))
+            shards.append(_reduced_gradient(parameter))
         elif parameter.grad is not None:
             whole.append(parameter.grad)
-    shard_norms = torch._foreach_mul(tensor_norms(shards), shares) if shards else ()
-    return [*norms, *tensor_norms(whole)], [*shard_norms]
+    shard_norms = tensor_norms([local_part(shard) for shard in shards])
+    if shards:
+        foreach_mul_(shard_norms, [math.sqrt(mesh.share_of(shard)) for shard in shards])
+    return [*norms, *tensor_norms(whole)], shard_norms
 
 
 def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -69,7 +70,7 @@ def tensor_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     norms: dict[int, Tensor] = {}
     for dtype, group in groups.items():
         wide = torch.float32 if dtype in HALVES else None
-        norms.update(zip(group, torch._foreach_norm(list(group.values()), 2, dtype=wide), strict=True))
+        norms.update(zip(group, foreach_norm(list(group.values()), 2, dtype=wide), strict=True))
     return [norms[index] for index in range(len(tensors))]
 
 
@@ -82,14 +83,14 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
             if grad is None:
                 continue
             if type(grad) is not Tensor and is_sharded(grad):
-                grad = local_part(grad)[0]
+                grad = local_part(grad)
             if grad.is_sparse or grad.dtype in HALVES:
                 # The foreach kernel may round the factor itself to half precision.
                 grad.mul_(factor)
             else:
                 dense.append(grad)
         if dense:
-            torch._foreach_mul_(dense, factor)
+            foreach_mul_(dense, factor)
 
 
 def _reduced_gradient(parameter: Any) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from brain_core.torch_private import takes_step_hooks
 from brain_core.update.gradients import parameters_of
 from brain_core.update.masters import masters_of
 
@@ -96,7 +97,7 @@ class Optimizers:
                 if name in self.schedulers:
                     self.schedulers[name].step()
 
-        if hasattr(self.named[name], "_optimizer_step_post_hooks"):  # A wrapper may lack them.
+        if takes_step_hooks(self.named[name]):
             self.named[name].register_step_post_hook(after_step)
 
 

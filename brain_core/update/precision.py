@@ -11,9 +11,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 
 from brain_core.logs import logger
+from brain_core.torch_private import GROWTH_COUNT, device_of, has_unscaled
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -54,8 +55,8 @@ def build_scaler(factory: Callable[..., Any] | None, device: torch.device, preci
     scaler = (factory or GradScaler)(**arguments)
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"scaler_factory must return a torch.amp.GradScaler, but returned {scaler!r}.")
-    if scaler.is_enabled() and torch.device(scaler._device).type != device.type:
-        raise ValueError(f"scaler_factory made a GradScaler for {scaler._device}, but the device is {device}.")
+    if scaler.is_enabled() and device_of(scaler).type != device.type:
+        raise ValueError(f"scaler_factory made a GradScaler for {device_of(scaler)}, but the device is {device}.")
     if precision == "fp16" and not scaler.is_enabled():
         logger.warning("scaler_factory gave a disabled GradScaler, so small fp16 gradients will round to zero.")
     return scaler
@@ -95,8 +96,7 @@ class LossScaling:
 
     def unscaled_by_user(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether a hand-written ``fit_batch`` has called ``scaler.unscale_`` on the optimizer."""
-        state = self.scaler._per_optimizer_states.get(id(optimizer))
-        return state is not None and state["stage"] is not OptState.READY
+        return has_unscaled(self.scaler, optimizer)
 
     def update(self, scale: float, *, overflowed: bool) -> None:
         """Back off from ``scale``, or count one more clean step towards growth."""
@@ -139,7 +139,7 @@ class LossScaling:
         state = self.scaler.state_dict()
         if not state:
             return {}
-        return {"scale": state["scale"], "growth_count": state["_growth_tracker"], "overflowed": self._last_overflowed}
+        return {"scale": state["scale"], "growth_count": state[GROWTH_COUNT], "overflowed": self._last_overflowed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the scale and growth count. The settings stay those of ``scaler_factory``."""
@@ -147,4 +147,4 @@ class LossScaling:
             self._last_overflowed = state.get("overflowed", False)
             # The scaler grows when the count equals the interval, so a count beyond it would never grow.
             count = min(state["growth_count"], self.scaler.get_growth_interval() - 1)
-            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state["scale"], "_growth_tracker": count})
+            self.scaler.load_state_dict({**self.scaler.state_dict(), "scale": state["scale"], GROWTH_COUNT: count})

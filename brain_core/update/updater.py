@@ -15,7 +15,6 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards.guard import Action, Guard, StepRecord, Verdict
 from brain_core.guards.panel import Alarm, GuardPanel
 from brain_core.logs import logger
-from brain_core.update.backward import run_backward
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.gradients import gradient_norms, parameters_of, scale_gradients
 from brain_core.update.masters import in_model, model_parameters_of
@@ -81,7 +80,7 @@ class Updater:
         self._steps_before = self.counters.optimizer_step
         if not self._losses:  # Else hand-written code is accumulating, and a skip must go back further.
             self.buffers.save()
-        if self.layout.ranks > 1:
+        if self.layout.mesh.ranks > 1:
             window.divisor = size * (self.heaviest or max(gather_from_ranks(first_weight)) or 1.0)
         elif size > 1:
             window.divisor = size * (max(self.heaviest, first_weight) or 1.0)
@@ -100,7 +99,7 @@ class Updater:
             loss = loss / window.size
         elif window.divisor is not None and (weight := window.weights[-1]) != window.divisor:
             loss = loss / (window.divisor / weight) if weight else loss * 0.0
-        run_backward(self.scaling.scale(loss) if self.scaling.scaler.is_enabled() else loss)
+        (self.scaling.scale(loss) if self.scaling.scaler.is_enabled() else loss).backward()
 
     def note(self, loss: Tensor) -> Window:
         """Keep the loss for the next update's read."""
@@ -192,7 +191,7 @@ class Updater:
             # Code that steps by itself keeps patience on the only thing that it shows: the loss that it returns.
             self._losses.clear()
             window.judged = [
-                Loss(torch.as_tensor(value, device=self.layout.device), weight, 0)
+                Loss(torch.as_tensor(value, device=self.layout.mesh.device), weight, 0)
                 for value, weight in zip(window.returned, window.weights, strict=False)
             ]
             self._judge_losses(window, guarded=False)
@@ -244,9 +243,15 @@ class Updater:
     ) -> Reading:
         checked, self._checked = self._checked, []
         scale = self.scaling.current()
-        if self.layout.ranks > 1:
+        if self.layout.mesh.ranks > 1:
             return self._read_with_others(window, optimizers, parameters, checked, scale)
-        return read_alone(list(map(gradient_norms, parameters.values())), window.judged, checked, scale, window)
+        return read_alone(
+            [gradient_norms(group, self.layout.mesh) for group in parameters.values()],
+            window.judged,
+            checked,
+            scale,
+            window,
+        )
 
     def _read_with_others(
         self,
@@ -257,9 +262,9 @@ class Updater:
         scale: Tensor | None,
     ) -> Reading:
         def read(unsynced: bool) -> Reading:
-            norms = [gradient_norms(group) for group in parameters.values()]
+            norms = [gradient_norms(group, self.layout.mesh) for group in parameters.values()]
             votes = Votes(*self.requests(), unsynced)
-            return read_together(norms, window.judged, checked, scale, window, votes, self.layout.device)
+            return read_together(norms, window.judged, checked, scale, window, votes, self.layout.mesh.device)
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
@@ -283,7 +288,7 @@ class Updater:
                 first = min(window.marks.get(name, 0), len(window.weights) - 1)
                 window.marks[name] = len(window.weights)
                 if weight := sum(reading.weights[first:]):
-                    factor = window.divisor * self.layout.ranks / weight
+                    factor = window.divisor * self.layout.mesh.ranks / weight
             if reading.scale is not None and not self.scaling.unscaled_by_user(optimizer):
                 if not window.judged and any(reading.norms):
                     raise RuntimeError(
@@ -359,7 +364,9 @@ class Updater:
         spared: Collection[Optimizer] = (),
     ) -> None:
         is_alarm = verdict.action is Action.ALARM
-        self.buffers.restore(() if is_alarm else spared, distrust=self.layout.ranks > 1 and not record.loss_is_finite)
+        self.buffers.restore(
+            () if is_alarm else spared, distrust=self.layout.mesh.ranks > 1 and not record.loss_is_finite
+        )
         window.skipped = True
         self.counters.skipped_steps += 1
         self.counters.nonfinite_steps += not record.is_finite and not record.overflowed

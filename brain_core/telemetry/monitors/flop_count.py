@@ -7,7 +7,6 @@ hooks. The profiler only looks on.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
+
+from brain_core.torch_private import profiled_name
 
 _NOT_THE_MODEL = ("Optimizer.step#", "time/optimizer")
 _FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
@@ -28,18 +29,6 @@ class Count(NamedTuple):
 
     flops: int
     unseen: frozenset[str]
-
-
-@contextlib.contextmanager
-def custom_operators_visible() -> Iterator[None]:
-    """Since torch 2.14, a custom operator that is defined in Python takes a shortcut past the profiler."""
-    with contextlib.ExitStack() as stack:
-        for definition in list(torch._library.custom_ops.OPDEFS.values()):
-            operator: Any = definition._opoverload
-            if getattr(operator, "_pyobj_dispatcher", None) is not None:
-                operator._enable_pyobj_dispatch(False)
-                stack.callback(operator._enable_pyobj_dispatch, True)
-        yield
 
 
 def count_flops(events: Iterable[Any]) -> Count:
@@ -107,7 +96,7 @@ def _recurrent(inputs: list[int], gates: int, hidden: int, projected: int, layer
 
 
 def _by_torch(name: str, shapes: list[list[int]], values: list[Any]) -> int | None:
-    formulas = {getattr(operator, "_qualified_op_name", None): formula for operator, formula in flop_registry.items()}
+    formulas = {profiled_name(operator): formula for operator, formula in flop_registry.items()}
     if name not in formulas:
         return None
     arguments: list[Any] = [

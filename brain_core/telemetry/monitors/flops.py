@@ -13,7 +13,8 @@ import torch
 
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, is_profiling, shadowing
+from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, shadowing
+from brain_core.torch_private import custom_operators_visible, is_profiling
 from brain_core.update.window import Window, checked_amount
 
 if TYPE_CHECKING:
@@ -87,8 +88,6 @@ class _Meter:
                 logger.warning(f"FLOPs cannot be counted while another profiler runs. {_USE_FORMULA}")
                 self._attempts_left = -1  # Go on trying, in silence.
             return fit_batch(batch)
-        from brain_core.telemetry.monitors.flop_count import custom_operators_visible
-
         self._profiled = True
         with custom_operators_visible(), torch.autograd.profiler.profile(record_shapes=True) as profile:
             loss = fit_batch(batch)
@@ -122,7 +121,7 @@ class _Meter:
             return self._flops_per_unit and self._flops_per_unit * sum(window.weights)
         # Under tensor parallelism the ranks share the work of one batch.
         flops = sum(checked_amount(formula(batch), "FlopsMonitor's formula") for batch in window.batches)
-        return flops * layout.data_ranks / layout.ranks
+        return flops * layout.mesh.data_ranks / layout.mesh.ranks
 
     def _count(self, events: Any, weight: float) -> None:
         from brain_core.telemetry.monitors.flop_count import count_flops

@@ -8,8 +8,6 @@ import numbers
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from brain_core.logs import logger
 
 if TYPE_CHECKING:
@@ -71,11 +69,6 @@ class Schedule:
 def is_step(value: object) -> bool:
     """Whether the value is a whole number of at least 1."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 1 and value % 1 == 0
-
-
-def is_profiling() -> bool:
-    """Whether a torch profiler is running. There can be only one."""
-    return torch._C._autograd._profiler_enabled()
 
 
 @contextlib.contextmanager

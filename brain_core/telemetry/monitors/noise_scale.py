@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
 from brain_core.guards.guard import StepRecord
 from brain_core.logs import logger
@@ -91,9 +92,9 @@ class _Estimator:
         self._in_pieces: set[Tensor] = set()
         kinds = {is_sharded(weight) for weight in core.layout.modules.parameters() if weight.requires_grad}
         self._sharded = True in kinds
-        self._replicated = core.layout.data_ranks > 1 and not self._sharded
+        self._replicated = core.layout.mesh.data_ranks > 1 and not self._sharded
         # A hand-written step may mix several losses. Beside shards, whole gradients are averaged at another time.
-        self._can_split = not core.hand_written and not (core.layout.data_ranks > 1 and len(kinds) > 1)
+        self._can_split = not core.hand_written and not (core.layout.mesh.data_ranks > 1 and len(kinds) > 1)
 
     def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a micro-batch's backward pass, and measure its gradient if a sample is due."""
@@ -104,7 +105,11 @@ class _Estimator:
                     self._parts = {name: [] for name in self._core.optimizers.named if self._schedule.is_due(name)}
                 for name, parts in self._parts.items():
                     weights = [w for w in model_parameters_of(self._core.optimizers.named[name]) if w.requires_grad]
-                    measuring = _added_norms(weights) if self._sharded else _own_norms(weights, self._in_pieces)
+                    measuring = (
+                        _added_norms(weights, self._core.layout.mesh)
+                        if self._sharded
+                        else _own_norms(weights, self._in_pieces)
+                    )
                     parts.append(stack.enter_context(measuring))
             return backward(*args, **kwargs)
 
@@ -143,7 +148,7 @@ class _Estimator:
         last_step, used = self._used.get(name, (None, 0))
         self._used[name] = step, len(weights)
         first = min(used, len(weights) - 1) if last_step == step else 0
-        return float(sum(weights[first:]) * layout.data_ranks / layout.ranks)
+        return float(sum(weights[first:]) * layout.mesh.data_ranks / layout.mesh.ranks)
 
     def _against_parts(
         self, name: str, window: Window, record: StepRecord, square: float, size: float
@@ -152,7 +157,9 @@ class _Estimator:
         if len(norms) != len(window.weights):
             return None
         # DDP's parts are each rank's own. Sharded gradients are averaged over the ranks in every backward pass.
-        weights = window.weights if self._replicated else [total / layout.ranks for total in window.reading.weights]
+        weights = (
+            window.weights if self._replicated else [total / layout.mesh.ranks for total in window.reading.weights]
+        )
         parts = [(math.hypot(*to_host(raw)), weight) for raw, weight in zip(norms, weights, strict=True) if weight]
         if self._replicated:
             parts = [part for of_rank in gather_from_ranks(parts) for part in of_rank]
@@ -172,7 +179,7 @@ class _Estimator:
             self._earlier[name] = _Gradient(_copies(tensors), square, size)
         if earlier is None:
             return None
-        distance = _squared_distance(tensors, earlier.tensors)
+        distance = _squared_distance(tensors, earlier.tensors, self._core.layout.mesh)
         return _Sample((earlier.square + square - distance) / 2, distance / (1 / earlier.size + 1 / size))
 
     def _add(self, name: str, sample: _Sample) -> None:
@@ -206,11 +213,11 @@ def _copies(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {index: tensor.detach().clone() for index, tensor in tensors.items()}
 
 
-def _squared_distance(tensors: dict[int, Tensor], copies: dict[int, Tensor]) -> float:
+def _squared_distance(tensors: dict[int, Tensor], copies: dict[int, Tensor], mesh: Mesh) -> float:
     """A missing gradient is zero. The copies are used up, so that memory holds one set of them at most."""
     for index, tensor in tensors.items():
         copies[index] = tensor.detach() - copies[index] if index in copies else tensor
-    return sum(squared_norms(copies).values())
+    return sum(squared_norms(copies, mesh).values())
 
 
 @contextlib.contextmanager
@@ -245,9 +252,9 @@ def _own_norms(weights: list[Tensor], in_pieces: set[Tensor]) -> Iterator[list[T
 
 
 @contextlib.contextmanager
-def _added_norms(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+def _added_norms(weights: list[Tensor], mesh: Mesh) -> Iterator[list[Tensor]]:
     """Collect the norm of what the block adds to the gradients. FSDP writes them without calling any hook."""
     norms: list[Tensor] = []
     before = _copies(_gradients(weights))
     yield norms
-    norms.append(torch.tensor(math.sqrt(_squared_distance(_gradients(weights), before)), dtype=torch.float64))
+    norms.append(torch.tensor(math.sqrt(_squared_distance(_gradients(weights), before, mesh)), dtype=torch.float64))

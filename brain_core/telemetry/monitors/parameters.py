@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.telemetry.monitors.monitor import Monitor, Schedule, listed
 from brain_core.telemetry.monitors.totals import nonzero_counts, squared_norms
+from brain_core.torch_private import CHECKPOINTED
 from brain_core.update.masters import model_parameters_of
 
 if TYPE_CHECKING:
@@ -74,9 +75,9 @@ def _measure(core: Core, optimizer_name: str, stepped: list[Tensor], names: dict
             normed[f"params/grad_norm/{name}"] = gradients[name] = parameter.grad
         for key, value in _statistics(getattr(optimizer, "state", {}).get(parameter, {}), parameter):
             normed[f"params/{owner}{key}_norm/{name}"] = value
-    for key, square in squared_norms(normed).items():
+    for key, square in squared_norms(normed, core.layout.mesh).items():
         row[key] = math.sqrt(square)
-    for name, count in nonzero_counts(gradients).items():
+    for name, count in nonzero_counts(gradients, core.layout.mesh).items():
         row[f"params/zero_grad_share/{name}"] = 1 - count / gradients[name].numel()
     return row
 
@@ -93,7 +94,7 @@ def _names(module: nn.Module, prefix: str = "") -> dict[Tensor, str]:
     """Each parameter's first name, as it was before DDP, compilation or checkpointing wrapped anything."""
     names: dict[Tensor, str] = {value: prefix + name for name, value in module.named_parameters(recurse=False)}
     for name, child in module.named_children():
-        wraps = unwrap(module) is not module or name == "_checkpoint_wrapped_module"
+        wraps = unwrap(module) is not module or name == CHECKPOINTED
         for parameter, full_name in _names(child, prefix if wraps else f"{prefix}{name}.").items():
             names.setdefault(parameter, full_name)
     return names

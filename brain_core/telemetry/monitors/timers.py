@@ -14,8 +14,9 @@ import torch
 
 from brain_core.distributed.group import rank
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, is_profiling, is_step, shadowing
+from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, is_step, shadowing
 from brain_core.telemetry.monitors.timeline import OTHER, Timeline
+from brain_core.torch_private import is_profiling
 
 if TYPE_CHECKING:
     from brain_core.core import Core
@@ -39,8 +40,8 @@ TIMED: list[tuple[str, str, Callable[[Core], bool]]] = [
     ("forward", "brain.compute_forward", _always),
     ("loss", "brain.compute_objectives", _always),
     ("backward", "brain.backward", _always),
-    ("grad_norm", "updater._read", lambda core: core.layout.ranks == 1),
-    ("all_reduce", "updater._read", lambda core: core.layout.ranks > 1),
+    ("grad_norm", "updater._read", lambda core: core.layout.mesh.ranks == 1),
+    ("all_reduce", "updater._read", lambda core: core.layout.mesh.ranks > 1),
     ("clip", "brain.clip_gradients", _always),
     ("optimizer", "optimizers.step", _always),
     ("logging", "metrics.write_training_row", _always),

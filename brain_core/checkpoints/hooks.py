@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from brain_core.interop.classes import imported
+from brain_core.extras import imported
 
 SaveHook = Callable[[Any, Path], object]
 LoadHook = Callable[[Any, Path, bool], object]
@@ -34,7 +34,7 @@ def find_load_hook(obj: object) -> LoadHook | None:
 
 
 def _find(obj: object, mark: str | None, registry_name: str) -> Callable[..., object] | None:
-    registry = imported("utils.checkpoints", registry_name) or {}
+    registry = imported("speechbrain.utils.checkpoints", registry_name) or {}
     for cls in type(obj).__mro__:
         marked = (item for item in vars(cls).values() if mark and inspect.isfunction(item) and hasattr(item, mark))
         hook: Callable[..., object] | None = registry.get(cls) or next(marked, None)

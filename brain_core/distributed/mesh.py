@@ -1,0 +1,107 @@
+"""How a run's ranks divide the work: who shares a batch, who holds a shard, and over whom to reduce."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from brain_core.distributed.collectives import broadcast
+from brain_core.distributed.group import world_size
+from brain_core.distributed.shards import is_sharded
+from brain_core.rng import capture_rng, derive_seed, restore_rng, seed_everything
+from brain_core.stage import Stage
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Mesh:
+    """This process's place among the ranks of a run. With one process, nothing here communicates.
+
+    Attributes:
+        ranks: The number of processes.
+        data_ranks: The number of different batches in one step: 1 under tensor parallelism.
+        shards_evaluation: Whether each validation and test example goes to one rank only.
+        evaluates_together: Whether a forward pass in evaluation needs every rank.
+    """
+
+    device: torch.device
+    rank: int
+    ranks: int
+    data_ranks: int
+    shards_evaluation: bool
+    evaluates_together: bool
+
+    # Who shares a batch
+
+    @property
+    def data_rank(self) -> int:
+        """Which of a step's batches this process gets."""
+        return self.rank * self.data_ranks // self.ranks
+
+    def shard(self, stage: Stage) -> tuple[int, int] | None:
+        """This rank's part of the stage's data and the number of parts, or ``None`` if it picks its own data."""
+        dealt = world_size() > 1 and (stage == Stage.TRAIN or self.shards_evaluation)
+        return (self.data_rank, self.data_ranks) if dealt else None
+
+    def splits(self, stage: Stage) -> bool:
+        """Whether the ranks are to see different examples in the stage."""
+        return self.data_ranks > 1 and (stage == Stage.TRAIN or self.shards_evaluation)
+
+    def needs_every_rank(self, stage: Stage) -> bool:
+        """Whether each of the stage's batches communicates, so that all ranks must have equally many."""
+        return self.ranks > 1 and (stage is Stage.TRAIN or self.evaluates_together)
+
+    def counted_once(self, total: float) -> float:
+        """Correct a sum over the ranks for the batches that several of them share."""
+        return total * self.data_ranks / self.ranks
+
+    def reseed(self) -> None:
+        """Make dropout and augmentation differ between ranks that see different data, and agree otherwise."""
+        if self.ranks > 1:
+            restore_rng(broadcast(capture_rng(self.device)), self.device)
+            if self.data_rank:
+                seed_everything(derive_seed(int(torch.randint(2**31, ())), self.data_rank))
+
+    # Who holds a shard
+
+    def device_mesh(self) -> Any:
+        """A ``DeviceMesh`` to shard over."""
+        from torch.distributed.device_mesh import init_device_mesh
+
+        return init_device_mesh(self.device.type, (self.ranks,))
+
+    def share_of(self, tensor: Any) -> float:
+        """One over the number of ranks that hold this rank's part of a DTensor."""
+        copies = float(self.ranks)
+        for dimension, placement in enumerate(tensor.placements):
+            if not placement.is_replicate():
+                copies /= tensor.device_mesh.size(dimension)
+        return 1 / copies
+
+    # Over whom to reduce
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Replace the tensor by its sum over the ranks."""
+        dist.all_reduce(tensor)
+        return tensor
+
+    def largest(self, *numbers: int) -> list[int]:
+        """The maximum of each number over the ranks."""
+        if world_size() == 1:
+            return list(numbers)
+        carrier = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        dist.all_reduce(carrier, dist.ReduceOp.MAX)
+        return carrier.tolist()
+
+    def align_(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the values that rank 0 has in each tensor that is not sharded."""
+        for tensor in tensors if world_size() > 1 else ():
+            if not is_sharded(tensor) and not nn.parameter.is_lazy(tensor):
+                carrier = tensor.detach().to(self.device).contiguous()
+                dist.broadcast(carrier, 0)
+                if carrier.data_ptr() != tensor.data_ptr():
+                    tensor.data.copy_(carrier)

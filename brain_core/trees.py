@@ -1,0 +1,95 @@
+"""The one walker for nested values: batches, state dicts and snapshots.
+
+A caller says with ``enter`` which values are to be opened. The others are leaves.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+#: The keys, indices and fields that lead to a value.
+Address = tuple[Any, ...]
+Enter = Callable[[Any], bool]
+
+
+class Field(str):
+    """In an address, the name of an attribute."""
+
+
+def is_container(value: object) -> bool:
+    """Whether the value is a sequence or a mapping, other than text."""
+    return isinstance(value, (list, tuple, deque, Mapping))
+
+
+def children(value: Any) -> list[tuple[Any, Any]]:
+    """A container's items, or else an object's attributes, each with its key."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if is_container(value):
+        return list(zip(map(Field, getattr(value, "_fields", ())), value, strict=False)) or list(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return [(Field(name), getattr(value, name)) for name in names]
+    return [(Field(name), item) for name, item in getattr(value, "__dict__", {}).items()]
+
+
+def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[tuple[Address, Any]]:
+    """Yield each leaf with its address. Nothing is opened inside itself, or below ``depth``."""
+
+    def walk(value: Any, address: Address, above: tuple[int, ...]) -> Iterator[tuple[Address, Any]]:
+        if not enter(value):
+            yield address, value
+        elif len(above) < depth and id(value) not in above:
+            for key, child in children(value):
+                yield from walk(child, (*address, key), (*above, id(value)))
+
+    return walk(tree, (), ())
+
+
+def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:
+    """Yield each tensor in the containers, with its address."""
+    return ((address, leaf) for address, leaf in leaves(tree) if isinstance(leaf, Tensor))
+
+
+def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container) -> Any:
+    """A copy of the tree, with ``convert`` applied to each leaf."""
+    if not enter(tree):
+        return convert(tree)
+    if type(tree) in (list, tuple):  # The usual batch, which has no time for keys.
+        return type(tree)([mapped(item, convert, enter) for item in tree])
+    return _rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
+
+
+def replaced(tree: Any, new: Mapping[Address, Any], address: Address = ()) -> Any:
+    """The tree with other values at some addresses. Only the containers on the way to them are copied."""
+    if not new or address in new or not is_container(tree):
+        return new.get(address, tree)
+    before = dict(children(tree))
+    after = {key: replaced(child, new, (*address, key)) for key, child in before.items()}
+    return tree if all(after[key] is before[key] for key in before) else _rebuilt(tree, after)
+
+
+def spell(address: Address) -> str:
+    """An address as text. For a module this is the usual key."""
+    return "/".join(map(str, address))
+
+
+def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
+    """A value like this one with other children. A mapping that cannot be written to becomes a dict."""
+    if isinstance(value, tuple):
+        return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return items
+    duplicate = copy.copy(value)  # This keeps its type and attributes, such as a state dict's version numbers.
+    for key, item in items.items():
+        if type(key) is Field:
+            object.__setattr__(duplicate, key, item)  # A dataclass may be frozen.
+        else:
+            duplicate[key] = item
+    return duplicate
