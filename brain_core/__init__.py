@@ -7,16 +7,17 @@ from brain_core.brain import Brain
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.config.errors import HparamsError
+from brain_core.counters import EpochCounter
 from brain_core.data.buckets import BucketBatchSampler
-from brain_core.data.epochs import EpochCounter
 from brain_core.data.padded import PaddedBatch
 from brain_core.distributed.collectives import gather_from_ranks, run_on_main
 from brain_core.distributed.group import ddp_init_group
 from brain_core.distributed.plans import DataParallel, FullyShard, TensorParallel
 from brain_core.guards.divergence import DivergenceGuard
-from brain_core.guards.guard import Guard, StepRecord, TrainingDiverged, Verdict
+from brain_core.guards.guard import Guard, TrainingDiverged
 from brain_core.guards.scale import ScaleGuard
 from brain_core.guards.spike import SpikeGuard
+from brain_core.records import StepRecord, Verdict
 from brain_core.recovery.rollback import Rollback
 from brain_core.rng import seed_everything
 from brain_core.stage import Stage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import dataclasses
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,27 +13,68 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from brain_core.core import Core
+from brain_core.callback import Batches, Callback, Callbacks
+from brain_core.callbacks.autosave import Autosave
 from brain_core.data.batches import count_examples, to_device
 from brain_core.data.feed import Feed
-from brain_core.data.lengths import checked_length, no_batches
-from brain_core.data.making import as_loader, check_loader, make_loader
-from brain_core.distributed.collectives import gather_from_ranks
-from brain_core.distributed.group import launched
-from brain_core.guards.panel import Alarm
-from brain_core.interop import speechbrain
+from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
+from brain_core.distributed.group import ddp_init_group, launched, select_device
+from brain_core.distributed.layout import Layout
+from brain_core.guards.guard import Alarm
+from brain_core.guards.panel import GuardPanel
+from brain_core.interception import is_users
+from brain_core.interop import loaders, statistics
+from brain_core.interop.checkpoints import add_recoverable
+from brain_core.interop.options import explicit_run_opts
+from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
-from brain_core.options import OPTION_FIELDS, Option
-from brain_core.progress import Count
+from brain_core.options import OPTION_FIELDS, RunOptions
+from brain_core.parts import listed, read_parts
+from brain_core.recovery.replay import replaying
+from brain_core.recovery.rerun import Scene
+from brain_core.recovery.response import AlarmResponse
+from brain_core.spans import NOTHING, Spans
 from brain_core.stage import Stage
-from brain_core.telemetry.bars import with_bar
+from brain_core.state.attributes import HookAttributes
+from brain_core.state.bookmark import Bookmark
+from brain_core.state.brain_file import BrainFile
+from brain_core.state.progress import Progress
+from brain_core.state.run import RunState
+from brain_core.state.saves import Saves
+from brain_core.telemetry.bars import Bars
+from brain_core.telemetry.metrics import Metrics
+from brain_core.telemetry.monitors.monitor import Probes
+from brain_core.telemetry.outlets import Outlets, run_folder
+from brain_core.update.buffers import BufferKeeper
+from brain_core.update.driver import Driver
 from brain_core.update.gradients import scale_gradients
-from brain_core.update.optimizers import NO_OPTIMIZER, choose_optimizers
-from brain_core.update.precision import autocast_context
+from brain_core.update.hand_written import HandDriver, is_hand_written
+from brain_core.update.optimizers import Optimizers, choose_optimizers
+from brain_core.update.precision import LossScaling, autocast_context, build_scaler
+from brain_core.update.reading import Gauge
+from brain_core.update.skips import SkipLog
+from brain_core.update.updater import Updater
+from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window, as_number, checked_amount
 
 
-class Brain(speechbrain.SpeechBrainNames):
+class _Shown:
+    """Shows a run option or a count as an attribute of the Brain."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._holder = name, "_Brain__options" if name in OPTION_FIELDS else "_Brain__counters"
+
+    def __get__(self, brain: object, owner: type | None = None) -> Any:
+        return self if brain is None else getattr(getattr(brain, self._holder), self._name)
+
+    def __set__(self, brain: object, value: Any) -> None:
+        setattr(getattr(brain, self._holder), self._name, value)
+
+
+_shown: Callable[[], Any] = _Shown  # As with dataclasses.field, the attribute's annotation gives its type.
+
+
+class Brain(SpeechBrainNames):
     """Trains and evaluates modules, and lets no bad step leave a trace in them.
 
     Implement :meth:`compute_forward` and :meth:`compute_objectives`; every other method has a default.
@@ -61,30 +102,30 @@ class Brain(speechbrain.SpeechBrainNames):
         4
     """
 
-    device = Option[str](fixed=True)
-    precision = Option[str](fixed=True)
-    eval_precision = Option[str](fixed=True)
-    max_grad_norm = Option[float | None]()
-    grad_accumulation_factor = Option[int]()
-    nonfinite_patience = Option[int]()
-    output_folder = Option[str | None](fixed=True)
-    log_interval = Option[int]()
-    optimizer_step_limit = Option[int | None]()
-    ckpt_interval_steps = Option[int | None]()
-    ckpt_interval_minutes = Option[float | None]()
-    test_only = Option[bool]()
-    debug = Option[bool](fixed=True)
-    debug_batches = Option[int]()
-    debug_epochs = Option[int]()
-    noprogressbar = Option[bool]()
-    compile = Option[bool]()
-    distributed_backend = Option[str | None](fixed=True)
-    find_unused_parameters = Option[bool]()
+    device: str = _shown()
+    precision: str = _shown()
+    eval_precision: str = _shown()
+    max_grad_norm: float | None = _shown()
+    grad_accumulation_factor: int = _shown()
+    nonfinite_patience: int = _shown()
+    output_folder: str | None = _shown()
+    log_interval: int = _shown()
+    optimizer_step_limit: int | None = _shown()
+    ckpt_interval_steps: int | None = _shown()
+    ckpt_interval_minutes: float | None = _shown()
+    test_only: bool = _shown()
+    debug: bool = _shown()
+    debug_batches: int = _shown()
+    debug_epochs: int = _shown()
+    noprogressbar: bool = _shown()
+    compile: bool = _shown()
+    distributed_backend: str | None = _shown()
+    find_unused_parameters: bool = _shown()
 
-    step = Count()  #: Batches in this stage, the current one included.
-    global_step = Count()  #: Accumulation windows, the current one included. It is the axis of all logs.
-    optimizer_step = Count()  #: Windows with an applied update.
-    skipped_steps = Count()  #: Updates that were refused.
+    step: int = _shown()  #: Batches in this stage, the current one included.
+    global_step: int = _shown()  #: Accumulation windows, the current one included. It is the axis of all logs.
+    optimizer_step: int = _shown()  #: Windows with an applied update.
+    skipped_steps: int = _shown()  #: Updates that were refused.
 
     def __init__(
         self,
@@ -101,25 +142,24 @@ class Brain(speechbrain.SpeechBrainNames):
                 f"opt_class must build an optimizer from parameters, but is a {type(opt_class).__name__}. Use "
                 "functools.partial(torch.optim.Adam, lr=1e-3), which is !name:torch.optim.Adam in YAML."
             )
-        if shadowed := [name for name in OPTION_FIELDS if self._overrides(name)]:
+        if shadowed := [name for name in OPTION_FIELDS if is_users(self, name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
-        speechbrain.warn_of_uncalled_overrides(type(self))
+        warn_of_uncalled_overrides(type(self))
         settings = vars(hparams) if hasattr(hparams, "__dict__") and not isinstance(hparams, Mapping) else hparams
 
         self.hparams: Any = types.SimpleNamespace()
         vars(self.hparams).update(settings or {})
-        self._core = Core(self, nn.ModuleDict(dict(modules or {})), vars(self.hparams), run_opts)
-        self._core.set_checkpointer(checkpointer)
+        self.__assemble(nn.ModuleDict(dict(modules or {})), vars(self.hparams), run_opts)
+        self.__saves.use(checkpointer)
         self.opt_class = opt_class
         self.optimizers_dict: dict[str, Optimizer] | None = None
-        self.training_ctx = autocast_context(self._core.device, self.precision)
-        self.evaluation_ctx = autocast_context(self._core.device, self.eval_precision)
+        self.training_ctx = autocast_context(self.__mesh.device, self.precision)
+        self.evaluation_ctx = autocast_context(self.__mesh.device, self.eval_precision)
         self.should_step = True
         self.distributed_launch = launched()
         self.train_sampler: Any = None
-        self._sole_optimizer: Any = None
-        self._optimizer_origin: object = None
-        speechbrain.report_skips_to_batch_end(self)
+        self.__sole_optimizer: Any = None
+        self.__optimizer_origin: object = None
 
     # The task
 
@@ -140,18 +180,16 @@ class Brain(speechbrain.SpeechBrainNames):
         self._compile()
         self._wrap_distributed()
         self.init_optimizers()
-        self._adopt_optimizers()
-        if self._core.autosave is not None:
-            self._core.autosave.recover()
-        if self._core.hand_written:  # It may be called from a loop of the user's own.
-            self._core.updater.remember_buffers()
+        self.__adopt_optimizers()
+        self.__saves.recover()
+        self.__driver.stand_by()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
         """Load the best checkpoint by the key, or else the latest. Inside ``fit``, nothing is loaded."""
         self._compile()
         self._wrap_distributed()
-        if self._core.autosave is not None and self._core.state.feed is None:
-            self._core.autosave.recover(max_key, min_key)
+        if self.__bookmark.feed is None:
+            self.__saves.recover(max_key, min_key)
 
     def on_stage_start(self, stage: Stage, epoch: Any = None) -> None:
         """Called before each stage, and again when a run resumes inside it."""
@@ -168,11 +206,11 @@ class Brain(speechbrain.SpeechBrainNames):
     def init_optimizers(self) -> None:
         """Build ``self.optimizer`` from ``opt_class``. Override it to fill ``self.optimizers_dict`` instead."""
         origin = (self.opt_class, [id(parameter) for parameter in self.modules.parameters()])
-        if self.opt_class is not None and origin != self._optimizer_origin:  # A second fit keeps the first's.
-            self._optimizer_origin = origin
+        if self.opt_class is not None and origin != self.__optimizer_origin:  # A second fit keeps the first's.
+            self.__optimizer_origin = origin
             self.optimizer = self.opt_class(self.modules.parameters())
             self.optimizers_dict = {"opt_class": self.optimizer}
-        elif self.opt_class is not None and self._core.state.feed is not None:
+        elif self.opt_class is not None and self.__bookmark.feed is not None:
             # A hook wants a fresh one. Resetting in place lets a resume or a rollback undo it.
             self.optimizer.load_state_dict(self.opt_class(self.modules.parameters()).state_dict())
 
@@ -182,7 +220,7 @@ class Brain(speechbrain.SpeechBrainNames):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every optimizer's gradients. Each update does so by itself."""
-        for optimizer in self._optimizers().values():
+        for optimizer in self.__optimizers().values():
             optimizer.zero_grad(set_to_none=set_to_none)
 
     def make_dataloader(
@@ -192,33 +230,36 @@ class Brain(speechbrain.SpeechBrainNames):
 
         ``ckpt_prefix`` is accepted for SpeechBrain's sake: the training position is always checkpointed.
         """
-        loader = make_loader(dataset, stage, loader_kwargs, self._core.layout.mesh, self.hparams)
+        ddp_training = stage == Stage.TRAIN and self.__mesh.data_ranks > 1
+        arguments = loaders.loader_arguments(dataset, loader_kwargs, self.hparams, ddp_training=ddp_training)
+        loader = make_loader(dataset, stage, arguments, self.__mesh)
         if stage == Stage.TRAIN:
             self.train_sampler = loader_kwargs.get("batch_sampler", getattr(loader, "sampler", None))
         return loader
 
     def transfer_batch_to_device(self, batch: Any) -> Any:
         """Move tensors, and anything else with ``.to``, inside any nesting of containers and dataclasses."""
-        return to_device(batch, self._core.device)
+        with self.__spans.span("transfer"):
+            return to_device(batch, self.__mesh.device)
 
     def batch_weight(self, batch: Any) -> float:
         """How much the batch counts in means and accumulation: by default, its number of examples.
 
         It is called before the transfer. Return the number of tokens if the loss is a mean over tokens.
         """
-        return count_examples(batch, self._core.batch_size)
+        return count_examples(batch, self.__progress.current.batch_size)
 
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
         """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
-        limit = self._core.options.max_grad_norm
-        if limit is not None and total_norm > limit:
-            scale_gradients(parameters, limit / (total_norm + 1e-6))
+        limit = self.__options.max_grad_norm
+        with self.__spans.span("clip"):
+            if limit is not None and total_norm > limit:
+                scale_gradients(parameters, limit / (total_norm + 1e-6))
 
     def fit_batch(self, batch: Any) -> Tensor:
         """Train on one batch, and return its loss."""
-        if self._core.updater.window is None:  # The caller has a loop of its own.
-            self._core.updater.stand_in_window()
-            self._core.updater.remember_buffers()
+        if self.__driver.window is None:  # The caller has a loop of its own.
+            self.__driver.open_alone()
             batch, self.should_step = self.transfer_batch_to_device(batch), True
         should_step = self.should_step
         self.on_fit_batch_start(batch, should_step)
@@ -228,7 +269,7 @@ class Brain(speechbrain.SpeechBrainNames):
                 loss = self.compute_objectives(outputs, batch, Stage.TRAIN)
             self.backward(loss)
         if should_step:
-            counters = self._core.counters
+            counters = self.__counters
             skipped = counters.skipped_steps  # An override written for SpeechBrain returns None.
             should_step = self.optimizers_step() is not False and counters.skipped_steps == skipped
         self.on_fit_batch_end(batch, outputs, loss, should_step)
@@ -243,34 +284,34 @@ class Brain(speechbrain.SpeechBrainNames):
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass, weighted and scaled. The next :meth:`optimizers_step` checks the loss."""
-        self._core.updater.backward(loss)
+        with self.__spans.span("backward"):
+            self.__driver.backward(loss)
 
     def optimizers_step(self, names: str | Iterable[str] | None = None) -> bool:
         """Make one guarded update with the named optimizers, or all, and return whether it was applied.
 
         Their gradients are cleared either way. Each set of names has its own patience.
         """
-        known = self._optimizers()
-        if known != self._core.optimizers.named:
-            self._core.adopt(known)
+        known = self.__optimizers()
+        if known and known != self.__state.optimizers.named:
+            self.__adopt(known, {})
         # The hook gets a copy, since it may well delete from it.
         unfrozen = self.freeze_optimizers(dict(known))
-        stepping = choose_optimizers(known, unfrozen, names)
-        return self._core.updater.step(stepping, self.clip_gradients, partial=names is not None)
+        return self.__driver.step(choose_optimizers(known, unfrozen, names), partial=names is not None)
 
     def no_sync(self, use: bool = True) -> contextlib.AbstractContextManager[Any]:
         """Keep DDP from averaging the gradients of forward and backward passes inside the block."""
-        return self._core.layout.no_sync(use)
+        return self.__layout.no_sync(use)
 
     def check_loss_isfinite(self, loss: Tensor) -> None:
         """Have the next update skipped, at the cost of patience, if this value is not finite."""
-        self._core.updater.check(loss)
+        self.__driver.check(loss)
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Add a value to the next row of metrics, as ``<stage>/<name>``. Values under one name are averaged."""
-        self._core.metrics.log(name, value)
+        self.__metrics.log(name, value)
 
-    # The loops
+    # The loop
 
     def fit(
         self,
@@ -289,24 +330,20 @@ class Brain(speechbrain.SpeechBrainNames):
             TrainingDiverged: A guard raised the alarm, and the run could not recover.
             SystemExit: A signal asked the run to stop, and it has saved a checkpoint.
         """
-        core = self._core
         if self.test_only:
             logger.info("test_only is set, so training is skipped.")
             return
         if not isinstance(epoch_counter, Iterable):
             raise TypeError(f"epoch_counter must be an iterable such as range(10), but is {epoch_counter!r}.")
-        core.alarms.before_fit()
-        feed = Feed(self._loader(train_set, Stage.TRAIN, train_loader_kwargs))
-        valid = None if valid_set is None else self._loader(valid_set, Stage.VALID, valid_loader_kwargs)
-        with core.holding_folder():
-            self.on_fit_start()
-            self._adopt_optimizers()
-            with core.fitting(feed):
-                for epoch, resume_at in core.epochs(epoch_counter):
-                    if resume_at != "valid":
-                        self._run_training(feed, epoch, progressbar, resume_at == "train", valid is None)
-                    if valid is not None:
-                        self._run_evaluation(valid, Stage.VALID, epoch, progressbar, resume_at == "valid")
+        self.__alarms.before_fit(self.__start_fit)
+        train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
+        valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
+        with self.__fitting(train, epoch_counter, progressbar) as feed:
+            for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
+                if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
+                    self.__train(feed, epoch)
+                if valid is not None:
+                    self.__evaluate(valid, Stage.VALID, epoch)
 
     def evaluate(
         self,
@@ -317,174 +354,278 @@ class Brain(speechbrain.SpeechBrainNames):
         test_loader_kwargs: Mapping[str, Any] | None = None,
     ) -> float:
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
-        with self._core.testing():
-            loader = self._loader(test_set, Stage.TEST, test_loader_kwargs)
+        with self.__testing(progressbar):
+            loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
             self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            with self._core.recording(training=False):
-                return self._run_evaluation(loader, Stage.TEST, None, progressbar, False)
+            with self.__outlets.recording(training=False):
+                return self.__evaluate(loader, Stage.TEST, None)
 
-    def _run_training(self, feed: Feed, epoch: Any, bar: bool | None, resumed: bool, ends_epoch: bool) -> None:
-        core, counters = self._core, self._core.counters
-        with core.start_stage(Stage.TRAIN, epoch, feed.loader, resumed=resumed):
-            self.on_stage_start(Stage.TRAIN, epoch)
+    def __train(self, feed: Feed, epoch: Any) -> None:
+        self.__start_stage(Stage.TRAIN, epoch, feed.loader)
         self.modules.train()
         self.zero_grad()
-        batches = core.start_epoch_data(feed)
-        last = self._last_step(checked_length(feed.loader, Stage.TRAIN, core.layout.mesh))
-        counts_examples = not self._overrides("batch_weight")
-
-        with self._progress(batches, Stage.TRAIN, epoch, last, bar) as batches:
-            for batch in () if core.limit_reached else batches:
-                weight = checked_amount(self.batch_weight(batch), "batch_weight")
-                examples = weight if counts_examples else count_examples(batch, core.batch_size)
-                window = core.add_to_window(batch, weight, examples)
-                ends_window = self.should_step = len(window.weights) >= window.size or counters.step == last
-                try:
-                    loss = self.fit_batch(self.transfer_batch_to_device(batch))
-                    window.returned.append(as_number(loss, "What fit_batch returns"))
-                    if ends_window:
-                        self._close_window(window)
-                except Alarm as alarm:
-                    core.answer(alarm, window)
-                if ends_window and core.limit_reached:
-                    break
-        if (pending := core.updater.window) is not None:  # A stream's end is known only once it has come.
-            try:
-                self._close_window(pending)
-            except Alarm as alarm:
-                core.answer(alarm, pending)
-        core.end_epoch_data(feed, last)
-
+        with (
+            self.__driver.epoch(),
+            self.__bookmark.training_batches(feed) as data,
+            self.__callbacks.around_batches(Stage.TRAIN, data) as batches,
+        ):
+            while not self.__progress.limit_reached and self.__step(batches):
+                pass
         self.zero_grad(set_to_none=True)
-        with core.ending_stage(Stage.TRAIN, ends_epoch=ends_epoch) as mean_loss:
-            self.on_stage_end(Stage.TRAIN, mean_loss, epoch)
+        self.__end_stage(Stage.TRAIN, epoch)
 
-    def _close_window(self, window: Window) -> None:
-        """Apply what a short window, or a ``fit_batch`` that returned early, has accumulated."""
-        if not window.updates and (owed := self._core.updater.owed_update(window)):
-            names = [name for name in self._optimizers() if name in owed]
-            if names == list(self._optimizers()):
-                self.optimizers_step()  # An override written for SpeechBrain takes no names.
-            else:
-                Brain.optimizers_step(self, names)
-        self._core.close_window(window)
+    def __step(self, batches: Batches) -> bool:
+        """Train on one window, and give the callbacks their turn. Return whether there was a batch left."""
+        window = None
+        try:
+            for batch in batches:  # A stream's end is known only once it has come, and leaves a short window.
+                window = self.__driver.add(batch, *self.__weigh(batch), self.__options.grad_accumulation_factor)
+                ends_window = self.should_step = self.__progress.count_batch() or len(window.batches) >= window.size
+                batch = self.transfer_batch_to_device(batch)
+                with self.__spans.span("batch"):
+                    window.returned.append(as_number(self.fit_batch(batch), "What fit_batch returns"))
+                if ends_window:
+                    break
+            if window is not None:
+                if not window.updates:
+                    self.__make_owed_update(window)
+                self.__driver.close(window)
+                self.__callbacks.on_step_end(window.result(self.__mesh.ranks))
+        except Alarm as alarm:
+            if window is not None and alarm.record is not None:
+                self.__callbacks.on_step_end(window.result(self.__mesh.ranks, alarmed=True))
+            self.__alarms.answer(alarm, window)
+        return window is not None
 
-    def _run_evaluation(self, loader: Any, stage: Stage, epoch: Any, bar: bool | None, resumed: bool) -> float:
-        core = self._core
-        with core.evaluating(stage) as interruptible:
-            with core.start_stage(stage, epoch, loader, resumed=resumed):
-                self.on_stage_start(stage, epoch)
+    def __evaluate(self, loader: Any, stage: Stage, epoch: Any) -> float:
+        with self.__spans.span("evaluation"):
+            self.__start_stage(stage, epoch, loader)
             self.modules.eval()
-            last = self._last_step(checked_length(loader, stage, core.layout.mesh))
-            batches = self._progress(core.evaluation_data(loader, stage), stage, epoch, last, bar)
-            with torch.no_grad(), core.layout.evaluating(), batches as shown:
-                for batch in interruptible(shown):
-                    core.counters.step += 1
+            with (
+                torch.no_grad(),
+                self.__bookmark.evaluation_batches(loader) as data,
+                self.__layout.evaluating(),
+                self.__callbacks.around_batches(stage, data) as batches,
+            ):
+                for batch in batches:
+                    self.__progress.count_batch()
                     weight = checked_amount(self.batch_weight(batch), "batch_weight")
                     loss = self.evaluate_batch(self.transfer_batch_to_device(batch), stage)
-                    core.metrics.note_evaluation(as_number(loss, "The loss"), weight)
-        if not any(gather_from_ranks(self.step)):
-            raise no_batches(stage)
-        with torch.no_grad(), core.ending_stage(stage, ends_epoch=stage is Stage.VALID) as mean_loss:
-            self.on_stage_end(stage, mean_loss, epoch)
-        return mean_loss
+                    self.__metrics.note_evaluation(as_number(loss, "The loss"), weight)
+            return self.__end_stage(stage, epoch)
+
+    def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
+        self.__bookmark.start_stage(stage, epoch, loader)
+        has_hooks = self.__users_callbacks or is_users(self, "on_stage_start")
+        with self.__state.repeatable() if has_hooks and stage is not Stage.TEST else NOTHING:
+            self.__callbacks.on_stage_start(stage)
+            self.on_stage_start(stage, epoch)
+
+    def __end_stage(self, stage: Stage, epoch: Any) -> float:
+        self.__progress.finish_stage()
+        loss = self.__metrics.stage_loss()
+        with torch.set_grad_enabled(stage is Stage.TRAIN):
+            self.on_stage_end(stage, loss, epoch)
+        self.__bookmark.leave_stage()
+        try:
+            self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss))
+        except Alarm as alarm:
+            self.__alarms.answer(alarm)
+        return loss
 
     # State
 
     @property
     def modules(self) -> Any:
         """The modules by name, as a ``ModuleDict``."""
-        return self._core.layout.modules
+        return self.__layout.modules
 
     @property
     def optimizer(self) -> Any:
         """The optimizer that ``opt_class`` has built, or one put in its place."""
-        return self._sole_optimizer
+        return self.__sole_optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if self.optimizers_dict and "opt_class" in self.optimizers_dict:
             self.optimizers_dict["opt_class"] = optimizer
-        self._sole_optimizer = optimizer
+        self.__sole_optimizer = optimizer
 
     @property
     def checkpointer(self) -> Any:
         """The checkpointer, if there is one."""
-        return self._core.autosave and self._core.autosave.checkpointer
+        return self.__saves.checkpointer
 
     @checkpointer.setter
     def checkpointer(self, checkpointer: Any) -> None:
-        self._core.set_checkpointer(checkpointer)
+        self.__saves.use(checkpointer)
 
     @property
     def scaler(self) -> GradScaler:
         """The GradScaler, which is enabled in fp16. Tune it through ``scaler_factory``."""
-        return self._core.updater.scaling.scaler
+        return self.__driver.scaling.scaler
 
     @scaler.setter
     def scaler(self, scaler: GradScaler) -> None:
-        self._core.updater.scaling.scaler = scaler
+        self.__driver.scaling.scaler = scaler
 
     @property
     def avg_train_loss(self) -> float:
         """The weighted mean of this epoch's training losses so far, without those of skipped updates."""
-        return self._core.metrics.running_loss(Stage.TRAIN) or 0.0
+        return self.__metrics.running_loss(Stage.TRAIN) or 0.0
 
     @avg_train_loss.setter
     def avg_train_loss(self, loss: float) -> None:
-        self._core.metrics.set_training_loss(loss)
+        self.__metrics.set_training_loss(loss)
 
     @property
     def nonfinite_count(self) -> int:
         """Non-finite updates in a row. One more than ``nonfinite_patience`` is an alarm."""
-        return self._core.updater.guards.finite.streak
+        return self.__state.updater.guards.finite.streak
 
     @nonfinite_count.setter
     def nonfinite_count(self, count: int) -> None:
-        self._core.updater.guards.finite.streak = count
+        self.__state.updater.guards.finite.streak = count
+
+    # The parts, and the order of their turns. Private names have two underscores, so a subclass's never collide.
+
+    def __assemble(self, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
+        options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
+        parts = read_parts(hparams)
+        ddp_init_group(vars(options))
+        device = select_device(options.device)
+        options = self.__options = dataclasses.replace(options, device=str(device))
+        layout = self.__layout = Layout(modules, device, parts.parallel)
+        statistics.place_statistics(modules, device)
+        mesh = self.__mesh = layout.mesh
+        progress = self.__progress = Progress(options, mesh)
+        counters = self.__counters = progress.counters
+        spans = self.__spans = Spans()
+        self.__callbacks = Callbacks(self)
+        users = self.__users_callbacks = [
+            each for each in listed(hparams.get("callbacks")) if isinstance(each, Callback)
+        ]
+        self.__monitors = parts.monitors
+
+        folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
+        outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
+        optimizers = Optimizers(parts.scheduler_factory, spans)
+        metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
+        updater = Updater(
+            task=self,
+            layout=layout,
+            counters=counters,
+            optimizers=optimizers,
+            scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
+            weighting=Weighting(mesh),
+            buffers=BufferKeeper(modules, statistics.statistics_savers(modules, hparams)),
+            gauge=Gauge(layout, spans, lambda: self.__autosave.requests()),
+            guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
+            skips=SkipLog(outlets.event),
+            callbacks=self.__callbacks,
+        )
+        driver = self.__driver = HandDriver(updater) if is_hand_written(self) else Driver(updater)
+
+        bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
+        state = self.__state = RunState(updater, bookmark, statistics.hooked_modules(modules, hparams), users)
+        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, add_recoverable)
+        self.__autosave: Autosave = Autosave(self.__saves, state, options, outlets.event)
+        rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
+        scene = Scene(self, state, driver, self.__driven_by)
+        self.__alarms = AlarmResponse(scene, rewinder, folder, options, spans, outlets.event)
+        state.include("recovery", self.__alarms)
+        self.__answering = [each for each in (self.__alarms, rewinder, self.__autosave) if each is not None]
+
+    @contextlib.contextmanager
+    def __fitting(self, loader: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
+        """Load any checkpoint, go to its place in the run, and start the callbacks."""
+        with self.__autosave.standing_by():
+            self.__start_fit()
+            feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
+            with (
+                self.__saves.fitting() as resume,
+                self.__bookmark.fitting(feed, epoch_counter, resume=resume),
+                self.__driver.fitting(),
+                self.__outlets.recording(training=True),
+            ):
+                meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
+                # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
+                turns = [self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
+                with self.__callbacks.fitting(turns):
+                    yield feed
+
+    @contextlib.contextmanager
+    def __testing(self, bar: bool | None) -> Iterator[None]:
+        """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
+        inside_fit = self.__bookmark.feed is not None
+        modes = {module: module.training for module in self.modules.modules()} if inside_fit else {}
+        with self.__progress.testing(inside_fit=inside_fit), self.__callbacks.using(self.__watchers(bar, [])):
+            yield
+        for module, training in modes.items():
+            module.training = training
+
+    @contextlib.contextmanager
+    def __driven_by(self, driver: Driver) -> Iterator[None]:
+        real, self.__driver = self.__driver, driver
+        try:
+            with self.__metrics.ignoring_logs():
+                yield
+        finally:
+            self.__driver = real
+
+    def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
+        return [self.__metrics, *meters, Bars(self.__progress, bar, self.__metrics.describe), *self.__users_callbacks]
 
     # Details
 
-    def _compile(self) -> None:
+    def _compile(self) -> None:  # SpeechBrain's recipes call this and the next.
         if self.compile:
-            self._core.layout.compile()
+            self.__layout.compile()
 
     def _wrap_distributed(self) -> None:
-        self._core.layout.spread(self.find_unused_parameters)
+        self.__layout.spread(self.find_unused_parameters)
 
-    def _optimizers(self) -> dict[str, Optimizer]:
+    def __optimizers(self) -> dict[str, Optimizer]:
         if self.optimizers_dict:
             return self.optimizers_dict
-        return {} if self._sole_optimizer is None else {"opt_class": self._sole_optimizer}
+        return {} if self.__sole_optimizer is None else {"opt_class": self.__sole_optimizer}
 
-    def _adopt_optimizers(self) -> None:
+    def __start_fit(self) -> None:
+        self.on_fit_start()
+        self.__adopt_optimizers()  # The hook may have built some after the default's turn.
+
+    def __adopt_optimizers(self) -> None:
         """Take on the listed optimizers, and those that a hand-written ``fit_batch`` keeps in attributes."""
-        listed = self._optimizers()
-        if not listed and not self._core.hand_written:
-            raise ValueError(NO_OPTIMIZER)
+        known = self.__optimizers()
         held = {name: value for name, value in vars(self).items() if isinstance(value, Optimizer)}
-        self._core.adopt({**{name: held[name] for name in held if held[name] not in listed.values()}, **listed})
+        self.__adopt(known, {name: each for name, each in held.items() if each not in known.values()})
 
-    def _loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
-        loader = as_loader(data, stage, arguments, self._core.layout.mesh)
-        if loader is None:
+    def __adopt(self, known: Mapping[str, Optimizer], held: Mapping[str, Optimizer]) -> None:
+        if self.__driver.adopt(known, held) and self.__bookmark.feed is not None:
+            self.__saves.register()
+
+    def __make_owed_update(self, window: Window) -> None:
+        """Apply what a short window, or a ``fit_batch`` that returned early, has accumulated."""
+        if not (owed := self.__driver.owed(window)):
+            return
+        names = [name for name in self.__optimizers() if name in owed]
+        if names == list(self.__optimizers()):
+            self.optimizers_step()  # An override written for SpeechBrain takes no names.
+        else:
+            Brain.optimizers_step(self, names)
+
+    def __weigh(self, batch: Any) -> tuple[float, float]:
+        """The batch's weight, and its number of examples."""
+        weight = checked_amount(self.batch_weight(batch), "batch_weight")
+        if type(self).batch_weight is Brain.batch_weight:
+            return weight, weight
+        return weight, Brain.batch_weight(self, batch)
+
+    def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
+        if is_loader(data) or loaders.is_looped(data):
+            warn_of_ready_loader(data, stage, arguments, self.__mesh)
+        else:
             position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
-            loader = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
-        check_loader(loader, stage, self._core.layout.mesh)
-        return loader
-
-    def _last_step(self, length: int | None) -> int | None:
-        return min(length or self.debug_batches, self.debug_batches) if self.debug else length
-
-    def _progress(
-        self, batches: Iterator[Any], stage: Stage, epoch: Any, last: int | None, bar: bool | None
-    ) -> contextlib.AbstractContextManager[Iterator[Any]]:
-        if self.debug:
-            batches = itertools.islice(batches, self.debug_batches)
-        if not (not self.noprogressbar if bar is None else bar):
-            return contextlib.nullcontext(batches)
-        title = stage.name.lower() if epoch is None else f"epoch {epoch} {stage.name.lower()}"
-        return contextlib.closing(with_bar(batches, title, self.step, last, self._core.metrics.describe))
-
-    def _overrides(self, name: str) -> bool:
-        return getattr(type(self), name) is not getattr(Brain, name)
+            data = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
+        check_loader(data, stage, self.__mesh)
+        return data

@@ -8,19 +8,18 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-T = TypeVar("T")
+from brain_core.parts import OBJECT_KEYS
 
 _SCALER_SETTINGS = frozenset(
     {"init_scale", "growth_factor", "backoff_factor", "growth_interval", "loss_scale", "min_scale"}
 )
-_HPARAMS_OBJECTS = frozenset(
-    {"scaler_factory", "scheduler_factory", "guards", "recovery", "loggers", "monitors", "parallel"}
-)
+# The parts are built for these.
+_FIXED = frozenset({"device", "precision", "eval_precision", "output_folder", "debug", "distributed_backend"})
 
 
 class OptionError(ValueError):
@@ -122,6 +121,12 @@ class RunOptions:
     )
     find_unused_parameters: bool = _option(False, _flag, bool, "let DDP cope with parameters that get no gradient")
 
+    def __setattr__(self, name: str, value: object) -> None:
+        value = read_option(name, value)
+        if name in _FIXED and vars(self).get(name, value) != value:
+            raise OptionError(f"{name} is fixed once the Brain is built. Set it in run_opts or hparams instead.")
+        super().__setattr__(name, value)
+
     @classmethod
     def resolve(cls, run_opts: Mapping[str, Any] | None, hparams: Mapping[str, Any] | None) -> RunOptions:
         """Take each option from ``run_opts``, else from ``hparams``, else its default."""
@@ -169,30 +174,10 @@ def scaler_advice(name: str) -> str | None:
 
 
 def _explain_unknown(name: str) -> str:
-    if name in _HPARAMS_OBJECTS:
+    if name in OBJECT_KEYS:
         return f"{name} is not a run option: put it in hparams."
     if advice := scaler_advice(str(name)):
         return advice
     nearest = difflib.get_close_matches(str(name), OPTION_FIELDS, n=1)
     fix = f"Did you mean {nearest[0]}?" if nearest else f"The run options are {', '.join(OPTION_FIELDS)}."
     return f"Unknown run option {name!r}. {fix}"
-
-
-class Option(Generic[T]):
-    """Shows a run option as an attribute of its owner, and validates what is assigned to it."""
-
-    def __init__(self, *, fixed: bool = False) -> None:
-        self._fixed = fixed
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        value: T = self if instance is None else getattr(instance._core.options, self._name)  # type: ignore[assignment]
-        return value
-
-    def __set__(self, instance: Any, value: T) -> None:
-        value = read_option(self._name, value)
-        if self._fixed and value != self.__get__(instance):
-            raise OptionError(f"{self._name} is fixed once the Brain is built. Set it in run_opts or hparams instead.")
-        setattr(instance._core.options, self._name, value)

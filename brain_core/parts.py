@@ -2,42 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from brain_core.distributed.plans import Plan
 
-
-@dataclasses.dataclass(frozen=True)
-class Parts:
-    """One field for each hparams key that ``Brain`` reads besides the run options."""
-
-    scaler_factory: Callable[..., Any] | None
-    scheduler_factory: Callable[..., Any] | None
-    guards: list[Any]
-    recovery: Any
-    loggers: list[Any]
-    monitors: list[Any]
-    parallel: Plan | None
-
-    @classmethod
-    def from_hparams(cls, hparams: Mapping[str, Any]) -> Parts:
-        """Read the keys, or raise a ``TypeError`` that names the one at fault."""
-        return cls(
-            scaler_factory=_factory(hparams, "scaler_factory", "torch.amp.GradScaler"),
-            scheduler_factory=_factory(hparams, "scheduler_factory", "torch.optim.lr_scheduler.StepLR"),
-            guards=_many(hparams, "guards", ("check", "state_dict", "load_state_dict"), "SpikeGuard"),
-            recovery=_one(hparams.get("recovery"), "recovery", ("_recover",), "Rollback"),
-            loggers=_many(hparams, "loggers", ("log_metrics",), "TensorBoardLogger"),
-            monitors=_many(hparams, "monitors", ("_watch",), "TimerMonitor"),
-            parallel=_one(hparams.get("parallel"), "parallel", ("_spread",), "FullyShard"),
-        )
-
-
-def _factory(hparams: Mapping[str, Any], key: str, example: str) -> Any:
-    value = hparams.get(key)
+def _factory(key: str, value: Any, example: str) -> Any:
     if value is not None and not callable(value):
         raise TypeError(
             f"{key} must be something to call, but is {value!r}. Use functools.partial({example}, ...), "
@@ -46,7 +17,7 @@ def _factory(hparams: Mapping[str, Any], key: str, example: str) -> Any:
     return value
 
 
-def _one(value: Any, key: str, methods: tuple[str, ...], example: str) -> Any:
+def _one(key: str, value: Any, example: str, *methods: str) -> Any:
     unbuilt = isinstance(value, type | functools.partial)
     if value is not None and (unbuilt or not all(hasattr(value, method) for method in methods)):
         public = [method for method in methods if not method.startswith("_")]
@@ -58,7 +29,41 @@ def _one(value: Any, key: str, methods: tuple[str, ...], example: str) -> Any:
     return value
 
 
-def _many(hparams: Mapping[str, Any], key: str, methods: tuple[str, ...], example: str) -> list[Any]:
-    value = hparams.get(key)
-    values = value if isinstance(value, list | tuple) else [value]
-    return [_one(item, key, methods, example) for item in values if item is not None]
+def _many(key: str, value: Any, example: str, *methods: str) -> list[Any]:
+    return [_one(key, item, example, *methods) for item in listed(value)]
+
+
+def listed(value: Any) -> list[Any]:
+    """The objects under a key that takes several, or one alone."""
+    return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
+
+
+def by_class(parts: Iterable[Any]) -> dict[str, Any]:
+    """Names under which a checkpoint can find the parts again, though others have been added or removed."""
+    named: dict[str, Any] = {}
+    for part in parts:
+        name = type(part).__name__
+        while name in named:
+            name += "+"
+        named[name] = part
+    return named
+
+
+# Each key that ``Brain`` reads besides the run options: its reader, an example, and the methods that it needs.
+_KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
+    "scaler_factory": (_factory, "torch.amp.GradScaler", ()),
+    "scheduler_factory": (_factory, "torch.optim.lr_scheduler.StepLR", ()),
+    "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
+    "recovery": (_one, "Rollback", ("_rewinder",)),
+    "loggers": (_many, "TensorBoardLogger", ("log_metrics",)),
+    "monitors": (_many, "TimerMonitor", ("_meter",)),
+    "parallel": (_one, "FullyShard", ("_spread",)),
+}
+#: The keys, each with the kind of value that it takes.
+OBJECT_KEYS: dict[str, type] = {key: list if read is _many else object for key, (read, _, _) in _KEYS.items()}
+
+
+def read_parts(hparams: Mapping[str, Any]) -> types.SimpleNamespace:
+    """Each key's value as an attribute, or a ``TypeError`` that names the key at fault."""
+    parts = {key: read(key, hparams.get(key), example, *methods) for key, (read, example, methods) in _KEYS.items()}
+    return types.SimpleNamespace(**parts)

@@ -1,7 +1,5 @@
 """Every private name of torch's that the package uses, with its reason. Check these on a new release of torch."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,13 +12,58 @@ from torch.utils import _python_dispatch
 from torch.utils.data import DataLoader
 
 from brain_core.extras import imported
+from brain_core.interception import intercepting
 
-# Kernels. One call serves a whole list of tensors, where the public functions cost a launch for each.
-
+# One call serves a whole list of tensors, where the public functions cost a launch for each.
 foreach_norm = torch._foreach_norm
 foreach_mul_ = torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
 flattened: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+
+# Dispatch modes, which show every operator to the diagnosis, are documented but have no public home.
+DispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+# The graph node whose backward pass is running, which tells the backward pass from the forward one.
+current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
+# Whether vmap or its like is running, whose tensors cannot be read.
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+# Whether a profiler is running. There can be only one.
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+# What BatchNorm and InstanceNorm, lazy or not, have in common: running statistics.
+NormLayer = nn.modules.batchnorm._NormBase
+
+# The attribute in which a state dict keeps its modules' version numbers, which loading needs.
+VERSIONS = "_metadata"
+# The name under which checkpoint_wrapper holds a module, and which is no part of a parameter's own name.
+CHECKPOINTED = "_checkpoint_wrapped_module"
+# The key in a scaler's state dict of its count of clean steps, which a resume restores without its settings.
+GROWTH_COUNT = "_growth_tracker"
+# The attribute with a scaler's device. Given a loss from another one, it fails with no word of the cause.
+SCALER_DEVICE = "_device"
+# An optimizer's table of step hooks. A wrapper that never calls Optimizer.__init__ lacks it, and can take none.
+STEP_HOOKS = "_optimizer_step_post_hooks"
+# The attribute with the name that a key of torch's table of FLOP formulas has in a profile.
+PROFILED_NAME = "_qualified_op_name"
+# The operator behind item(), through which values leave the tensors.
+ITEM_OPERATOR = "_local_scalar_dense"
+# The namespaces of the operators that communicate, and those among them that do not.
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+LOCAL_OPERATORS = ("wait_tensor", "_wrap_tensor_autograd")
+# All that the index of a distributed checkpoint is pickled with, by module. Nothing else may be unpickled.
+INDEX_RECORDS = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
 
 
 def version_of(tensor: Tensor) -> int:
@@ -28,50 +71,28 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def stored_values(tensor: Tensor) -> Tensor:
-    """The values of a sparse or nested tensor. The public method wants a coalesced copy."""
-    return tensor._values() if tensor.is_sparse else tensor.values()
-
-
-# Modules
-
-#: What BatchNorm and InstanceNorm, lazy or not, have in common: running statistics.
-NormLayer = nn.modules.batchnorm._NormBase
-#: The attribute in which a state dict keeps its modules' version numbers, which loading needs.
-VERSIONS = "_metadata"
-#: The name under which ``checkpoint_wrapper`` holds a module.
-CHECKPOINTED = "_checkpoint_wrapped_module"
-
-
 class BufferSlot(NamedTuple):
-    """The place of a registered buffer, whose ``key`` is that in the state dict."""
+    """A registered buffer's place: its key in the state dict, its owner, and its name in the owner's ``table``."""
 
     key: str
     owner: nn.Module
     name: str
-
-    @property
-    def table(self) -> Any:
-        """The owner's buffers by name. Writing here runs no hook of the user's."""
-        return self.owner._buffers
+    table: Any
+    is_persistent: bool
 
     @property
     def tensor(self) -> Tensor | None:
         """The buffer, unless it is ``None`` or has been deleted."""
         return self.table[self.name] if self.name in self.table else None  # noqa: SIM401 (scripted modules lack .get)
 
-    @property
-    def is_persistent(self) -> bool:
-        """Whether the buffer is state. The others are caches."""
-        return self.name not in self.owner._non_persistent_buffers_set
-
 
 def buffer_slots(root: nn.Module, *, remove_duplicate: bool = True) -> list[BufferSlot]:
     """Every buffer's place. ``named_buffers`` passes over those that are ``None``, and does not say which persist."""
     return [
-        BufferSlot(f"{prefix}.{name}".lstrip("."), owner, name)
+        BufferSlot(f"{prefix}.{name}".lstrip("."), owner, name, table, name not in owner._non_persistent_buffers_set)
         for prefix, owner in root.named_modules(remove_duplicate=remove_duplicate)
-        for name in owner._buffers.keys()  # noqa: SIM118 (a scripted module's table is not iterable)
+        for table in [owner._buffers]
+        for name in table.keys()  # noqa: SIM118 (a scripted module's table is not iterable)
     ]
 
 
@@ -102,33 +123,14 @@ def adapts_on_load(module: nn.Module) -> bool:
     )
 
 
-# Optimizers and the GradScaler
-
-#: The key in a scaler's state dict of its count of clean steps, which a resume restores without its settings.
-GROWTH_COUNT = "_growth_tracker"
-
-
-def device_of(scaler: GradScaler) -> torch.device:
-    """The scaler's device. Given a loss from another one, it fails with no word of the cause."""
-    return torch.device(scaler._device)
-
-
 def has_unscaled(scaler: GradScaler, optimizer: object) -> bool:
-    """Whether ``unscale_`` has been called for the optimizer since the last update. To repeat it would be wrong."""
+    """Whether the user has called ``unscale_`` for the optimizer since the last update. To repeat it would be wrong."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"] is not OptState.READY
 
 
-def takes_step_hooks(optimizer: object) -> bool:
-    """A wrapper that never calls ``Optimizer.__init__`` inherits the method to add a hook, but not its table."""
-    return hasattr(optimizer, "_optimizer_step_post_hooks")
-
-
-# Data loaders
-
-
 class SteerableLoader(DataLoader[Any]):
-    """A loader that fetches what ``requests`` yields. ``sampler`` and ``batch_sampler`` stay as the user gave them."""
+    """Fetches what ``requests`` yields once that is set, while ``sampler`` and ``batch_sampler`` stay the user's."""
 
     requests: Any = None
 
@@ -136,37 +138,16 @@ class SteerableLoader(DataLoader[Any]):
     def _index_sampler(self) -> Any:
         return super()._index_sampler if self.requests is None else self.requests
 
-    def own_requests(self) -> Any:
-        """What a plain loader would fetch: its batch sampler, or else its sampler."""
-        return super()._index_sampler
-
 
 def has_started_workers(loader: Any) -> bool:
     """Whether persistent workers are running. Starting them draws a random number, and reusing them does not."""
     return getattr(loader, "_iterator", ()) is not None
 
 
-# Ranks
-
-#: The namespaces of the operators that communicate, and those among them that do not.
-COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
-LOCAL_OPERATORS = ("wait_tensor", "_wrap_tensor_autograd")
-#: The private classes that the index of a distributed checkpoint is pickled with, by module.
-INDEX_RECORDS = {
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {"_MEM_FORMAT_ENCODING"},
-}
-
-
-def run_through(ddp: nn.Module, forward: Callable[[], Tensor]) -> Tensor:
+def run_through(ddp: nn.Module, forward: Callable[[], Tensor]) -> Any:
     """Have DDP prepare for the backward pass of ``forward``, in place of its module's, whose inputs are unknown."""
-    vars(ddp)["_run_ddp_forward"] = forward
-    try:
-        result: Tensor = ddp()
-        return result
-    finally:
-        del vars(ddp)["_run_ddp_forward"]
+    with intercepting(ddp, "_run_ddp_forward", lambda _: forward()):
+        return ddp()
 
 
 def is_fsdp_root(module: Any) -> bool:
@@ -174,28 +155,9 @@ def is_fsdp_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
 
 
-# Watching operators, for the diagnosis and the monitors. Dispatch modes are documented, but have no public home.
-
-DispatchMode = _python_dispatch.TorchDispatchMode
-without_dispatch_modes = _python_dispatch._disable_current_modes
-#: The operator behind ``item()``, through which values leave the tensors.
-ITEM_OPERATOR = "_local_scalar_dense"
-#: The graph node whose backward pass is running, which tells the backward pass from the forward one.
-current_backward_node: Callable[[], Any] = torch._C._current_autograd_node
-#: Whether ``vmap`` or its like is running, whose tensors cannot be read.
-is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
-#: Whether a profiler is running. There can be only one.
-is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
-
-
 def schema_of(operator: Any) -> Any:
     """Says which arguments an operator writes to. One that takes functions, such as ``flex_attention``, has none."""
     return None if isinstance(operator, HigherOrderOperator) else operator._schema
-
-
-def profiled_name(operator: Any) -> str | None:
-    """The name that a key of torch's table of FLOP formulas has in a profile."""
-    return getattr(operator, "_qualified_op_name", None)
 
 
 @contextlib.contextmanager

@@ -61,8 +61,6 @@ def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container
     """A copy of the tree, with ``convert`` applied to each leaf."""
     if not enter(tree):
         return convert(tree)
-    if type(tree) in (list, tuple):  # The usual batch, which has no time for keys.
-        return type(tree)([mapped(item, convert, enter) for item in tree])
     return _rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from brain_core import Brain, DivergenceGuard, Guard, Rollback, SpikeGuard, StepRecord, TrainingDiverged, Verdict
+from brain_core.callback import Callback
 
 SMOOTHING = 20
 
@@ -68,27 +69,26 @@ class Result:
         return min(statistics.fmean(losses[end - SMOOTHING : end]) for end in range(SMOOTHING, len(losses) + 1))
 
 
-class CountedRollback(Rollback):
-    """Notes the step of each alarm that it is asked to answer."""
+class Alarms(Callback):
+    """Notes the step of each alarm."""
 
     def __init__(self):
-        super().__init__()
-        self.alarms: list[int] = []
+        self.steps: list[int] = []
 
-    def _recover(self, alarm, window):
-        self.alarms.append(alarm.record.step)
-        return super()._recover(alarm, window)
+    def on_step_end(self, run, step):
+        if step.alarmed:
+            self.steps.append(run.global_step)
 
 
 def run(task: Task, guarded: bool = True) -> Result:
     """Train with both guards and Rollback at their default settings, or else with only the built-in guards."""
-    witness, recovery, stopped = Witness(), CountedRollback(), False
+    witness, alarms, stopped = Witness(), Alarms(), False
     hparams = {"device": "cpu", "noprogressbar": True, "guards": [witness]}
     if guarded:
-        hparams |= {"guards": [SpikeGuard(), DivergenceGuard(), witness], "recovery": recovery}
+        hparams |= {"guards": [SpikeGuard(), DivergenceGuard(), witness], "recovery": Rollback(), "callbacks": [alarms]}
     brain = task.brain_class(task.modules, task.opt_class, {**hparams, **task.hparams})
     try:
         brain.fit(range(task.epochs), torch.utils.data.DataLoader(task.batches, batch_size=None))
     except TrainingDiverged:
         stopped = True
-    return Result(witness.records, brain.skipped_steps, recovery.alarms, stopped)
+    return Result(witness.records, brain.skipped_steps, alarms.steps, stopped)

@@ -11,7 +11,7 @@ from typing import Any
 
 from brain_core.checkpoints import loading, lock, saving
 from brain_core.checkpoints.averaging import average
-from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, NonFiniteState
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import Checkpoint, Manifest, plain_meta
@@ -22,8 +22,7 @@ from brain_core.checkpoints.wrappers import unwrap
 from brain_core.distributed.collectives import run_on_main
 from brain_core.distributed.group import working_alone
 from brain_core.logs import logger
-
-__all__ = ["Checkpoint", "CheckpointError", "Checkpointer", "NonFiniteState"]
+from brain_core.spans import Spans
 
 
 class Checkpointer:
@@ -54,7 +53,7 @@ class Checkpointer:
         self.custom_save_hooks = dict(custom_save_hooks or {})
         self.allow_partial_load = allow_partial_load
         self._baselines: dict[str, Baseline] = {}
-        self._claims: list[Path] = []
+        self._spans = Spans()
         if recoverables is not None:
             self.add_recoverables(recoverables)
 
@@ -115,7 +114,7 @@ class Checkpointer:
             CheckpointError: If a tensor has turned non-finite, or the save fails. Nothing is lost.
         """
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
-        with self._claimed():
+        with self._spans.span("checkpoint"), self._claimed():
             checkpoint = saving.save(self._store, self._items(), plain, None if name is None else str(name))
         logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
         return checkpoint
@@ -136,7 +135,7 @@ class Checkpointer:
         """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
         rankings = _rankings(num_to_keep, keys, max_keys, min_keys)
-        with self._claimed():
+        with self._spans.span("checkpoint"), self._claimed():
             self.save_checkpoint(meta, end_of_epoch, name, verbosity)
             run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
 
@@ -260,28 +259,22 @@ class Checkpointer:
         mean: dict[str, Any] = average(loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen)
         return mean
 
-    def _claim(self) -> None:
-        """Keep other runs out of the folder until the matching ``_release``. All ranks must call it."""
-
-        def acquire() -> None:
-            folder = self.checkpoints_dir.resolve()
-            lock.acquire(folder, on_locked=clear_leftovers)
-            self._claims.append(folder)
-
-        run_on_main(acquire)
-
-    def _release(self) -> None:
-        """Undo the latest ``_claim``, if any. It does not communicate, so it is safe after a failure."""
-        if self._claims:
-            lock.release(self._claims.pop())
+    def _report_to(self, spans: Spans) -> None:
+        """Have each save count among a run's spans."""
+        self._spans = spans
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:
-        self._claim()
-        try:
+        """Keep other runs out of the folder. All ranks must enter, but a rank that has failed can leave alone."""
+        with contextlib.ExitStack() as stack:
+
+            def acquire() -> None:
+                folder = self.checkpoints_dir.resolve()
+                lock.acquire(folder, on_locked=clear_leftovers)
+                stack.callback(lock.release, folder)
+
+            run_on_main(acquire)
             yield
-        finally:
-            self._release()
 
     def _items(self) -> list[Recoverable]:
         """``recoverables`` and the hooks are open dicts, so they are looked at afresh each time."""

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from brain_core.checkpoints.errors import NonFiniteState
-from brain_core.checkpoints.wrappers import plain_key
+from brain_core.checkpoints.wrappers import parameter_keys
 from brain_core.distributed.shards import local_part
-from brain_core.torch_private import stored_values
 from brain_core.trees import Address, spell, tensors
 
 _CHUNK = 1 << 22
@@ -41,11 +40,9 @@ class Baseline:
                 )
 
     def _allowed(self, address: Address) -> set[str]:
-        module = self.owner
-        if not isinstance(module, nn.Module):
+        if not isinstance(self.owner, nn.Module):
             return self._kinds.get(address, set())
-        parameters = {plain_key(module, key) for key, _ in module.named_parameters(remove_duplicate=False)}
-        if address[0] in parameters:
+        if address[0] in parameter_keys(self.owner):
             return self._kinds.get(address, set()) - {"NaN"}
         # A buffer that had no values yet may be a mask that is built on first use.
         return self._kinds.get(address, {"-inf"})
@@ -57,7 +54,7 @@ def numbers_of(tensor: Any) -> Tensor | None:
         return None
     values = local_part(tensor)
     if values.is_nested or values.layout != torch.strided:
-        values = stored_values(values)
+        values = (values.coalesce() if values.is_sparse else values).values()
     has_numbers = (values.is_floating_point() or values.is_complex()) and values.numel()
     return values if has_numbers and values.untyped_storage().nbytes() else None
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
 from brain_core.checkpoints.recoverable import Recoverable, in_step
-from brain_core.checkpoints.wrappers import load_plain_state, plain_key, plain_state, vacant_buffers
+from brain_core.checkpoints.wrappers import load_plain_state, parameter_keys, plain_state, vacant_buffers
+from brain_core.counters import EpochCounter
 from brain_core.distributed.group import rank, world_size
 from brain_core.distributed.shards import is_sharded
-from brain_core.interop.checkpoints import read_text_state
+from brain_core.interception import attribute_restorer
 from brain_core.torch_private import adapts_on_load
 from brain_core.trees import Address, mapped, replaced, tensors
 
@@ -55,6 +57,19 @@ def read_whole(path: Path) -> Any:
     return sharded.ShardReader(path).fill(decode(read_state(path / sharded.SKELETON)), {})
 
 
+def read_text_state(part: Any, path: Path, end_of_epoch: bool) -> dict[str, Any] | None:
+    """The state in a file that SpeechBrain's Brain or epoch counter wrote as text; ``None`` for any other file."""
+    if not (isinstance(part, EpochCounter) or path.stem == "brain") or zipfile.is_zipfile(path):
+        return None
+    import yaml
+
+    saved = yaml.safe_load(path.read_bytes())
+    if isinstance(part, EpochCounter):
+        return {"current": int(saved) - (not end_of_epoch)}
+    step = 0 if end_of_epoch else saved["step"]
+    return {"optimizer_step": saved["step"], **saved, "step": step}
+
+
 class _HookLoad:
     """A load by the object's own hook, of which nothing can be checked beforehand."""
 
@@ -62,7 +77,7 @@ class _HookLoad:
 
     def __init__(self, item: Recoverable, path: Path, end_of_epoch: bool) -> None:
         self.item, self._path, self._end_of_epoch = item, path, end_of_epoch
-        self.undo = _attribute_restorer(item.obj)
+        self.undo = attribute_restorer(item.obj)
 
     def apply(self) -> None:
         assert self.item.load_hook is not None
@@ -95,12 +110,12 @@ class _StateLoad:
             )
         self.is_certain = (item.is_module or item.is_optimizer) and not mismatches
         self._backup = None if self.is_certain else mapped(self._current, _copied)
-        self._restore_attributes = _attribute_restorer(item.obj)
+        self._restore_attributes = attribute_restorer(item.obj)
 
     def apply(self) -> None:
         templates = self._templates()
         # A module copies into its parameters, so those can come straight from the mapped file.
-        direct = self._parameter_addresses() if self.item.is_module else set()
+        direct = {(key,) for key in parameter_keys(self.item.obj)} if self.item.is_module else set()
         placed = {}
         copies: dict[int, Any] = {}
         for address, tensor in tensors(self._state):
@@ -133,10 +148,6 @@ class _StateLoad:
             load_plain_state(self.item.obj, state)
         else:
             self.item.obj.load_state_dict(state)
-
-    def _parameter_addresses(self) -> set[Address]:
-        module = self.item.obj
-        return {(plain_key(module, key),) for key, _ in module.named_parameters(remove_duplicate=False)}
 
     def _templates(self) -> dict[Address, torch.Tensor]:
         """For each saved tensor, the live one that tells where it belongs."""
@@ -181,18 +192,6 @@ def _current_state(item: Recoverable) -> Any:
         with contextlib.suppress(Exception):  # An object may have no state to give before its first use.
             return item.obj.state_dict()
     return None
-
-
-def _attribute_restorer(obj: object) -> Callable[[], None]:
-    """The undo for an object that gives no state dict: its attributes name their old values again."""
-    attributes = getattr(obj, "__dict__", {})
-    before = dict(attributes)
-
-    def restore() -> None:
-        attributes.clear()
-        attributes.update(before)
-
-    return restore
 
 
 def _copied(leaf: Any) -> Any:

@@ -132,19 +132,6 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
             return Path
-        if name in _PUBLIC_RECORDS.get(module, ()) or name in INDEX_RECORDS.get(module, ()):
+        if name in INDEX_RECORDS.get(module, ()):
             return super().find_class(module, name)
         raise CheckpointError(f"the index of its shards asks for {module}.{name}, which is not safe to load")
-
-
-_PUBLIC_RECORDS = {
-    "torch": {"Size"},
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-    },
-}

@@ -31,6 +31,16 @@ def plain_key(module: nn.Module, key: str) -> str:
     return ".".join(parts)
 
 
+def plain_names(module: nn.Module) -> dict[torch.Tensor, str]:
+    """The first plain key of each of the module's parameters."""
+    return {parameter: plain_key(module, key) for key, parameter in module.named_parameters()}
+
+
+def parameter_keys(module: nn.Module) -> set[str]:
+    """The plain keys that are parameters, and not buffers or extra state."""
+    return {plain_key(module, key) for key, _ in module.named_parameters(remove_duplicate=False)}
+
+
 def plain_state(module: nn.Module) -> Any:
     """The module's state dict, with plain keys."""
     state = module.state_dict()
@@ -43,7 +53,7 @@ def plain_state(module: nn.Module) -> Any:
 
 def load_plain_state(module: nn.Module, plain: Mapping[str, Any]) -> None:
     """Load a state dict with plain keys."""
-    for key, (_, owner, name) in vacant_buffers(module).items():
+    for key, (_, owner, name, *_) in vacant_buffers(module).items():
         if isinstance(value := plain.get(key), torch.Tensor):
             neighbours = [*owner.parameters(), *owner.buffers(), *module.parameters()]
             setattr(owner, name, torch.empty_like(value, device=neighbours[0].device if neighbours else None))

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.config.errors import HparamsError
-from brain_core.config.nodes import OBJECT_KEYS, Node
+from brain_core.config.nodes import Node
 from brain_core.config.overrides import NO_VALUE
 from brain_core.config.writing import inline
 from brain_core.options import OPTION_FIELDS
+from brain_core.parts import OBJECT_KEYS
 
 
 @dataclasses.dataclass

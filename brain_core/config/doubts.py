@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from brain_core.config.errors import nearest
 from brain_core.config.expressions import REFERENCE
-from brain_core.config.nodes import OBJECT_KEYS, REFERENCES, Node
+from brain_core.config.nodes import REFERENCES, Node
 from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS
+from brain_core.parts import OBJECT_KEYS
 
 
 def warn_of_slips(root: Node) -> None:

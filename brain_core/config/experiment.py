@@ -18,13 +18,12 @@ from brain_core.config.console import ConsoleCopy, set_up_logging
 from brain_core.config.document import Document
 from brain_core.config.errors import HparamsError
 from brain_core.config.mistakes import exit_on_mistake
-from brain_core.config.nodes import OBJECT_KEYS
 from brain_core.config.overrides import apply_overrides
 from brain_core.config.parsing import parse_file
 from brain_core.config.record import folder_remover, write_record
 from brain_core.config.writing import dump
 from brain_core.distributed.group import ddp_init_group, is_main, launched
-from brain_core.parts import Parts
+from brain_core.parts import OBJECT_KEYS, read_parts
 
 _console_copy: ConsoleCopy | None = None
 
@@ -89,7 +88,7 @@ def _check_objects(document: Document, hparams: dict[str, Any]) -> None:
     """Refuse now, with its line, what the Brain would refuse later with a traceback."""
     for key in OBJECT_KEYS:
         try:
-            Parts.from_hparams({key: hparams.get(key)})
+            read_parts({key: hparams.get(key)})
         except TypeError as error:
             raise HparamsError(f"{document.root.children[key].origin}: {error}") from None
 

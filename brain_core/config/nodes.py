@@ -13,16 +13,6 @@ TUPLE = YAML_TAG + "python/tuple"
 PLACEHOLDER = "!PLACEHOLDER"
 REFERENCES = ("!ref", "!copy")
 CALLS = ("!new:", "!name:", "!apply:", "!applyref:")
-# The keys in which a Brain looks for objects, with the kind of value that each takes.
-OBJECT_KEYS: dict[str, type] = {
-    "scaler_factory": object,
-    "scheduler_factory": object,
-    "guards": list,
-    "recovery": object,
-    "loggers": list,
-    "monitors": list,
-    "parallel": object,
-}
 
 
 @dataclasses.dataclass(eq=False, repr=False)

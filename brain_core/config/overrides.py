@@ -10,12 +10,13 @@ from brain_core.config.callables import kind_of_argument, name_arguments, parame
 from brain_core.config.doubts import referred_keys
 from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.expressions import REFERENCE, is_arithmetic
-from brain_core.config.nodes import CALLS, OBJECT_KEYS, PLACEHOLDER, REFERENCES, TUPLE, Node
+from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, Node
 from brain_core.config.references import Resolver, child_named
 from brain_core.config.values import YES_AND_NO, from_python, is_null, is_tagged, read_text
 from brain_core.config.writing import inline
 from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS, scaler_advice
+from brain_core.parts import OBJECT_KEYS
 
 NO_VALUE = object()  # of a flag that stands alone
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from brain_core.config.errors import HparamsError
 from brain_core.config.limits import MAX_DEPTH
-from brain_core.config.nodes import OBJECT_KEYS, TUPLE, Node
+from brain_core.config.nodes import TUPLE, Node
 from brain_core.config.parsing import TAGS, parse_value
 from brain_core.options import OPTION_FIELDS
+from brain_core.parts import OBJECT_KEYS
 
 YES_AND_NO = {"yes": True, "on": True, "no": False, "off": False}
 _TRUTHS = {"true": True, "false": False}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import math
 import types
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,15 +20,13 @@ from brain_core.trees import children, is_container, mapped
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in the batch, and anything else with a ``to`` method. Containers keep their types."""
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            # On other devices a non-blocking copy may still be reading memory that the loader has reused.
-            return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
-        moved = leaf.to(device) if _moves_itself(leaf) else None
-        return leaf if moved is None else moved
-
-    return mapped(batch, move, _is_moved_by_parts)
+    if type(batch) in (list, tuple):
+        for field in batch:
+            if type(field) is not Tensor or field.device != device:
+                break
+        else:  # The usual case on the CPU, without the cost of a walk.
+            return batch[:]
+    return mapped(batch, functools.partial(_moved, device=device), _is_moved_by_parts)
 
 
 def count_examples(batch: Any, batch_size: int | None = None) -> int:
@@ -35,7 +35,7 @@ def count_examples(batch: Any, batch_size: int | None = None) -> int:
     A list may hold fields or examples. The fields beside it tell which, or else the loader's ``batch_size`` does.
     """
     size = _leading_size(batch)
-    if batch_size and not 0 < size <= batch_size and _could_be_examples(batch) and len(batch) <= batch_size:
+    if batch_size and not 0 < size <= batch_size and _could_be_examples(batch, batch_size):
         return len(batch)
     return size or 1
 
@@ -54,13 +54,14 @@ def example_ids(batch: Any) -> list[Any]:
 def _leading_size(value: Any) -> int:
     """Zero stands for none."""
     if isinstance(value, (list, tuple)):
-        if value and type(value[0]) is Tensor and value[0].ndim:  # The usual case, without the cost of a vote.
-            size: int = value[0].shape[0]
-            for field in value:
-                if type(field) is not Tensor or not field.ndim or field.shape[0] != size:
-                    break
-            else:
-                return size
+        size = 0
+        for field in value:
+            shape = field.shape if type(field) is Tensor else ()
+            if not shape or not shape[0] or size not in (0, shape[0]):
+                break
+            size = shape[0]
+        else:  # The usual case, without the cost of a vote.
+            return size
         if isinstance(value, PackedSequence):
             return int(value.batch_sizes[0])
         return len(value) if value and all(type(item) is str for item in value) else _vote(value)
@@ -81,11 +82,19 @@ def _vote(fields: Iterable[Any]) -> int:
     return size if 2 * count > len(ballots) else 0
 
 
-def _could_be_examples(value: Any) -> bool:
+def _could_be_examples(value: Any, most: float = math.inf) -> bool:
     """Whether this is a plain list or tuple whose items are all of one kind."""
-    if type(value) not in (list, tuple):
+    if type(value) not in (list, tuple) or len(value) > most:
         return False
     return len({(type(item), getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in value}) == 1
+
+
+def _moved(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, Tensor):
+        # On other devices a non-blocking copy may still be reading memory that the loader has reused.
+        return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
+    moved = leaf.to(device) if _moves_itself(leaf) else None
+    return leaf if moved is None else moved
 
 
 def _moves_itself(value: object) -> bool:
@@ -93,8 +102,6 @@ def _moves_itself(value: object) -> bool:
 
 
 def _is_moved_by_parts(value: object) -> bool:
-    if type(value) in (Tensor, list, tuple, dict):
-        return type(value) is not Tensor
     return not _moves_itself(value) and (is_container(value) or _is_record(value))
 
 

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from brain_core.checkpoints.preemption import shielded_iterator
 from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
-from brain_core.interop.loaders import is_seekable, seek
 from brain_core.logs import logger
 from brain_core.rng import capture_rng, preserved_rng, restore_rng
+from brain_core.signals import shielded_iterator
 from brain_core.torch_private import has_started_workers
 
 
@@ -44,15 +43,17 @@ class Feed:
     A loader with ``state_dict`` restores itself. Any other is started with the random state that it had at
     the epoch's start, so that it shuffles as it did then, and is moved past the batches already taken.
 
+    Args:
+        restored_elsewhere: Whether the checkpointer puts this loader back in its place.
+
     Attributes:
         taken: The number of batches that this epoch has yielded.
-        restored_elsewhere: Whether the checkpointer puts this loader back in its place.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, *, restored_elsewhere: bool = False) -> None:
         self.loader = loader
         self.taken = 0
-        self.restored_elsewhere = False
+        self._restored_elsewhere = restored_elsewhere
         self._epoch_start: dict[str, Any] | None = None
         self._has_started = False
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
@@ -60,7 +61,7 @@ class Feed:
     @property
     def resumes_exactly(self) -> bool:
         """Whether a resume in mid-epoch is sure to yield the same batches, without loading the earlier ones."""
-        return self._stateful or isinstance(self.loader, ResumableLoader) or is_seekable(self.loader)
+        return self._stateful or isinstance(self.loader, ResumableLoader)
 
     def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Begin an epoch, or go on with the one that ``saved`` was taken in."""
@@ -70,7 +71,7 @@ class Feed:
         self._has_started = True
         if saved is None or saved["epoch_start"] is None:
             self.taken = 0
-            seek(self.loader, 0)
+            self._seek(0)
             self._epoch_start = {"rng": capture_rng(), "sources": self._random_sources()}
             return self._count(shielded_iterator(self.loader))
         self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
@@ -102,6 +103,10 @@ class Feed:
             with preserved_rng():
                 self.loader.state_dict()
 
+    def _seek(self, taken: int) -> bool:
+        """Have the loader begin its next epoch after ``taken`` batches by a way of its own. Return whether it will."""
+        return False
+
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
             self.taken += 1
@@ -117,10 +122,10 @@ class Feed:
             self.loader.skip = self.taken
             batches = shielded_iterator(self.loader)
             self._check_exactness(saved)
-        elif seek(self.loader, self.taken):
+        elif self._seek(self.taken):
             batches = shielded_iterator(self.loader)
         else:
-            skip = 0 if self.restored_elsewhere else self.taken
+            skip = 0 if self._restored_elsewhere else self.taken
             logger.warning(
                 "The training loader has no state_dict and was not built from a map-style data set by "
                 f"make_dataloader, so the resume may not be exact. {skip} batches of this epoch are loaded "

@@ -35,7 +35,7 @@ class ResumableLoader(SteerableLoader):
         # that a resumed process and an uninterrupted one take the same number of draws.
         self.shuffler, self.generator = self.generator, torch.Generator()
         self.data_rank = self.skip = 0
-        self.requests = _Requests(self.own_requests())
+        self.requests = _Requests(self.sampler if self.batch_sampler is None else self.batch_sampler)
         self._issued: collections.deque[tuple[int, Any]] = collections.deque(
             maxlen=self.num_workers * (self.prefetch_factor or 0) + 2
         )

@@ -11,15 +11,17 @@ from brain_core.data.lengths import checked_length, is_stream
 from brain_core.data.loader import build_loader, parts_of, splits_over_ranks
 from brain_core.data.looped import LoopedLoader
 from brain_core.distributed.mesh import Mesh
-from brain_core.interop import speechbrain
 from brain_core.logs import logger
 from brain_core.stage import Stage
 
 
-def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh: Mesh) -> Any:
-    """Return ``data`` if it is a loader already, and warn of what will then not happen. Else return ``None``."""
-    if not isinstance(data, DataLoader | LoopedLoader) and not speechbrain.is_from_speechbrain(data, "LoopedLoader"):
-        return None
+def is_loader(data: Any) -> bool:
+    """Whether the data needs no loader to be made for it."""
+    return isinstance(data, DataLoader | LoopedLoader)
+
+
+def warn_of_ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh: Mesh) -> None:
+    """Say what will not happen to data that is a loader already."""
     if arguments:
         logger.warning(f"The {stage.name} data is a loader already, so {', '.join(arguments)} is not applied to it.")
     if mesh.splits(stage) and isinstance(data, DataLoader) and not is_stream(data) and not splits_over_ranks(data):
@@ -27,7 +29,6 @@ def as_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh
             f"The {stage.name} DataLoader is used as given and has no DistributedSampler. Unless each rank has "
             "its own data set, all see the same examples. Pass the data set instead to have it split."
         )
-    return data
 
 
 def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
@@ -40,12 +41,9 @@ def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
         )
 
 
-def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], mesh: Mesh, hparams: Any) -> Any:
+def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], mesh: Mesh) -> Any:
     """Build this rank's loader. ``arguments`` are DataLoader's, and ``looped_nominal_epoch``."""
-    training = stage == Stage.TRAIN
-    settings = speechbrain.loader_arguments(
-        dataset, dict(arguments), hparams, ddp_training=training and mesh.data_ranks > 1
-    )
+    settings = dict(arguments)
     nominal_epoch = settings.pop("looped_nominal_epoch", None)
-    loader = build_loader(dataset, settings, mesh.shard(stage), even=training)
+    loader = build_loader(dataset, settings, mesh.shard(stage), even=stage == Stage.TRAIN)
     return loader if nominal_epoch is None else LoopedLoader(loader, nominal_epoch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from brain_core.trees import mapped
 
 
 class PaddedData(NamedTuple):
@@ -90,12 +91,11 @@ class PaddedBatch:
         return self._map(lambda tensor: tensor.pin_memory())
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> PaddedBatch:
-        changed = copy.copy(self)
-        for key, field in vars(self).items():
-            if isinstance(field, PaddedData):
-                setattr(changed, key, PaddedData(*map(change, field)))
-            elif isinstance(field, Tensor):
-                setattr(changed, key, change(field))
+        changed: PaddedBatch = mapped(
+            self,
+            lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf,
+            lambda value: value is self or isinstance(value, PaddedData),
+        )
         return changed
 
 

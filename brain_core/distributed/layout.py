@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from brain_core.distributed.plans import DataParallel, Plan, callable_modules
 from brain_core.distributed.replica import Replica
 from brain_core.distributed.shards import is_sharded
+from brain_core.interception import intercepting
+from brain_core.spans import NOTHING, Context, all_of
 from brain_core.torch_private import buffer_slots
-
-_NOTHING = contextlib.nullcontext()
 
 
 class Layout:
@@ -75,16 +76,27 @@ class Layout:
         inside = set(self.modules.parameters())
         self.mesh.align_(parameter for parameter in parameters if parameter not in inside)
 
-    def no_sync(self, use: bool) -> contextlib.AbstractContextManager[Any]:
+    def no_sync(self, use: bool) -> Context:
         """Hold back DDP's gradient traffic inside the block."""
         if not (use and self._replicas):
-            return _NOTHING
-        return _all_of(replica._ddp.no_sync() for replica in self._replicas)
+            return NOTHING
+        return all_of(replica._ddp.no_sync() for replica in self._replicas)
 
-    def stepping(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """Run the modules past DDP inside the block, so that each rank sees its own gradients."""
+        with contextlib.ExitStack() as stack:
+            for module in self.modules.modules():
+                if isinstance(module, Replica):
+                    stack.enter_context(module._bypassing_ddp())
+                elif isinstance(module, nn.parallel.DistributedDataParallel):
+                    stack.enter_context(intercepting(module, "forward", functools.partial(_instead, module.module)))
+            yield
+
+    def stepping(self) -> Context:
         """Let foreach optimizers take plain parameters and DTensors in one list."""
         if not self._mixes_tensor_types:
-            return _NOTHING
+            return NOTHING
         from torch.distributed.tensor.experimental import implicit_replication
 
         return implicit_replication()
@@ -142,15 +154,17 @@ class Layout:
         buffers = persistent_buffers(self.modules).items()
         return {name: buffer for name, buffer in buffers if buffer not in shared and not is_sharded(buffer)}
 
+    def load_own_buffers(self, saved: Mapping[str, Tensor]) -> None:
+        """Put back what :meth:`own_buffers` returned."""
+        for name, buffer in self.own_buffers().items():
+            if name in saved:
+                buffer.data = saved[name].to(buffer.device, copy=True)
+
 
 def persistent_buffers(modules: nn.Module) -> dict[str, Tensor]:
     """The buffers that are state, by name. The others are caches, whose shapes may differ between ranks."""
     return {slot.key: slot.tensor for slot in buffer_slots(modules) if slot.tensor is not None and slot.is_persistent}
 
 
-@contextlib.contextmanager
-def _all_of(contexts: Iterable[contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context)
-        yield
+def _instead(module: nn.Module, forward: object, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,14 +26,14 @@ class Replica(nn.Module):
         super().__init__()
         self.module = module
         self.training = module.training
-        self._synced = False
+        self._synced = self._bypassed = False
         # As a submodule, it would list every parameter a second time.
         vars(self)["_ddp"] = DistributedDataParallel(module, find_unused_parameters=find_unused_parameters)
         self._fix_bucket_order()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            # DDP would broadcast buffers here, which hangs when ranks evaluate unequal numbers of batches.
+        if self._bypassed or not torch.is_grad_enabled():
+            # DDP would broadcast buffers, which hangs when ranks evaluate unequal numbers of batches.
             return self.module(*inputs, **kwargs)
         vars(self)["_synced"] = self._ddp.require_backward_grad_sync
         return self._ddp(*inputs, **kwargs)
@@ -59,6 +61,14 @@ class Replica(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]
+
+    @contextlib.contextmanager
+    def _bypassing_ddp(self) -> Iterator[None]:
+        self._bypassed = True
+        try:
+            yield
+        finally:
+            self._bypassed = False
 
     def _owner_of(self, name: str) -> Any:
         return self._ddp if not hasattr(self.module, name) and hasattr(self._ddp, name) else self.module

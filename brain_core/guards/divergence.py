@@ -11,7 +11,8 @@ from statistics import fmean, median
 from typing import Any
 
 from brain_core.guards import settings
-from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
+from brain_core.guards.guard import Guard
+from brain_core.records import APPLY, StepRecord, Verdict
 
 # A regression must exceed this many times the loss's usual change from one update to the next.
 _NOISE = 2.0

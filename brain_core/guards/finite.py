@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
+from brain_core.guards.guard import Guard
+from brain_core.records import APPLY, StepRecord, Verdict
 
 _RECENT = 100
 

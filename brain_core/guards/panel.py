@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from brain_core.guards.finite import FiniteGuard
-from brain_core.guards.guard import APPLY, Action, Guard, StepRecord, TrainingDiverged, Verdict
+from brain_core.guards.guard import Guard
 from brain_core.guards.scale import ScaleGuard
-
-
-class Alarm(TrainingDiverged):
-    """Carries an alarm out of ``fit_batch`` to the loop, which recovers from it or explains it.
-
-    Attributes:
-        record: The update that was refused, or ``None`` if the alarm came from a save.
-        guard: The guard that raised it, likewise.
-    """
-
-    def __init__(self, message: str, verdict: Verdict, record: StepRecord | None, guard: Guard | None):
-        super().__init__(message)
-        self.verdict, self.record, self.guard = verdict, record, guard
+from brain_core.parts import by_class
+from brain_core.records import APPLY, Action, StepRecord, Verdict
 
 
 class GuardPanel:
@@ -32,15 +21,17 @@ class GuardPanel:
         retuned = [guard for guard in guards if isinstance(guard, ScaleGuard)]
         self._built_in: list[Guard] = [self.finite, *(retuned or [ScaleGuard()])]
         self.guards = self._built_in + [guard for guard in guards if not isinstance(guard, ScaleGuard)]
-        self.recent: collections.deque[StepRecord] = collections.deque(maxlen=100)
+        self.recall(())
 
-    def judge(
-        self, record: StepRecord, warn: Callable[[str], None], *, built_in_only: bool = False
-    ) -> tuple[Verdict, Guard | None]:
-        """Return the worst verdict and the guard that gave it. Warnings go to ``warn``."""
+    def recall(self, records: Iterable[StepRecord]) -> None:
+        """Take these for the ``recent`` records, which no rollback rewinds."""
+        self.recent = collections.deque(records, maxlen=100)
+
+    def judge(self, record: StepRecord, warn: Callable[[str], None]) -> tuple[Verdict, str]:
+        """Return the worst verdict, and the class of its guard. Losses alone are for the built-in guards to judge."""
         self.recent.append(record)
-        worst, author = APPLY, None
-        for guard in self._built_in if built_in_only else self.guards:
+        worst, author = APPLY, ""
+        for guard in self.guards if record.optimizers else self._built_in:
             verdict = guard.check(record)
             if verdict is APPLY:
                 continue
@@ -50,25 +41,16 @@ class GuardPanel:
                     "Verdict.skip(reason) or Verdict.alarm(reason)."
                 )
             if verdict.action > worst.action:
-                worst, author = verdict, guard
+                worst, author = verdict, type(guard).__name__
             elif verdict.action is Action.APPLY and verdict.reason:
                 warn(f"Step {record.step}: {verdict.reason}")
         return worst, author
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: guard.state_dict() for name, guard in self._named().items()}
+        return {name: guard.state_dict() for name, guard in by_class(self.guards).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A guard that was added since the state was saved starts afresh."""
-        for name, guard in self._named().items():
+        for name, guard in by_class(self.guards).items():
             if name in state:
                 guard.load_state_dict(state[name])
-
-    def _named(self) -> dict[str, Guard]:
-        named: dict[str, Guard] = {}
-        for guard in self.guards:
-            name = type(guard).__name__
-            while name in named:
-                name += "+"
-            named[name] = guard
-        return named

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
+from brain_core.guards.guard import Guard
+from brain_core.records import APPLY, StepRecord, Verdict
 
 
 class ScaleGuard(Guard):

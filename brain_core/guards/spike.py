@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from brain_core.guards import settings
-from brain_core.guards.guard import APPLY, Guard, StepRecord, Verdict
+from brain_core.guards.guard import Guard
+from brain_core.records import APPLY, StepRecord, Verdict
 
 # The limits are first set after this many updates, and renewed as often, so that most steps only compare.
 _RENEWAL = 20

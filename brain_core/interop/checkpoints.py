@@ -1,18 +1,15 @@
-"""Saving through SpeechBrain's Checkpointer, and reading what its Brain has saved."""
+"""Saving through SpeechBrain's Checkpointer."""
 
 from __future__ import annotations
 
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
+from brain_core.checkpoints.loading import read_text_state
 from brain_core.checkpoints.wrappers import unwrap
-from brain_core.data.epochs import EpochCounter
 from brain_core.distributed.group import is_main
 from brain_core.extras import imported
-from brain_core.rng import capture_rng
 from brain_core.trees import replaced, tensors
 
 
@@ -24,38 +21,6 @@ def add_recoverable(checkpointer: Any, name: str, part: Any) -> None:
         if hasattr(held, "state_dict") and not isinstance(held, known) and key not in checkpointer.custom_save_hooks:
             checkpointer.custom_save_hooks[key] = _save
             checkpointer.custom_load_hooks.setdefault(key, _load)
-
-
-def read_text_state(part: Any, path: Path, end_of_epoch: bool) -> dict[str, Any] | None:
-    """The state in a file that SpeechBrain's Brain or epoch counter wrote as text; ``None`` for any other file."""
-    if not (isinstance(part, EpochCounter) or path.stem == "brain") or zipfile.is_zipfile(path):
-        return None
-    import yaml
-
-    saved = yaml.safe_load(path.read_bytes())
-    if isinstance(part, EpochCounter):
-        return {"current": int(saved) - (not end_of_epoch)}
-    step = 0 if end_of_epoch else saved["step"]
-    return {"optimizer_step": saved["step"], **saved, "step": step}
-
-
-def unfinished_epoch(saved: Mapping[str, Any], metrics: Any) -> dict[str, Any]:
-    """A rank's place in the epoch that SpeechBrain's Brain had reached. It saved no random state."""
-    rng = capture_rng()
-    metrics.set_training_loss(saved["avg_train_loss"])  # No batch may be left to give a mean.
-    return {
-        "rng": rng,
-        "reseed": True,
-        "buffers": {},
-        "metrics": metrics.state_dict(),
-        "feed": {
-            "taken": saved["step"],
-            "epoch_start": {"rng": rng, "sources": {}},
-            "sources": {"dataset": {}},
-            "fingerprint": None,
-            "loader": None,
-        },
-    }
 
 
 def _save(part: Any, path: Path) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from brain_core.data.feed import Feed
 from brain_core.data.loader import splits_over_ranks
 from brain_core.extras import imported
-from brain_core.interop.classes import is_from_speechbrain
+from brain_core.interop import is_from_speechbrain
 from brain_core.logs import logger
 from brain_core.torch_private import has_started_workers
 
@@ -45,27 +46,39 @@ def loader_arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, d
     return arguments
 
 
-def is_seekable(loader: Any) -> bool:
+def is_looped(loader: Any) -> bool:
+    """Whether this is SpeechBrain's ``LoopedLoader``, which is no ``DataLoader``."""
+    return is_from_speechbrain(loader, "LoopedLoader")
+
+
+class SeekingFeed(Feed):
+    """A feed that also knows how SpeechBrain's loaders go to a saved position.
+
+    It overrules the loader's own load hook, which takes a checkpoint from a validation for one from the end
+    of the training stage, and would pass over the whole of the next epoch.
+    """
+
+    @property
+    def resumes_exactly(self) -> bool:
+        return super().resumes_exactly or _is_seekable(self.loader)
+
+    def _seek(self, taken: int) -> bool:
+        loader = self.loader
+        if _is_seekable(loader):
+            loader._speechbrain_recovery_skip_to = taken or None
+            return True
+        if not is_looped(loader) or (taken and not loader.total_steps):
+            return False
+        loader.step = taken
+        if loader.iterator is None and loader.total_steps and _is_seekable(loader.loader):
+            loader.loader._speechbrain_recovery_skip_to = loader.total_steps % len(loader.loader) or None
+        return True
+
+
+def _is_seekable(loader: Any) -> bool:
     """Whether this is a ``SaveableDataLoader`` that can pass over batches without loading them."""
     saveable = is_from_speechbrain(loader, "SaveableDataLoader") and not isinstance(loader.dataset, IterableDataset)
     return saveable and not has_started_workers(loader)  # Theirs is an old iterator, and only a new one skips.
-
-
-def seek(loader: Any, taken: int) -> bool:
-    """Have one of SpeechBrain's loaders begin its next epoch after ``taken`` batches. Return whether it will.
-
-    This overrules the loader's own load hook, which takes a checkpoint from a validation for one from the end
-    of the training stage, and would pass over the whole of the next epoch.
-    """
-    if is_seekable(loader):
-        loader._speechbrain_recovery_skip_to = taken or None
-        return True
-    if not is_from_speechbrain(loader, "LoopedLoader") or (taken and not loader.total_steps):
-        return False
-    loader.step = taken
-    if loader.iterator is None and loader.total_steps and is_seekable(loader.loader):
-        seek(loader.loader, loader.total_steps % len(loader.loader))
-    return True
 
 
 class _Shuffled:

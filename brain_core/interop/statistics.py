@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from brain_core.checkpoints.hooks import find_save_hook
-from brain_core.interop.classes import is_from_speechbrain
+from brain_core.interop import is_from_speechbrain
+from brain_core.trees import leaves
 
 
 def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, nn.Module]:
@@ -33,20 +34,12 @@ def place_statistics(modules: nn.Module, device: torch.device) -> None:
 
 
 def _named_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[nn.Module, str]:
+    held = [(".".join(map(str, at)), leaf) for at, leaf in leaves(hparams, depth=2) if isinstance(leaf, nn.Module)]
     found: dict[nn.Module, str] = {}
-    for prefix, holder in [("", modules), *_held(hparams)]:
+    for prefix, holder in [("", modules), *held]:
         for name, module in holder.named_modules(prefix=prefix):
             found.setdefault(module, name)
     return found
-
-
-def _held(hparams: Mapping[str, Any]) -> Iterator[tuple[str, nn.Module]]:
-    for key, value in hparams.items():
-        if isinstance(value, nn.Module):
-            yield str(key), value
-        elif isinstance(value, dict | list | tuple):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{key}.{inner}", item) for inner, item in items if isinstance(item, nn.Module))
 
 
 def _save(module: nn.Module) -> Callable[[], None]:

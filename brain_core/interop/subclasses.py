@@ -81,20 +81,3 @@ def _assigns(brain_class: type, attribute: str) -> bool:
     methods = [each for cls in brain_class.__mro__ for each in vars(cls).values() if inspect.isfunction(each)]
     code = (instruction for method in methods for instruction in dis.get_instructions(method))
     return any(each.opname == "STORE_ATTR" and each.argval == attribute for each in code)
-
-
-def report_skips_to_batch_end(brain: Any) -> None:
-    """A ``fit_batch`` written for SpeechBrain tells ``on_fit_batch_end`` of every update, even a skipped one."""
-    if not (brain._overrides("fit_batch") and brain._overrides("on_fit_batch_end")):
-        return
-
-    def on_fit_batch_end(*args: Any, **kwargs: Any) -> Any:
-        window = brain._core.updater.window
-        if window is not None and window.skipped and not window.applied:
-            if "should_step" in kwargs:
-                kwargs["should_step"] = False
-            elif len(args) == 4:
-                args = (*args[:3], False)
-        return type(brain).on_fit_batch_end(brain, *args, **kwargs)
-
-    brain.on_fit_batch_end = on_fit_batch_end

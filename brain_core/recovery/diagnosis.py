@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from brain_core.checkpoints.finiteness import kinds_in
-from brain_core.checkpoints.wrappers import plain_key
+from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
-from brain_core.recovery.rerun import FailedStep, Outcome, rerun
+from brain_core.recovery.rerun import FailedStep, Outcome, Scene, rerun
 from brain_core.recovery.tracing import Origin
 from brain_core.trees import spell, tensors
 from brain_core.update.gradients import parameters_of
@@ -60,12 +60,12 @@ def first_failure(results: Sequence[object]) -> str | None:
     return f"{text}, on rank {rank}" if len(results) > 1 else text
 
 
-def diagnose_step(brain: Any, step: FailedStep, bad_ranks: Sequence[int] = ()) -> Diagnosis:
+def diagnose_step(scene: Scene, step: FailedStep, bad_ranks: Sequence[int] = ()) -> Diagnosis:
     """Rerun a refused update, unless all its numbers were finite."""
     suspect = bad_ranks[0] if bad_ranks else 0
     if step.record.is_finite:
         return Diagnosis("Diagnosis: the loss and the gradients are finite, so there is no NaN or infinity to trace.")
-    outcomes = _rerun_everywhere(brain, step, in_fp32=False)
+    outcomes = _rerun_everywhere(scene, step, in_fp32=False)
     if failure := first_failure(outcomes):
         return Diagnosis(f"There is no diagnosis, since the rerun of the step failed ({failure}).", None, suspect, True)
 
@@ -84,8 +84,8 @@ def diagnose_step(brain: Any, step: FailedStep, bad_ranks: Sequence[int] = ()) -
         where.append(f"in micro-batch {origin.batch + 1} of {len(step.batches)}")
     text = ", ".join([f"Diagnosis: non-finite values first appear in {origin.place}", *where])
     text += f": {origin.detail}." if origin.detail else "."
-    if brain.precision == "fp16":
-        text += f" {_verdict_in_fp32(brain, step)}"
+    if scene.run.precision == "fp16":
+        text += f" {_verdict_in_fp32(scene, step)}"
     return Diagnosis(text + caveats, origin.place, rank)
 
 
@@ -106,7 +106,7 @@ def diagnose_state(modules: nn.Module, optimizer_state: Callable[[], Mapping[str
 
 def nonfinite_optimizer_state(modules: nn.Module, optimizers: Mapping[str, Any]) -> dict[str, Tensor]:
     """The optimizers' tensors that are not finite on this rank, each under its description."""
-    names: dict[Tensor, str] = {weight: plain_key(modules, name) for name, weight in modules.named_parameters()}
+    names = plain_names(modules)
     return {
         f"the optimizer's {spell(address)} for {names.get(weight, 'a parameter outside the modules')}": tensor
         for optimizer in optimizers.values()
@@ -117,7 +117,7 @@ def nonfinite_optimizer_state(modules: nn.Module, optimizers: Mapping[str, Any])
 
 
 def _scan(modules: nn.Module, optimizer_state: Mapping[str, Tensor]) -> dict[str, str]:
-    found = {f"the weight {plain_key(modules, name)}": kinds_in(each) for name, each in modules.named_parameters()}
+    found = {f"the weight {name}": kinds_in(each) for each, name in plain_names(modules).items()}
     for name, buffer in modules.named_buffers():
         if (kinds := kinds_in(buffer)) != ["-inf"]:
             found[f"the buffer {plain_key(modules, name)}"] = kinds
@@ -125,10 +125,10 @@ def _scan(modules: nn.Module, optimizer_state: Mapping[str, Tensor]) -> dict[str
     return {name: " and ".join(kinds) for name, kinds in found.items() if kinds}
 
 
-def _rerun_everywhere(brain: Any, step: FailedStep, *, in_fp32: bool) -> list[Any]:
+def _rerun_everywhere(scene: Scene, step: FailedStep, *, in_fp32: bool) -> list[Any]:
     def work() -> Outcome:
-        with in_lockstep(brain._core.layout.mesh):
-            return rerun(brain, step, in_fp32=in_fp32)
+        with in_lockstep(scene.mesh):
+            return rerun(scene, step, in_fp32=in_fp32)
 
     return gather_from_ranks(attempt(work))
 
@@ -142,8 +142,8 @@ def _suspects(outcomes: list[Outcome]) -> dict[int, Origin]:
     return own or {0: Origin("remote", "a sum over the ranks", "each rank's own part is finite")}
 
 
-def _verdict_in_fp32(brain: Any, step: FailedStep) -> str:
-    outcomes = _rerun_everywhere(brain, step, in_fp32=True)
+def _verdict_in_fp32(scene: Scene, step: FailedStep) -> str:
+    outcomes = _rerun_everywhere(scene, step, in_fp32=True)
     if failure := first_failure(outcomes):
         return f"Whether fp32 would have been finite is unknown, since that rerun failed ({failure})."
     if not any(outcome.origin for outcome in outcomes):

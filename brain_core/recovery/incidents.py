@@ -26,13 +26,15 @@ from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded
 from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
-from brain_core.recovery.replaying import BUNDLE
-from brain_core.recovery.rerun import FailedStep
+from brain_core.recovery.rerun import FailedStep, Scene
 from brain_core.recovery.values import copy_of
-from brain_core.snapshots import take_snapshot
+from brain_core.state.run import RunState
+from brain_core.state.snapshots import take_snapshot
 
 FORMAT = 1
 INDEX, WEIGHTS, STEP = "incident.json", "weights.pt", "step.pt"
+#: The environment variable that holds the path of the bundle to replay.
+BUNDLE = "BRAIN_CORE_REPLAY"
 _KEPT = 5
 _NAME = re.compile(r"(\d+)-step-\d+")
 
@@ -43,44 +45,53 @@ except OSError:
     _first_directory = os.curdir
 
 
-def count_fit(brain: Any) -> tuple[str, int]:
-    """Tell this call of ``fit`` from the process's others: by the Brain's class and modules, and then by number."""
-    kind = f"{type(brain).__name__}({', '.join(brain.modules)})"
-    _fits[kind] += 1
-    return kind, _fits[kind]
+class Incidents:
+    """Writes one Brain's bundles under ``folder``, if there is one."""
 
+    def __init__(self, scene: Scene, folder: Path | None) -> None:
+        self._scene, self._folder = scene, folder
+        self._fit = ("", 0)
 
-def write_incident(
-    folder: Path, brain: Any, fit: tuple[str, int], step: FailedStep | None, diagnosis: Diagnosis, message: str
-) -> str:
-    """Write the bundle, and return what to tell the user of it. Every rank must call this.
+    def count_fit(self) -> tuple[str, int]:
+        """Tell a call of ``fit`` from the process's others: by the Brain's class and modules, and then by number."""
+        run = self._scene.run
+        kind = f"{type(run).__name__}({', '.join(run.modules)})"
+        _fits[kind] += 1
+        self._fit = kind, _fits[kind]
+        return self._fit
 
-    The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
-    """
-    core, writes = brain._core, rank() == diagnosis.rank
+    def write(self, step: FailedStep | None, diagnosis: Diagnosis, message: str) -> str:
+        """Write the bundle, and return lines that tell the user of it. Every rank must call this.
 
-    def write() -> str:
-        with in_lockstep(core.layout.mesh):
-            state = _whole_state(brain.modules, keep=writes)
-        if not writes:
+        The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
+        """
+        if (folder := self._folder) is None:
             return ""
-        index = {
-            "format": FORMAT,
-            "arguments": _arguments(),
-            "directory": _first_directory,
-            "fit": fit,
-            "place": diagnosis.place,
-            "recent": [dataclasses.asdict(record) for record in core.updater.guards.recent],
-        }
-        texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{message}\n"}
-        with working_alone():
-            weights = {"state": state, "hooked": take_snapshot(hooked_modules(brain.modules))}
-        objects = {STEP: _circumstances(brain, step), WEIGHTS: weights}
-        return _instructions(_store(folder / "incidents", core.counters.global_step, texts, objects))
+        state, mesh = self._scene.state, self._scene.mesh
+        modules, writes = state.layout.modules, mesh.rank == diagnosis.rank
 
-    notes = gather_from_ranks(attempt(write))
-    failure = first_failure(notes)
-    return f"The incident could not be saved ({failure})." if failure else str(notes[diagnosis.rank])
+        def write() -> str:
+            with in_lockstep(mesh):
+                whole = _whole_state(modules, keep=writes)
+            if not writes:
+                return ""
+            index = {
+                "format": FORMAT,
+                "arguments": _arguments(),
+                "directory": _first_directory,
+                "fit": self._fit,
+                "place": diagnosis.place,
+                "recent": [dataclasses.asdict(record) for record in state.updater.guards.recent],
+            }
+            texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{message}\n"}
+            with working_alone():
+                weights = {"state": whole, "hooked": take_snapshot(self_saving_modules(modules))}
+                objects = {STEP: _circumstances(state, step), WEIGHTS: weights}
+            return _instructions(_store(folder / "incidents", state.counters.global_step, texts, objects))
+
+        notes = gather_from_ranks(attempt(write))
+        failure = first_failure(notes)
+        return f"\nThe incident could not be saved ({failure})." if failure else f"\n{notes[diagnosis.rank]}"
 
 
 def read_index(bundle: Path) -> dict[str, Any]:
@@ -96,7 +107,7 @@ def read_index(bundle: Path) -> dict[str, Any]:
     return index
 
 
-def hooked_modules(modules: Any) -> dict[str, Any]:
+def self_saving_modules(modules: Any) -> dict[str, Any]:
     """The modules that keep state outside their state dict, as SpeechBrain's normalisers do."""
     return {plain_key(modules, name): module for name, module in modules.named_modules() if find_save_hook(module)}
 
@@ -116,14 +127,14 @@ def _whole_state(modules: Any, *, keep: bool) -> Any:
     return state
 
 
-def _circumstances(brain: Any, step: FailedStep | None) -> dict[str, Any]:
-    core, modules = brain._core, brain.modules
-    suspect = {} if step else nonfinite_optimizer_state(modules, core.optimizers.named)
+def _circumstances(state: RunState, step: FailedStep | None) -> dict[str, Any]:
+    modules = state.layout.modules
+    suspect = {} if step else nonfinite_optimizer_state(modules, state.optimizers.named)
     return {
         "step": step and dataclasses.replace(step, batches=[copy_of(batch) for batch in step.batches]),
         "optimizer_state": {name: numbers_of(tensor) for name, tensor in suspect.items()},
-        "counters": dataclasses.asdict(core.counters),
-        "epoch": core.state.position.epoch,
+        **state.capture(["counters"]),
+        "epoch": state.bookmark.progress.position.epoch,
         "training": {plain_key(modules, name): module.training for name, module in modules.named_modules()},
         "trainable": {plain_key(modules, name): each.requires_grad for name, each in modules.named_parameters()},
     }

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from brain_core.guards.guard import StepRecord
+from brain_core.records import StepRecord
 
 # For each optimizer's name, a learning rate for each of its groups. It is 0 where none is known.
 Rates = dict[str, list[float]]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,14 +20,20 @@ import torch
 from brain_core.checkpoints.manifest import PREFIX
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key
 from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
-from brain_core.recovery.incidents import STEP, WEIGHTS, hooked_modules, how_to_replay_by_hand, read_index
-from brain_core.recovery.replaying import BUNDLE, OUTCOME
-from brain_core.recovery.rerun import FailedStep, rerun
-from brain_core.snapshots import restore_snapshot
+from brain_core.recovery.incidents import BUNDLE, STEP, WEIGHTS, how_to_replay_by_hand, read_index, self_saving_modules
+from brain_core.recovery.rerun import FailedStep, Scene, rerun
 from brain_core.stage import Stage
+from brain_core.state.snapshots import restore_snapshot
 
+# Holds the file in which the command expects the outcome. It is unset if the user has set the bundle by hand.
+_OUTCOME = "BRAIN_CORE_REPLAY_OUTCOME"
 _REPRODUCED, _NOT_REPRODUCED, _FAILED = 0, 1, 2
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def replaying() -> bool:
+    """Whether this process is to replay an incident, and so writes nothing into the run's folder."""
+    return BUNDLE in os.environ
 
 
 def replay(bundle: Path) -> int:
@@ -43,7 +50,7 @@ def replay(bundle: Path) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         outcome = Path(scratch, "outcome")
         environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER}
-        environment |= {BUNDLE: str(bundle), OUTCOME: str(outcome)}
+        environment |= {BUNDLE: str(bundle), _OUTCOME: str(outcome)}
         done = subprocess.run([sys.executable, *index["arguments"]], cwd=index["directory"], env=environment)
         if not outcome.exists():
             kind, number = index["fit"]
@@ -55,21 +62,22 @@ def replay(bundle: Path) -> int:
         return int(outcome.read_text())
 
 
-def take_over(brain: Any, fit: tuple[str, int]) -> None:
+def take_over(scene: Scene, fit: tuple[str, int], start_fit: Callable[[], None]) -> None:
     """In a replay's process, exit from the incident's ``fit``. An earlier one runs, but leaves no checkpoint."""
     bundle = Path(os.environ[BUNDLE])
     index = read_index(bundle)
     kind, number = index["fit"]
-    is_failed_fit = fit[0] == kind and (fit[1] == number or OUTCOME not in os.environ)
-    if brain.checkpointer is not None:
-        _divert(brain.checkpointer, with_checkpoints=not is_failed_fit)
+    is_failed_fit = fit[0] == kind and (fit[1] == number or _OUTCOME not in os.environ)
+    if scene.run.checkpointer is not None:
+        _divert(scene.run.checkpointer, with_checkpoints=not is_failed_fit)
     if not is_failed_fit:
         print(f"The incident is from call {number} of fit on a {kind}, so this fit runs first.", flush=True)
         return
     try:
-        status = _REPRODUCED if _run_again(brain, bundle, index["place"]) else _NOT_REPRODUCED
+        start_fit()
+        status = _REPRODUCED if _run_again(scene, bundle, index["place"]) else _NOT_REPRODUCED
     except Exception:
-        if OUTCOME not in os.environ:
+        if _OUTCOME not in os.environ:
             raise
         traceback.print_exc()
         status = _FAILED
@@ -78,7 +86,7 @@ def take_over(brain: Any, fit: tuple[str, int]) -> None:
 
 def _divert(checkpointer: Any, *, with_checkpoints: bool) -> None:
     """Give the checkpointer a scratch folder. Links to the run's checkpoints spare a finished fit its training."""
-    parent = os.path.dirname(os.environ.get(OUTCOME, "")) or None
+    parent = os.path.dirname(os.environ.get(_OUTCOME, "")) or None
     scratch = Path(tempfile.mkdtemp(prefix="brain_core_replay_", dir=parent))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     link: Any = shutil.copy2 if sys.platform == "win32" else os.symlink
@@ -87,18 +95,18 @@ def _divert(checkpointer: Any, *, with_checkpoints: bool) -> None:
     checkpointer.checkpoints_dir = scratch
 
 
-def _run_again(brain: Any, bundle: Path, place: str | None) -> bool:
+def _run_again(scene: Scene, bundle: Path, place: str | None) -> bool:
     # A batch may be any object, so this is a full unpickling.
     saved = torch.load(bundle / STEP, map_location="cpu", weights_only=False)
-    _prepare(brain, saved, torch.load(bundle / WEIGHTS, map_location="cpu", weights_only=False))
+    _prepare(scene, saved, torch.load(bundle / WEIGHTS, map_location="cpu", weights_only=False))
     step: FailedStep | None = saved["step"]
-    print(f"Replaying step {brain.global_step}.")
+    print(f"Replaying step {scene.state.counters.global_step}.")
     if step is not None and step.record.is_finite:
-        return _compare_losses(brain, step)
+        return _compare_losses(scene, step)
     if step is None:
-        diagnosis = diagnose_state(brain.modules, lambda: saved["optimizer_state"])
+        diagnosis = diagnose_state(scene.run.modules, lambda: saved["optimizer_state"])
     else:
-        diagnosis = diagnose_step(brain, step)
+        diagnosis = diagnose_step(scene, step)
     if diagnosis.failed:
         raise RuntimeError(diagnosis.text)
     reproduced = diagnosis.place is not None and place in (None, diagnosis.place)
@@ -107,30 +115,28 @@ def _run_again(brain: Any, bundle: Path, place: str | None) -> bool:
     return reproduced
 
 
-def _prepare(brain: Any, saved: dict[str, Any], weights: dict[str, Any]) -> None:
+def _prepare(scene: Scene, saved: dict[str, Any], weights: dict[str, Any]) -> None:
     """Take the Brain through the hooks that come before a step, and give it the incident's state."""
-    brain.on_fit_start()
-    brain._adopt_optimizers()
-    for name, count in saved["counters"].items():
-        setattr(brain._core.counters, name, count)
-    for value in vars(brain.hparams).values():
+    run = scene.run
+    scene.state.restore({"counters": saved["counters"]})
+    for value in vars(run.hparams).values():
         if saved["epoch"] is not None and isinstance(getattr(value, "current", None), int):  # An epoch counter.
             value.current = saved["epoch"]
-    brain.on_stage_start(Stage.TRAIN, saved["epoch"])
+    run.on_stage_start(Stage.TRAIN, saved["epoch"])
 
-    modules = brain.modules
+    modules = run.modules
     load_plain_state(modules, weights["state"])
-    restore_snapshot(hooked_modules(modules), weights["hooked"])
+    restore_snapshot(self_saving_modules(modules), weights["hooked"])
     for name, module in modules.named_modules():
         module.training = saved["training"].get(plain_key(modules, name), True)
     for name, parameter in modules.named_parameters():
         parameter.requires_grad_(saved["trainable"].get(plain_key(modules, name), parameter.requires_grad))
-    brain._core.updater.buffers.expect_changes()
+    scene.state.updater.buffers.expect_changes()
 
 
-def _compare_losses(brain: Any, step: FailedStep) -> bool:
+def _compare_losses(scene: Scene, step: FailedStep) -> bool:
     """A finite alarm comes of many steps. All that one step can show is that its loss is what it was."""
-    losses = rerun(brain, step).losses
+    losses = rerun(scene, step).losses
     reproduced = len(losses) == len(step.losses) and all(
         math.isclose(now, then, rel_tol=1e-3) for now, then in zip(losses, step.losses, strict=True)
     )
@@ -143,9 +149,9 @@ def _compare_losses(brain: Any, step: FailedStep) -> bool:
 
 
 def _exit(status: int) -> NoReturn:
-    if OUTCOME not in os.environ:
+    if _OUTCOME not in os.environ:
         raise SystemExit(status)
-    Path(os.environ[OUTCOME]).write_text(str(status))
+    Path(os.environ[_OUTCOME]).write_text(str(status))
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

@@ -19,7 +19,8 @@ from brain_core.checkpoints.finiteness import Baseline
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, world_size
 from brain_core.logs import logger
-from brain_core.snapshots import plain_snapshot, read_snapshot, restore_snapshot, take_snapshot, write_snapshot
+from brain_core.state.run import RunState
+from brain_core.state.snapshots import plain_snapshot, read_snapshot, write_snapshot
 
 _FILE = re.compile(r"(step-\d+-[0-9a-f]{8})\.rank-\d+\.pt")
 
@@ -55,21 +56,21 @@ class Shelf:
         folder: Where files go, while a ``fit`` with an output folder runs.
     """
 
-    def __init__(self, keep: int, reach: int, on_disk: bool) -> None:
-        self._keep, self._reach, self._on_disk = keep, reach, on_disk
+    def __init__(self, state: RunState, keep: int, reach: int, on_disk: bool) -> None:
+        self._state, self._keep, self._reach, self._on_disk = state, keep, reach, on_disk
         self.snapshots: list[Snapshot] = []
         self.folder: Path | None = None
         self._baselines: dict[str, Baseline] = {}
         # The files that the last checkpoint lists. They outlive their place on the shelf, in case of a crash.
         self._promised: set[str] = set()
 
-    def open(self, folder: Path | None, parts: Mapping[str, Any], step: int) -> None:
+    def open(self, folder: Path | None, step: int) -> None:
         """Begin a fit at ``step``, with those earlier snapshots that still exist and fit."""
         self.folder, self._baselines = folder, {}
         for snapshot in self.snapshots:
             exists = folder is not None and self._path(snapshot).is_file()
             snapshot.written = all(gather_from_ranks(snapshot.written and exists))
-        self.snapshots = [s for s in self.fitting(parts) if s.step <= step and (s.written or s.content is not None)]
+        self.snapshots = [s for s in self.fitting() if s.step <= step and (s.written or s.content is not None)]
         self._sweep()
 
     def close(self, survivor: Snapshot | None) -> None:
@@ -85,16 +86,17 @@ class Shelf:
                 self.folder.rmdir()
         self.folder = None
 
-    def fitting(self, parts: Mapping[str, Any]) -> list[Snapshot]:
+    def fitting(self) -> list[Snapshot]:
         """The snapshots that can be loaded: none from before an optimizer or a parameter was added."""
-        structure = _structure(parts)
+        structure = _structure(self._state.learnt())
         return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]
 
-    def take(self, parts: Mapping[str, Any], step: int, notes: dict[str, Any], needed: Snapshot | None) -> None:
+    def take(self, step: int, notes: dict[str, Any], needed: Snapshot | None) -> None:
         """Add a snapshot, unless the state has turned non-finite on some rank. ``needed`` does not make way."""
         if len(self.snapshots) == self._keep == 2 and self.snapshots[0] is needed:
             return  # If the newer one always made way, it would never grow old enough to be trusted.
-        content = take_snapshot(parts)
+        parts = self._state.learnt()
+        content = self._state.capture(parts)
         votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
         if not all(finite for finite, _ in votes):
             return
@@ -109,19 +111,19 @@ class Shelf:
         if self._on_disk:
             self._sweep()
 
-    def restore(self, parts: Mapping[str, Any], snapshot: Snapshot) -> bool:
+    def restore(self, snapshot: Snapshot) -> bool:
         """Load the snapshot and forget the later ones. If any rank cannot read it, forget it and load nothing."""
         content, problem = snapshot.content, None
         if content is None:
             try:
-                content = read_snapshot(parts, self._path(snapshot))
+                content = read_snapshot(self._state.learnt(), self._path(snapshot))
             except (OSError, KeyError, CheckpointError) as error:
                 problem = str(error)
         if (problem := next(filter(None, gather_from_ranks(problem)), None)) or content is None:
             logger.warning(f"The snapshot of step {snapshot.step} cannot be read, so it is passed over: {problem}")
             self.snapshots.remove(snapshot)
             return False
-        restore_snapshot(parts, content)
+        self._state.restore(content)
         del self.snapshots[self.snapshots.index(snapshot) + 1 :]
         return True
 

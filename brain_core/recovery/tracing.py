@@ -122,16 +122,12 @@ class Tracer(torch_private.DispatchMode):
             with self:
                 yield
 
-    def labelled(self, place: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, with whatever it does outside any module put down to ``place``."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._enter(place, None, args, kwargs)
-            result = function(*args, **kwargs)
-            self._leave(None, args, result)
-            return result
-
-        return call
+    def call(self, place: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function, and put whatever it does outside any module down to ``place``."""
+        self._enter(place, None, args, kwargs)
+        result = function(*args, **kwargs)
+        self._leave(None, args, result)
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_subclasses(types):

@@ -5,38 +5,52 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from tqdm import tqdm
 
+from brain_core.callback import Batches, Callback
 from brain_core.distributed.group import is_main
+from brain_core.protocols import Run
+from brain_core.stage import Stage
+from brain_core.state.progress import Progress
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0
 
 
-def with_bar(
-    batches: Iterable[Any], title: str, done: int, total: int | None, describe: Callable[[], str]
-) -> Generator[Any, None, None]:
-    """Yield the batches and show the progress. ``describe`` is called only when its text will be seen."""
-    if not is_main():
-        yield from batches
-        return
-    redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
-    display = _bar if redraws else _lines
-    pause = _REDRAW_SECONDS if redraws else _LINE_SECONDS
-    with display(title, done, total) as show:
-        due = time.monotonic() + pause
-        try:
-            for batch in batches:
-                done += 1
-                yield batch
-                if time.monotonic() >= due:
-                    show(done, describe())
-                    due = time.monotonic() + pause
-        finally:
-            show(done, describe())
+class Bars(Callback):
+    """Shows each stage's progress on rank 0.
+
+    Args:
+        shown: Overrules the run option ``noprogressbar``, unless it is ``None``.
+        describe: Gives the figures beside the bar. It is called only when its text will be seen.
+    """
+
+    def __init__(self, progress: Progress, shown: bool | None, describe: Callable[[], str]) -> None:
+        self._progress, self._shown, self._describe = progress, shown, describe
+
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+        if not (is_main() and (not run.noprogressbar if self._shown is None else self._shown)):
+            return contextlib.nullcontext(batches)
+        return contextlib.closing(self._with_bar(batches))
+
+    def _with_bar(self, batches: Batches) -> Generator[Any, None, None]:
+        current, done = self._progress.current, self._progress.counters.step
+        redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
+        display, pause = (_bar, _REDRAW_SECONDS) if redraws else (_lines, _LINE_SECONDS)
+        with display(current.title(current.epoch), done, current.length) as show:
+            due = time.monotonic() + pause
+            try:
+                for batch in batches:
+                    done += 1
+                    yield batch
+                    if time.monotonic() >= due:
+                        show(done, self._describe())
+                        due = time.monotonic() + pause
+            finally:
+                show(done, self._describe())
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -37,21 +38,16 @@ class Means:
         total, weight = self._sums.get(name, (0.0, 0.0))
         return total, weight
 
-    def mean(self, name: Any) -> float:
-        """The mean, which is NaN if nothing was counted."""
-        total, weight = self.sums(name)
-        return total / weight if weight else math.nan
-
-    def names(self) -> list[Any]:
-        """The names that have values."""
+    def take(self, prefix: str = "") -> dict[str, float]:
+        """The means whose names are text with this prefix. They start afresh."""
         self._read()
-        return list(self._sums)
+        names = [name for name in self._sums if isinstance(name, str) and name.startswith(prefix)]
+        return {name: operator.truediv(*self._sums.pop(name)) for name in names}
 
-    def clear(self, names: Iterable[Any]) -> None:
-        """Start these means afresh."""
+    def clear(self, name: Any) -> None:
+        """Start one mean afresh."""
         self._read()
-        for name in names:
-            self._sums.pop(name, None)
+        self._sums.pop(name, None)
 
     def _read(self) -> None:
         unread, self._unread = self._unread, []

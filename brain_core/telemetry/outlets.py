@@ -12,19 +12,44 @@ from typing import Any
 
 import torch
 
+from brain_core.counters import Counters
 from brain_core.distributed.group import is_main
 from brain_core.logs import logger
+from brain_core.options import RunOptions
 from brain_core.rng import preserved_rng
 from brain_core.telemetry.metrics_file import MetricsFile
 
 _SECRET = re.compile(r"(^|_)(token|secret|password|api_?key|access_?key)$", re.IGNORECASE)
 
 
-class Outlets:
-    """Hands each row to the metrics file and to every logger, on rank 0."""
+def run_folder(options: RunOptions) -> Path | None:
+    """Where a run with these options writes."""
+    if options.output_folder is None:
+        return None
+    folder = Path(options.output_folder)
+    # A debug run starts from step 0, and would set a real run's metrics aside.
+    return folder / "debug" if options.debug and (folder / "metrics.jsonl").exists() else folder
 
-    def __init__(self, loggers: Sequence[Any], hparams: Mapping[str, Any], device: torch.device) -> None:
-        self._loggers = list(loggers) if is_main() else []
+
+class Outlets:
+    """Hands each row to the metrics file and to every logger, on rank 0, at the run's step.
+
+    Attributes:
+        folder: Where the run's files go, if anywhere.
+        is_open: Whether a fit or an evaluation is being recorded.
+        has_readers: Whether there is anywhere to write.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None,
+        loggers: Sequence[Any],
+        hparams: Mapping[str, Any],
+        counters: Counters,
+        device: torch.device,
+    ) -> None:
+        self.folder, self.is_open, self.has_readers = folder, False, folder is not None or bool(loggers)
+        self._loggers, self._counters = list(loggers) if is_main() else [], counters
         self._settings = {
             name: value
             for name, value in hparams.items()
@@ -35,8 +60,13 @@ class Outlets:
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
         self._last_step = -1
 
-    def open(self, folder: Path | None, step: int, *, training: bool) -> None:
-        """Get ready for the rows after ``step``. Training voids what an earlier process wrote beyond it."""
+    @contextlib.contextmanager
+    def recording(self, *, training: bool) -> Iterator[None]:
+        """Take rows inside the block. Training voids what an earlier process wrote beyond this step."""
+        if self.is_open:
+            yield
+            return
+        folder, step = self.folder, self._counters.global_step
         # An evaluation at step 0 begins a run as well, and the training that follows it is the same run.
         fresh = step == 0 and (self._last_step < 0 or (training and self._last_step > 0))
         self._last_step = step if training else max(step, self._last_step)
@@ -44,10 +74,22 @@ class Outlets:
             self._file = MetricsFile(folder, step if training else None, fresh=fresh)
             self._last_step = max(self._last_step, self._file.last_step)
         self._tell_loggers("open", self._last_step, folder and str(folder), self._settings)
+        self.is_open = True
+        try:
+            yield
+        finally:
+            self.is_open = False
+            if self._file is not None:
+                with self._tolerating(self._file, "close"):
+                    self._file.close()
+                self._file = None
+            self._tell_loggers("close")
 
-    def write(self, step: int, values: dict[str, float], events: Sequence[dict[str, Any]] = ()) -> None:
+    def write(self, values: dict[str, float], events: Sequence[dict[str, Any]] = ()) -> None:
         """Send a row. Testing an earlier checkpoint must not send the axis backwards."""
-        step = self._last_step = max(step, self._last_step)
+        if not self.is_open:
+            return
+        step = self._last_step = max(self._counters.global_step, self._last_step)
         if self._file is not None:
             with self._tolerating(self._file, "write"):
                 extra = {"events": list(events)} if events else {}
@@ -55,13 +97,9 @@ class Outlets:
         if values:
             self._tell_loggers("log_metrics", values, step)
 
-    def close(self) -> None:
-        """Close the file and the loggers. They may be opened again."""
-        if self._file is not None:
-            with self._tolerating(self._file, "close"):
-                self._file.close()
-            self._file = None
-        self._tell_loggers("close")
+    def event(self, kind: str, message: str, **details: Any) -> None:
+        """Record something that has happened at this step."""
+        self.write({}, [{"kind": kind, "message": message, **details}])
 
     def _tell_loggers(self, method: str, *arguments: Any) -> None:
         if not self._loggers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -95,18 +95,19 @@ class BufferKeeper:
 
     Small buffers are copied at every step, since BatchNorm changes them without a trace in their version.
     Large ones are copied once, and at every step only from when they are seen to change.
+
+    Args:
+        extras: For state outside buffers: each is called at a save, and returns the function that restores it.
     """
 
-    def __init__(self, modules: nn.Module) -> None:
-        self._modules = modules
+    def __init__(self, modules: nn.Module, extras: Sequence[Callable[[], Callable[[], None]]]) -> None:
+        self._modules, self._extras = modules, extras
         self._slots: list[_Slot] = []
         self._saves_until_survey = 0
         #: Whether the last restore has left some buffers for later.
         self.has_spared = False
         self._owners: dict[object, set[nn.Module]] = {}
         self._index()
-        #: For state outside buffers: each is called at a save, and returns the function that restores it.
-        self.extras: list[Callable[[], Callable[[], None]]] = []
         self._undo_extras: list[Callable[[], None]] = []
 
     def expect_changes(self) -> None:
@@ -115,8 +116,8 @@ class BufferKeeper:
 
     def save(self) -> None:
         """Remember every buffer."""
-        if self.extras:
-            self._undo_extras = [save() for save in self.extras]
+        if self._extras:
+            self._undo_extras = [save() for save in self._extras]
         if self._saves_until_survey:
             self._saves_until_survey -= 1
             self._survey()
@@ -151,8 +152,8 @@ class BufferKeeper:
                 slot.restore(distrust)
             elif slot.differs():
                 logger.warning(
-                    f"The large buffer {type(slot.place.owner).__name__}.{slot.place.name} began to change through .data "
-                    "unnoticed, so it goes back to an earlier value. From now on it is saved at every step."
+                    f"The large buffer {type(slot.place.owner).__name__}.{slot.place.name} began to change through "
+                    ".data unnoticed, so it goes back to an earlier value. From now on it is saved at every step."
                 )
                 slot.restore(distrust)
                 slot.seen_changing = True

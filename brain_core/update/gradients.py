@@ -13,7 +13,7 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.torch_private import flattened, foreach_mul_, foreach_norm
 
-HALVES = (torch.float16, torch.bfloat16)
+HALVES, _FP32 = (torch.float16, torch.bfloat16), torch.float32
 # The CPU has no fused foreach kernel, and up to this many elements a copy costs less than a call for the norm.
 _SMALL = 2048
 
@@ -37,11 +37,9 @@ def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tenso
     others: list[Tensor] = []
     for parameter in parameters:
         grad = parameter.grad
-        if grad is None:
-            continue
-        if type(grad) is Tensor and grad.dtype is torch.float32 and not grad.is_sparse:
-            (small if grad.numel() <= _SMALL and grad.is_cpu else usual).append(grad)
-        else:
+        if type(grad) is Tensor and grad.dtype is _FP32 and not grad.is_sparse:
+            (small if grad.is_cpu and grad.numel() <= _SMALL else usual).append(grad)
+        elif grad is not None:
             others.append(parameter)
     norms = [*foreach_norm(usual)] if usual else []
     if small:
@@ -91,6 +89,13 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
                 dense.append(grad)
         if dense:
             foreach_mul_(dense, factor)
+
+
+def clear_gradients(groups: Iterable[Iterable[Tensor]]) -> None:
+    """Free the gradients of each group of parameters."""
+    for group in groups:
+        for parameter in group:
+            parameter.grad = None
 
 
 def _reduced_gradient(parameter: Any) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from brain_core.update.gradients import HALVES, parameters_of
+from brain_core.interception import intercept
+from brain_core.update.gradients import HALVES, clear_gradients, parameters_of
 
 
 class MasterWeights:
@@ -73,14 +74,7 @@ class Masters:
         optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
-        zero_grad = optimizer.zero_grad
-
-        def zero_both(set_to_none: bool = True) -> None:
-            zero_grad(set_to_none)
-            for model in self.models.values():
-                model.grad = None
-
-        vars(optimizer)["zero_grad"] = zero_both
+        intercept(optimizer, "zero_grad", self._zero_both)  # For good: the optimizer is built for these masters.
 
     def take_gradients(self) -> None:
         """Move the model's gradients to the masters, in fp32."""
@@ -89,6 +83,10 @@ class Masters:
             if model.grad is not None:
                 grad, model.grad = model.grad.float(), None
                 master.grad = grad if master.grad is None else master.grad + grad
+
+    def _zero_both(self, zero_grad: Callable[[bool], None], set_to_none: bool = True) -> None:
+        zero_grad(set_to_none)
+        clear_gradients([self.models.values()])
 
     def _master_for(self, parameter: Tensor) -> Tensor:
         master = torch.nn.Parameter(parameter.detach().float())

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from brain_core.torch_private import takes_step_hooks
+from brain_core.spans import Spans
+from brain_core.torch_private import STEP_HOOKS
 from brain_core.update.gradients import parameters_of
-from brain_core.update.masters import masters_of
+from brain_core.update.masters import masters_of, model_parameters_of
 
 NO_OPTIMIZER = (
     "There is no optimizer. Give the Brain an opt_class, or fill self.optimizers_dict in init_optimizers, "
@@ -26,19 +27,15 @@ class Optimizers:
     Attributes:
         named: Every optimizer that the Brain is known to have.
         schedulers: The scheduler of each, by the same name.
-        lr_caps: For an optimizer's name, the most that each group's learning rate may be. A cap holds only
-            around ``optimizer.step()``, so no scheduler erases or compounds it.
         last_lrs: The learning rate of each group in the optimizer's last step.
-        stepped_by_user: The names of the optimizers that user code has stepped since this was cleared.
     """
 
-    def __init__(self, scheduler_factory: Callable[[Optimizer], Any] | None) -> None:
-        self._scheduler_factory = scheduler_factory
+    def __init__(self, scheduler_factory: Callable[[Optimizer], Any] | None, spans: Spans) -> None:
+        self._scheduler_factory, self._spans = scheduler_factory, spans
         self.named: dict[str, Optimizer] = {}
         self.schedulers: dict[str, Any] = {}
-        self.lr_caps: dict[str, list[float]] = {}
         self.last_lrs: dict[str, list[Any]] = {}
-        self.stepped_by_user: set[str] = set()
+        self._caps: Mapping[str, list[float]] = {}
         self._stepping = False
         self._overlapping = False
 
@@ -73,32 +70,49 @@ class Optimizers:
                 seen.update(group)
         return parameters
 
+    def cap(self, caps: Mapping[str, list[float]]) -> None:
+        """Limit each group's learning rate, around ``step`` only, so that no scheduler erases or compounds a cap."""
+        self._caps = caps
+
     def step(self, name: str, optimizer: Optimizer) -> None:
         """Step the optimizer, and then its schedule."""
-        uncapped = _cap(optimizer, self.lr_caps[name]) if name in self.lr_caps else ()
-        self.last_lrs[name] = _rates(optimizer)
-        self._stepping = True
-        try:
-            optimizer.step()
-        finally:
-            self._stepping = False
-            for group, rate in uncapped:
-                group["lr"] = rate
-        if name in self.schedulers:
-            self.schedulers[name].step()
+        with self._spans.span("optimizer"):
+            uncapped = _cap(optimizer, self._caps[name]) if name in self._caps else ()
+            self.last_lrs[name] = _rates(optimizer)
+            self._stepping = True
+            try:
+                optimizer.step()
+            finally:
+                self._stepping = False
+                for group, rate in uncapped:
+                    group["lr"] = rate
+            if name in self.schedulers:
+                self.schedulers[name].step()
 
-    def watch(self, name: str) -> None:
-        """Notice when user code steps the optimizer, and keep its schedule going."""
+    def watch(self, name: str, tell: Callable[[], None]) -> None:
+        """Tell when user code steps the optimizer, and keep its schedule going."""
 
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             if not self._stepping:
-                self.stepped_by_user.add(name)
+                tell()
                 self.last_lrs[name] = _rates(optimizer)
                 if name in self.schedulers:
                     self.schedulers[name].step()
 
-        if takes_step_hooks(self.named[name]):
+        if hasattr(self.named[name], STEP_HOOKS):
             self.named[name].register_step_post_hook(after_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizers and schedulers themselves are parts of their own."""
+        return {"rates": {name: [rate and float(rate) for rate in rates] for name, rates in self.last_lrs.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.last_lrs = dict(state["rates"])
+
+
+def has_gradients(optimizer: Optimizer) -> bool:
+    """Whether any of its parameters has a gradient, as a master weight or in the model."""
+    return any(each.grad is not None for each in (*parameters_of(optimizer), *model_parameters_of(optimizer)))
 
 
 def choose_optimizers(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from brain_core.interception import intercepting
 from brain_core.logs import logger
-from brain_core.torch_private import GROWTH_COUNT, device_of, has_unscaled
+from brain_core.records import StepRecord
+from brain_core.spans import NOTHING
+from brain_core.torch_private import GROWTH_COUNT, SCALER_DEVICE
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -22,7 +25,7 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 def autocast_context(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
     """A reusable context for the forward pass. In fp32 it is not autocast, which costs time even when off."""
     if precision == "fp32":
-        return contextlib.nullcontext()
+        return NOTHING
     return _Autocast(device.type, _DTYPES[precision])
 
 
@@ -55,8 +58,8 @@ def build_scaler(factory: Callable[..., Any] | None, device: torch.device, preci
     scaler = (factory or GradScaler)(**arguments)
     if not isinstance(scaler, GradScaler):
         raise TypeError(f"scaler_factory must return a torch.amp.GradScaler, but returned {scaler!r}.")
-    if scaler.is_enabled() and device_of(scaler).type != device.type:
-        raise ValueError(f"scaler_factory made a GradScaler for {device_of(scaler)}, but the device is {device}.")
+    if scaler.is_enabled() and torch.device(made_for := getattr(scaler, SCALER_DEVICE)).type != device.type:
+        raise ValueError(f"scaler_factory made a GradScaler for {made_for}, but the device is {device}.")
     if precision == "fp16" and not scaler.is_enabled():
         logger.warning("scaler_factory gave a disabled GradScaler, so small fp16 gradients will round to zero.")
     return scaler
@@ -84,6 +87,7 @@ class LossScaling:
         self._one = torch.ones((), device=device)
         self._probe = torch.zeros(1, device=device)
         self._last_overflowed = False
+        self.unsettled: list[StepRecord] = []
         self._probe_optimizer = cast(Any, SimpleNamespace(param_groups=[{"params": [self._probe]}]))
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -94,46 +98,39 @@ class LossScaling:
         """The scale, on the device; ``None`` if the scaler is off."""
         return self.scale(self._one) if self.scaler.is_enabled() else None
 
-    def unscaled_by_user(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether a hand-written ``fit_batch`` has called ``scaler.unscale_`` on the optimizer."""
-        return has_unscaled(self.scaler, optimizer)
+    def note(self, record: StepRecord) -> None:
+        """Take an update's outcome. Several may share one scaled backward pass, so the scale stays for now."""
+        self.unsettled.append(record)
 
-    def update(self, scale: float, *, overflowed: bool) -> None:
-        """Back off from ``scale``, or count one more clean step towards growth."""
-        isolated, self._last_overflowed = overflowed and not self._last_overflowed, overflowed
-        # Nothing is magnified at this scale, so one failure points to its batch. Backing off for each such
-        # batch would take a healthy run's scale to the floor.
-        if isolated and scale <= 1:
-            self.hold()
-            return
-        self._probe.grad = torch.full_like(self._probe, torch.inf if overflowed else 0.0)
-        self.scaler.unscale_(self._probe_optimizer)
-        self.scaler.update()
+    def settle(self) -> None:
+        """Back off, or count one more clean step towards growth. If the loss was bad, and not the scale, do neither."""
+        records, self.unsettled = self.unsettled, []
+        overflowed, hold = any(each.overflowed for each in records), not all(each.loss_is_finite for each in records)
+        if not hold:
+            # Nothing is magnified at a scale of 1, so one failure points to its batch. Backing off for each such
+            # batch would take a healthy run's scale to the floor.
+            hold = overflowed and not self._last_overflowed and (records[-1].loss_scale or 0.0) <= 1
+            self._last_overflowed = overflowed
+        if hold:
+            self.scaler.update(self.current())
+        else:
+            self._probe.grad = torch.full_like(self._probe, torch.inf if overflowed else 0.0)
+            self.scaler.unscale_(self._probe_optimizer)
+            self.scaler.update()
 
-    def hold(self) -> None:
-        """End the step with the scale and its growth count as they were: the loss, not the scale, was bad."""
-        self.scaler.update(self.current())
-
-    @contextlib.contextmanager
-    def watching(self, note: Callable[[Tensor], object]) -> Iterator[None]:
+    def watching(self, note: Callable[[Tensor], object]) -> contextlib.AbstractContextManager[None]:
         """Show ``note`` each loss that user code passes to ``scaler.scale``.
 
         Without the loss, a NaN batch after a raw ``scaler.scale(loss).backward()`` would pass for an overflow.
         """
-        scaler = self.scaler
-        scale = scaler.scale
 
-        def watched(outputs: Any) -> Any:
+        def watched(scale: Callable[[Any], Any], outputs: Any) -> Any:
             for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
                 if isinstance(output, Tensor) and output.numel() == 1:
                     note(output)
             return scale(outputs)
 
-        vars(scaler)["scale"] = watched
-        try:
-            yield
-        finally:
-            del vars(scaler)["scale"]
+        return intercepting(self.scaler, "scale", watched)
 
     def state_dict(self) -> dict[str, Any]:
         state = self.scaler.state_dict()

@@ -2,58 +2,61 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
-from brain_core.distributed.group import rank, world_size
+from brain_core.distributed.layout import Layout
+from brain_core.distributed.mesh import Mesh
+from brain_core.protocols import Requests
+from brain_core.records import Reading
+from brain_core.spans import Spans
+from brain_core.torch_private import flattened
+from brain_core.update.gradients import gradient_norms
+from brain_core.update.masters import in_model
 from brain_core.update.window import Loss, Window
 
-Norms = tuple[list[Tensor], list[Tensor]]
+Groups = Mapping[str, list[Tensor]]
 
 
-@dataclasses.dataclass(slots=True)
-class Reading:
-    """The numbers of one update, summed over ranks and the same on all of them.
+class Gauge:
+    """Scans an update's gradients, and reads their norms together with its losses and the ranks' requests."""
 
-    Attributes:
-        loss: The weighted mean of the losses, or the first non-finite one; ``None`` if there are none.
-        norms: Each optimizer's gradient norm, still scaled and uncorrected.
-        scale: The loss scale, if the scaler is on.
-        weights: Each micro-batch's weight.
-        heaviest: The largest weight of a micro-batch on any one rank.
-        signal: The number of a signal that any rank has caught, or 0.
-        save: Whether any rank's clock asks for a checkpoint.
-        bad_ranks: The ranks whose own numbers are not finite, unless that is all of them.
-        unsynced: Whether some rank knows of gradients that were not averaged.
-        drifted: Whether gradients that should be the same on every rank are not.
-    """
+    def __init__(self, layout: Layout, spans: Spans, requests: Requests) -> None:
+        self._layout, self._mesh, self._spans, self._requests = layout, layout.mesh, spans, requests
 
-    loss: float | None
-    norms: list[float]
-    scale: float | None
-    weights: list[float]
-    examples: float
-    heaviest: float
-    signal: int = 0
-    save: bool = False
-    bad_ranks: Sequence[int] = ()
-    unsynced: bool = False
-    drifted: bool = False
+    def read(
+        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, scale: Tensor | None
+    ) -> Reading:
+        """Every rank must call this."""
+        if self._mesh.ranks == 1:
+            with self._spans.span("grad_norm"):
+                return _read_alone(parameters, window, scale, self._mesh)
+        with self._spans.span("all_reduce"):
+            return self._read_with_others(window, optimizers, parameters, scale)
 
+    def _read_with_others(
+        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, scale: Tensor | None
+    ) -> Reading:
+        def read(unsynced: bool) -> Reading:
+            return _read_together(parameters, window, scale, (*self._requests(), unsynced), self._mesh)
 
-class Votes(NamedTuple):
-    """What one rank asks of the others."""
-
-    signal: int
-    save: bool
-    unsynced: bool
+        # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
+        stepped = [parameter for group in parameters.values() for parameter in group]
+        own = [each for name, group in parameters.items() for each in in_model(optimizers[name], group)]
+        unsynced = self._layout.take_unsynced(stepped, own)
+        reading = read(any(unsynced))
+        if reading.unsynced and math.isfinite(sum(reading.norms.values())):
+            self._layout.average_gradients(stepped, unsynced)
+            reading = read(False)
+        if reading.drifted and math.isfinite(sum(reading.norms.values())):
+            self._layout.average_gradients(stepped, [True] * len(stepped))
+            reading = read(False)
+        return reading
 
 
 def to_host(scalars: list[Tensor]) -> list[float]:
@@ -61,50 +64,39 @@ def to_host(scalars: list[Tensor]) -> list[float]:
     return _stack(scalars).tolist() if scalars else []
 
 
-def read_alone(
-    norms: list[Norms], losses: list[Loss], checked: list[Tensor], scale: Tensor | None, window: Window
-) -> Reading:
+def _read_alone(parameters: Groups, window: Window, scale: Tensor | None, mesh: Mesh) -> Reading:
     """Read one process's numbers. The host adds them up: that is quicker than more kernels."""
-    scalars = []
+    losses, scalars, places = window.judged, [], {}
     for loss in losses:
         scalars.append(loss.value)
-    scalars += checked
-    start = len(scalars)
-    for whole, shards in norms:
-        scalars += whole
-        scalars += shards
-    if scale is not None:
-        scalars.append(scale)
-    values = to_host(scalars)
+    scalars += window.checked
+    for name, group in parameters.items():
+        start, (whole, shards) = len(scalars), gradient_norms(group, mesh)
+        scalars += whole + shards
+        places[name] = slice(start, len(scalars))
+    values = to_host(scalars if scale is None else [*scalars, scale])
 
     mean = values[0] if len(losses) == 1 else _weighted_mean(values, losses)
-    if checked:
-        mean = next(itertools.filterfalse(math.isfinite, values[len(losses) : start]), mean)
-    totals = []
-    for whole, shards in norms:
-        end = start + len(whole) + len(shards)
-        totals.append(math.hypot(*values[start:end]))
-        start = end
-    weights = window.weights
-    return Reading(mean, totals, None if scale is None else values[-1], weights, window.examples, max(weights))
+    if window.checked:
+        checked = values[len(losses) : len(losses) + len(window.checked)]
+        mean = next(itertools.filterfalse(math.isfinite, checked), mean)
+    norms = {}
+    for name, place in places.items():
+        norms[name] = math.hypot(*values[place])
+    weights = tuple(window.weights)
+    return Reading(mean, norms, None if scale is None else values[-1], weights, window.examples, max(weights))
 
 
-def read_together(
-    norms: list[Norms],
-    losses: list[Loss],
-    checked: list[Tensor],
-    scale: Tensor | None,
-    window: Window,
-    votes: Votes,
-    device: torch.device,
+def _read_together(
+    parameters: Groups, window: Window, scale: Tensor | None, votes: tuple[int, bool, bool], mesh: Mesh
 ) -> Reading:
     """Read every rank's numbers.
 
     Each rank fills its own row of a table of zeros, and the all-reduce sums the tables. So all ranks work
     from the same bits, and can name the rank that a bad number came from.
     """
-    zero = torch.zeros((), device=device)
-    parts = [part for pair in norms for part in pair]
+    losses, checked, zero = window.judged, list(window.checked), torch.zeros((), device=mesh.device)
+    parts = [part for group in parameters.values() for part in gradient_norms(group, mesh)]
     scalars = [
         *(torch.linalg.vector_norm(_stack(part).double()) if part else zero for part in parts),
         sum((loss.value.double() * loss.weight for loss in losses if loss.weight), zero),
@@ -112,20 +104,19 @@ def read_together(
         zero if scale is None else scale,
     ]
     known = [*votes, len(losses), _weight(losses), window.examples, *window.weights]
-    table = torch.zeros(world_size(), len(scalars) + len(known), dtype=torch.float64, device=device)
-    row = table[rank()]
+    table = torch.zeros(mesh.ranks, len(scalars) + len(known), dtype=torch.float64, device=mesh.device)
+    row = table[mesh.rank]
     row[: len(scalars)] = _stack(scalars)
     row[len(scalars) :].copy_(torch.tensor(known, dtype=torch.float64), non_blocking=True)
-    dist.all_reduce(table)
-    columns = table.T.tolist()
+    columns = mesh.sum_(table).T.tolist()
 
     whole, shards = columns[: len(parts) : 2], columns[1 : len(parts) : 2]
     sums, checks, scales, signals, saves, unsynced, counts, loss_weights, examples, *weights = columns[len(parts) :]
     mean = _mean(sum(sums), sum(loss_weights)) if any(counts) else None
-    totals = [
-        math.hypot(math.hypot(*copies) / math.sqrt(len(copies)), *pieces)
-        for copies, pieces in zip(whole, shards, strict=True)
-    ]
+    totals = {
+        name: math.hypot(math.hypot(*copies) / math.sqrt(len(copies)), *pieces)
+        for name, copies, pieces in zip(parameters, whole, shards, strict=True)
+    }
     return Reading(
         loss=mean if math.isfinite(sum(checks)) else sum(checks),
         norms=totals,
@@ -143,19 +134,19 @@ def read_together(
 
 def _stack(scalars: list[Tensor]) -> Tensor:
     try:
-        return torch.stack(scalars)
+        return flattened(scalars)  # Quicker than stack.
     except RuntimeError:  # The model spans devices.
         device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
         return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars])
 
 
-def _weighted_mean(values: list[float], losses: list[Loss]) -> float | None:
+def _weighted_mean(values: list[float], losses: Sequence[Loss]) -> float | None:
     """A micro-batch without weight, such as one of padding alone, has no mean loss, and adds nothing."""
     total = sum(value * loss.weight for value, loss in zip(values, losses, strict=False) if loss.weight)
     return _mean(total, _weight(losses)) if losses else None
 
 
-def _weight(losses: list[Loss]) -> float:
+def _weight(losses: Sequence[Loss]) -> float:
     """The losses' total weight. Several losses of one micro-batch add up, so its weight counts once."""
     return sum(loss.weight for loss in losses) / max(len({loss.turn for loss in losses}), 1)
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from brain_core.distributed.shards import is_sharded
+from brain_core.records import Step, Update
 
 
-class Loss(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Loss:
     """A loss on its way to the next update.
 
     ``turn`` counts the losses of a micro-batch: a GAN's discriminator may have turn 0 and its generator turn 1.
@@ -23,47 +27,58 @@ class Loss(NamedTuple):
 
 
 class Window:
-    """What the loop and the updater know about the window in progress.
+    """What the loop, the driver and the updater know about the window in progress.
 
     Attributes:
         size: The most micro-batches that it takes.
+        divisor: A micro-batch's loss is multiplied by its weight over this; ``None`` leaves it untouched.
         batches: The micro-batches as they were loaded, for naming and replaying a bad one.
         weights: Their ``batch_weight``.
         returned: What ``fit_batch`` returned for each.
         examples: Their number of examples, on this rank.
-        divisor: A micro-batch's loss is multiplied by its weight over this; ``None`` leaves it untouched.
+        turns: How many losses the latest has given.
         weighted: Whether ``backward`` has made gradients, which the update must then correct.
         marks: For each optimizer, how many micro-batches its earlier updates have used.
-        judged: The losses of the last update.
-        reading: The numbers of the last update.
-        updates: How many updates were judged.
-        frozen: Whether an update was asked of optimizers that were all frozen.
+        judged: The losses of the latest update.
+        checked: The other values that must be finite for it.
+        guarded: False if the user's code has had the last word on the weights.
     """
 
-    __slots__ = (
-        "applied", "batches", "divisor", "examples", "frozen", "judged", "marks", "reading", "returned", "size",
-        "skipped", "turns", "updates", "weighted", "weights",
-    )  # fmt: skip
-
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, divisor: float | None = None) -> None:
+        self.size, self.divisor = size, divisor
         self.batches: list[Any] = []
         self.weights: list[float] = []
-        self.returned: list[Any] = []
-        self.examples = 0.0
-        self.divisor: float | None = None
-        self.weighted = False
-        self.turns = 0
+        self.returned: list[Tensor | float] = []
+        self.examples, self.turns = 0.0, 0
         self.marks: dict[str, int] = {}
-        self.judged: list[Loss] = []
-        self.reading: Any = None
-        self.updates = 0
-        self.applied = False
-        self.skipped = False
-        self.frozen = False
+        self.judged: Sequence[Loss] = ()
+        self.checked: Sequence[Tensor] = ()
+        self.updates: list[Update] = []
+        self.weighted = self.applied = self.skipped = False
+        self.guarded = True
 
-    def returned_what_was_judged(self) -> bool:
-        """Whether ``fit_batch`` returned the very losses that the update has read already."""
+    def add(self, batch: Any, weight: float, examples: float) -> None:
+        """Begin a micro-batch."""
+        self.batches.append(batch)
+        self.weights.append(weight)
+        self.examples += examples
+        self.turns = 0
+
+    def result(self, ranks: int, *, alarmed: bool = False) -> Step:
+        """What has become of the window, once it has ended."""
+        losses: list[tuple[Any, float]]
+        if self.skipped:
+            losses = []
+        elif self.updates and self._returned_what_was_judged():  # The update has read those already.
+            reading = self.updates[-1].reading
+            losses = [(reading.loss, sum(reading.weights) / ranks)]
+        else:
+            losses = list(zip(self.returned, self.weights, strict=True))
+        return Step(
+            self.batches, self.weights, self.examples, losses, self.updates, self.applied, self.skipped, alarmed
+        )
+
+    def _returned_what_was_judged(self) -> bool:
         if len(self.returned) != len(self.judged):
             return False
         for index, returned in enumerate(self.returned):
@@ -75,7 +90,7 @@ class Window:
 def as_scalar(loss: object, source: str) -> Tensor:
     """The loss as a detached tensor without dimensions, or an error that names its ``source``."""
     if type(loss) is Tensor and not loss.ndim and loss.is_floating_point():
-        return loss.detach()
+        return loss.data  # It is only read, and this is quicker than detach.
     if not isinstance(loss, Tensor):
         fix = "Is a return statement missing?" if loss is None else "Return the loss alone, without .item()."
         found = "None" if loss is None else f"a {type(loss).__name__}"

@@ -12,7 +12,7 @@ from torch import nn
 
 from brain_core import Checkpointer, CheckpointError
 from brain_core.checkpoints import checksums
-from brain_core.checkpoints.checkpointer import NonFiniteState
+from brain_core.checkpoints.errors import NonFiniteState
 from tests.checkpoints.parts import Box, assert_same, flip_byte, snapshot, training, truncate
 from tests.ranks import CONTEXT
 
@@ -201,13 +201,12 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path, caplo
 
 
 def hold_with_a_worker(folder, connection):
-    checkpointer = Checkpointer(folder)
-    checkpointer._claim()
-    Checkpointer(folder).save_checkpoint()
-    if os.fork() == 0:
-        connection.send(os.getpid())
-    time.sleep(60)
-    os._exit(0)
+    with Checkpointer(folder)._claimed():
+        Checkpointer(folder).save_checkpoint()
+        if os.fork() == 0:
+            connection.send(os.getpid())
+        time.sleep(60)
+        os._exit(0)
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import math
 import pickle
 
@@ -136,7 +137,8 @@ def fail_on_rank_1(box, path):
 def agree(rank, folder):
     parts = build("fsdp", seed=0, steps=1) | {"brain": Gathering(rank), "hooked": Box()}
     checkpointer = Checkpointer(folder, parts, {"hooked": lambda *args: None}, {"hooked": write_shared_and_own})
-    checkpointer._claim()
+    held = contextlib.ExitStack()
+    held.enter_context(checkpointer._claimed())
     checkpointer.save_checkpoint()
     checkpointer.save_and_keep_only({"loss": rank})
     good, bad = checkpointer.find_checkpoint(), checkpointer.save_checkpoint()
@@ -163,7 +165,7 @@ def agree(rank, folder):
     other = fully_shard(nn.Sequential(nn.Linear(3, 10)), mesh=init_device_mesh("cpu", (2,)))
     with pytest.raises(CheckpointError, match=r"0\.weight"):
         Checkpointer(folder, {"model": other}).recover_if_possible()
-    checkpointer._release()
+    held.close()
     return good, bad, alone
 
 

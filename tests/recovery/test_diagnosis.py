@@ -14,6 +14,7 @@ from brain_core import Brain, Checkpointer, Rollback, TrainingDiverged
 from brain_core.recovery import response
 from brain_core.recovery.diagnosis import Diagnosis
 from brain_core.rng import capture_rng
+from tests.inside import private
 from tests.recovery.faults import PLACES, AlarmAt, Task, build, data_for, examples, network
 from tests.tasks import (
     ADAM,
@@ -376,7 +377,7 @@ def test_a_hand_written_step_is_rerun_by_itself():
 
 
 def everything(brain, folder):
-    core = brain._core
+    updater, metrics = private(brain, "state").updater, private(brain, "metrics")
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     rng = capture_rng()
     tensors = {
@@ -385,8 +386,8 @@ def everything(brain, folder):
         "gradients": [parameter.grad for parameter in brain.modules.parameters()],
         "rng": rng.pop("cpu"),
     }
-    plain = [rng, core.counters, core.updater.state_dict(), list(core.updater.guards.recent), brain.should_step]
-    plain += [core.metrics.state_dict(), core.metrics._logged, len(rows), sorted(vars(brain))]
+    plain = [rng, updater.counters, updater.state_dict(), list(updater.guards.recent), brain.should_step]
+    plain += [metrics.state_dict(), updater.optimizers.state_dict(), metrics._logged, len(rows), sorted(vars(brain))]
     plain += [getattr(brain, "calls", 0), hasattr(brain, "schedule") and brain.schedule.state_dict()]
     plain += [
         [sorted(vars(module)), module._forward_hooks, module._forward_pre_hooks] for module in brain.modules.modules()

@@ -22,6 +22,7 @@ from brain_core import (
     TrainingDiverged,
     Verdict,
 )
+from tests.inside import private
 from tests.tasks import (
     ADAM,
     DECAY,
@@ -434,7 +435,7 @@ def test_memory_holds_no_more_copies_than_stated(on_disk, most, tmp_path):
     gc.freeze()  # The census then walks only the objects that are new.
     try:
         brain = make_brain(model, recovery=Rollback(interval=5, keep=3, on_disk=on_disk), output_folder=tmp_path)
-        brain._core.state.recoverables = {"census": Census()}
+        private(brain, "state").follow({"census": Census()})
         brain.fit(range(1), loader(BATCHES))
     finally:
         gc.unfreeze()

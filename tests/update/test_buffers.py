@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.inside import private
 from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, warnings_in, with_fault
 
 
@@ -134,7 +135,7 @@ def test_a_buffer_that_is_registered_by_a_bad_batch_is_made_again():
 @pytest.mark.parametrize("how", ["in place", "rebind"])
 def test_a_large_buffer_that_keeps_changing_is_not_sent_to_the_host(how):
     brain = train(make_batches(8), Tracker(100_000, how))
-    assert [slot.copied_each_step for slot in brain._core.updater.buffers._slots] == [True]
+    assert [slot.copied_each_step for slot in private(brain, "state").updater.buffers._slots] == [True]
 
 
 def test_statistics_that_overflow_under_a_finite_loss_are_warned_of(caplog):

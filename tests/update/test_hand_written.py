@@ -381,3 +381,13 @@ def test_a_model_outside_the_modules_is_warned_of(caplog):
 
     train(make_batches(3), cls=Astray, other=mlp())
     assert sum("No parameter of the optimizer has a gradient" in line for line in warnings_in(caplog)) == 1
+
+
+def test_a_backward_pass_from_a_stage_hook_takes_no_window_of_the_fit():
+    class Decaying(Regressor):
+        def on_stage_start(self, stage, epoch=None):
+            self.backward(0 * self.modules.model[0].weight.sum())
+
+    brain = train(make_batches(3), cls=Decaying, max_grad_norm=None)
+    assert brain.global_step == 3
+    assert_same(brain.modules.model, plain_loop(make_batches(3))[0])

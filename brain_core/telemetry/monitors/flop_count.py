@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from brain_core.torch_private import profiled_name
+from brain_core.torch_private import PROFILED_NAME
 
 _NOT_THE_MODEL = ("Optimizer.step#", "time/optimizer")
 _FUSED_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
@@ -96,7 +96,7 @@ def _recurrent(inputs: list[int], gates: int, hidden: int, projected: int, layer
 
 
 def _by_torch(name: str, shapes: list[list[int]], values: list[Any]) -> int | None:
-    formulas = {profiled_name(operator): formula for operator, formula in flop_registry.items()}
+    formulas = {getattr(operator, PROFILED_NAME, None): formula for operator, formula in flop_registry.items()}
     if name not in formulas:
         return None
     arguments: list[Any] = [

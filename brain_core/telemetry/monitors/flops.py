@@ -7,18 +7,20 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from brain_core.callback import Batches
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, shadowing
+from brain_core.protocols import Run
+from brain_core.records import Step
+from brain_core.spans import NOTHING, Context
+from brain_core.stage import Stage
+from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes
 from brain_core.torch_private import custom_operators_visible, is_profiling
-from brain_core.update.window import Window, checked_amount
-
-if TYPE_CHECKING:
-    from brain_core.core import Core
+from brain_core.update.window import checked_amount
 
 _ATTEMPTS = 10
 _USE_FORMULA = "Give FlopsMonitor a formula to count them yourself."
@@ -51,77 +53,69 @@ class FlopsMonitor(Monitor):
         self.peak_flops = peak_flops
         self.formula = formula
 
-    @contextlib.contextmanager
-    def _watch(self, core: Core) -> Iterator[None]:
-        with self._scheduled(core) as schedule:
-            meter = _Meter(self, core, schedule)
-            with (
-                contextlib.nullcontext() if self.formula else shadowing(core.brain, "fit_batch", meter.fit_batch),
-                after(core.metrics, "start_training_clock", meter.start_clock),
-                after(core.metrics, "note_window", meter.note_window),
-            ):
-                yield
+    def _meter(self, probes: Probes) -> Meter:
+        return _FlopsMeter(self, probes)
 
 
-class _Meter:
+class _FlopsMeter(Meter):
     """Adds up the work and the time of one fit's training steps."""
 
-    def __init__(self, monitor: FlopsMonitor, core: Core, schedule: Schedule) -> None:
-        self._monitor, self._core, self._schedule = monitor, core, schedule
-        self._updater = core.updater  # The rerun of a failed step has another, and is not counted.
-        # The first step compiles and autotunes, which the profiler would take for work.
-        self._first_step = core.counters.global_step + 1
-        self._attempts_left = _ATTEMPTS
+    def __init__(self, monitor: FlopsMonitor, probes: Probes) -> None:
+        super().__init__(monitor, probes)
+        self._formula, self._peak = monitor.formula, monitor.peak_flops
+        self._attempts_left = 0 if monitor.formula else _ATTEMPTS
         self._flops_per_unit: float | None = None
         self._profiled = False
         self._clock, self._flops, self._seconds = perf_counter(), 0.0, 0.0
 
-    def fit_batch(self, fit_batch: Callable[[Any], Any], batch: Any) -> Any:
-        """Train on the batch, and count its FLOPs if that is still to do."""
-        window = self._updater.window if self._core.updater is self._updater else None
-        is_due = self._attempts_left and self._core.counters.global_step > self._first_step
+    def during(self, span: str) -> Context:
+        """Count a batch's FLOPs, if that is still to do."""
+        window = self._driver.window
+        # The first step compiles and autotunes, which the profiler would take for work.
+        is_due = span == "batch" and self._attempts_left and self._counters.global_step > self._start + 1
         if not is_due or window is None or not window.weights[-1]:
-            return fit_batch(batch)
+            return NOTHING
         self._attempts_left -= 1
-        if is_profiling():
-            if not self._attempts_left:
-                logger.warning(f"FLOPs cannot be counted while another profiler runs. {_USE_FORMULA}")
-                self._attempts_left = -1  # Go on trying, in silence.
-            return fit_batch(batch)
-        self._profiled = True
-        with custom_operators_visible(), torch.autograd.profiler.profile(record_shapes=True) as profile:
-            loss = fit_batch(batch)
-        self._count(profile.function_events, window.weights[-1])
-        return loss
+        if not is_profiling():
+            return self._counting(window.weights[-1])
+        if not self._attempts_left:
+            logger.warning(f"FLOPs cannot be counted while another profiler runs. {_USE_FORMULA}")
+            self._attempts_left = -1  # Go on trying, in silence.
+        return NOTHING
 
-    def start_clock(self) -> None:
-        """Leave out the time between training stages."""
-        self._clock = perf_counter()
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Context:
+        self._clock = perf_counter()  # This leaves out the time between training stages.
+        return contextlib.nullcontext(batches)
 
-    def note_window(self, window: Window) -> None:
+    def on_step_end(self, run: Run, step: Step) -> None:
         """Add a step, and write a row if one is due. The update's host read has kept the clock near the device."""
         began, self._clock = self._clock, perf_counter()
-        flops = self._flops_of(window)
+        flops = self._flops_of(step)
         if flops is not None and not self._profiled:
             self._flops += flops
             self._seconds += self._clock - began
         self._profiled = False
-        if not self._schedule.is_due():
+        if not self._serve():
             return
-        self._schedule.serve()
         flops, seconds = map(sum, zip(*gather_from_ranks((self._flops, self._seconds)), strict=True))
         self._flops, self._seconds = 0.0, 0.0
         if seconds:
-            rate, peak = flops / seconds, self._monitor.peak_flops
-            self._core.metrics.put({"train/flops_per_second": rate} | ({"train/mfu": rate / peak} if peak else {}))
+            rate, peak = flops / seconds, self._peak
+            self._outlets.write({"train/flops_per_second": rate} | ({"train/mfu": rate / peak} if peak else {}))
 
-    def _flops_of(self, window: Window) -> float | None:
-        formula, layout = self._monitor.formula, self._core.layout
-        if formula is None:
-            return self._flops_per_unit and self._flops_per_unit * sum(window.weights)
+    def _flops_of(self, step: Step) -> float | None:
+        if self._formula is None:
+            return self._flops_per_unit and self._flops_per_unit * sum(step.weights)
         # Under tensor parallelism the ranks share the work of one batch.
-        flops = sum(checked_amount(formula(batch), "FlopsMonitor's formula") for batch in window.batches)
-        return flops * layout.mesh.data_ranks / layout.mesh.ranks
+        flops = sum(checked_amount(self._formula(batch), "FlopsMonitor's formula") for batch in step.batches)
+        return self._mesh.counted_once(flops)
+
+    @contextlib.contextmanager
+    def _counting(self, weight: float) -> Iterator[None]:
+        self._profiled = True
+        with custom_operators_visible(), torch.autograd.profiler.profile(record_shapes=True) as profile:
+            yield
+        self._count(profile.function_events, weight)
 
     def _count(self, events: Any, weight: float) -> None:
         from brain_core.telemetry.monitors.flop_count import count_flops

@@ -11,8 +11,8 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,17 +20,17 @@ from torch import Tensor
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
-from brain_core.guards.guard import StepRecord
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, listed, shadowing
+from brain_core.protocols import Run
+from brain_core.records import Update
+from brain_core.spans import NOTHING, Context
+from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes
 from brain_core.telemetry.monitors.totals import squared_norms
 from brain_core.update.gradients import tensor_norms
+from brain_core.update.hand_written import HandDriver
 from brain_core.update.masters import model_parameters_of
 from brain_core.update.reading import to_host
 from brain_core.update.window import Window
-
-if TYPE_CHECKING:
-    from brain_core.core import Core
 
 _SAMPLES_BEFORE_WARNING = 20
 
@@ -52,17 +52,8 @@ class NoiseScaleMonitor(Monitor):
             raise ValueError(f"NoiseScaleMonitor's decay must be a number from 0 to 1, but is {decay!r}.")
         self.decay: float = float(decay)
 
-    @contextlib.contextmanager
-    def _watch(self, core: Core) -> Iterator[None]:
-        with self._scheduled(core) as schedule:
-            estimator = _Estimator(core, schedule, self.decay)
-            with (
-                shadowing(core.brain, "backward", estimator.backward),
-                listed(core.updater.observers, estimator.observe),
-                after(core.alarms, "respond", estimator.forget),
-            ):
-                yield
-            estimator.explain_silence()
+    def _meter(self, probes: Probes) -> Meter:
+        return _Estimator(self, probes)
 
 
 class _Sample(NamedTuple):
@@ -76,12 +67,12 @@ class _Gradient(NamedTuple):
     size: float
 
 
-class _Estimator:
+class _Estimator(Meter):
     """Samples each optimizer's gradients by whichever comparison the run allows."""
 
-    def __init__(self, core: Core, schedule: Schedule, decay: float) -> None:
-        self._core, self._schedule, self._decay = core, schedule, decay
-        self._updater = core.updater  # The rerun of a failed step has another, and is not measured.
+    def __init__(self, monitor: NoiseScaleMonitor, probes: Probes) -> None:
+        super().__init__(monitor, probes)
+        self._decay = monitor.decay
         self._sums: dict[str, _Sample] = {}
         self._unresolved: collections.Counter[str] = collections.Counter()
         self._logged: set[str] = set()
@@ -90,96 +81,89 @@ class _Estimator:
         self._parts: dict[str, list[list[Tensor]]] = {}
         self._used: dict[str, tuple[int, int]] = {}
         self._in_pieces: set[Tensor] = set()
-        kinds = {is_sharded(weight) for weight in core.layout.modules.parameters() if weight.requires_grad}
+        weights = probes.driver.updater.layout.modules.parameters()
+        kinds, several = {is_sharded(weight) for weight in weights if weight.requires_grad}, self._mesh.data_ranks > 1
         self._sharded = True in kinds
-        self._replicated = core.layout.mesh.data_ranks > 1 and not self._sharded
+        self._replicated = several and not self._sharded
         # A hand-written step may mix several losses. Beside shards, whole gradients are averaged at another time.
-        self._can_split = not core.hand_written and not (core.layout.mesh.data_ranks > 1 and len(kinds) > 1)
+        self._can_split = not isinstance(probes.driver, HandDriver) and not (several and len(kinds) > 1)
 
-    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run a micro-batch's backward pass, and measure its gradient if a sample is due."""
-        window = self._updater.window if self._core.updater is self._updater else None
-        with contextlib.ExitStack() as stack:
-            if window is not None and self._splits(window):
-                if len(window.weights) == 1:
-                    self._parts = {name: [] for name in self._core.optimizers.named if self._schedule.is_due(name)}
-                for name, parts in self._parts.items():
-                    weights = [w for w in model_parameters_of(self._core.optimizers.named[name]) if w.requires_grad]
-                    measuring = (
-                        _added_norms(weights, self._core.layout.mesh)
-                        if self._sharded
-                        else _own_norms(weights, self._in_pieces)
-                    )
-                    parts.append(stack.enter_context(measuring))
-            return backward(*args, **kwargs)
+    def during(self, span: str) -> Context:
+        window = self._driver.window
+        if span == "alarm":  # The squares of a divergence would swamp thousands of later samples.
+            self._sums.clear()
+            self._earlier.clear()
+        return self._measuring(window) if span == "backward" and window and self._splits(window) else NOTHING
 
-    def observe(self, record: StepRecord, parameters: dict[str, list[Tensor]], norms: list[float]) -> None:
+    def on_update(self, run: Run, update: Update) -> None:
         """Take a sample from each optimizer that is due for one."""
-        window = self._updater.window
+        window = self._driver.window
         assert window is not None
-        for (name, stepped), norm in zip(parameters.items(), norms, strict=True):
-            size = self._batch_size(name, window)
-            if not size:
+        for name, norm in update.norms.items():
+            if not (size := self._batch_size(name, update.reading.weights)):
                 continue
             if self._splits(window):
-                sample = self._against_parts(name, window, record, norm**2, size)
+                sample = self._against_parts(name, window, update, size)
             else:
-                sample = self._against_earlier(name, _gradients(stepped), norm**2, size)
+                sample = self._against_earlier(name, _gradients(update.parameters[name]), norm**2, size)
             if sample is not None and math.isfinite(sample.signal + sample.noise):
                 self._add(name, sample)
 
-    def forget(self, *_: object) -> None:
-        """Start afresh after a rollback: the squares of a divergence would swamp thousands of later samples."""
-        self._sums.clear()
-        self._earlier.clear()
-
-    def explain_silence(self) -> None:
-        """At the end of a fit, give the reason for each metric that has had neither a value nor a warning."""
+    def _explain_silence(self) -> None:
+        """Give the reason for each metric that has had neither a value nor a warning."""
         for metric, count in self._unresolved.items():
             if metric not in self._logged and count < _SAMPLES_BEFORE_WARNING:
                 _warn_of_no_signal(metric, count)
+        super()._explain_silence()
+
+    @contextlib.contextmanager
+    def _measuring(self, window: Window) -> Iterator[None]:
+        """Measure the gradient of a micro-batch's backward pass, if a sample is due."""
+        if len(window.weights) == 1:
+            self._parts = {name: [] for name in self._optimizers if self._is_due(name)}
+        with contextlib.ExitStack() as stack:
+            for name, parts in self._parts.items():
+                weights = [each for each in model_parameters_of(self._optimizers[name]) if each.requires_grad]
+                norms = _added_norms(weights, self._mesh) if self._sharded else _own_norms(weights, self._in_pieces)
+                parts.append(stack.enter_context(norms))
+            yield
 
     def _splits(self, window: Window) -> bool:
         return self._can_split and (window.size > 1 or self._replicated)
 
-    def _batch_size(self, name: str, window: Window) -> float:
+    def _batch_size(self, name: str, weights: Sequence[float]) -> float:
         """The weight, over all ranks, of the micro-batches since the optimizer's last update."""
-        layout, step, weights = self._core.layout, self._core.counters.global_step, window.reading.weights
+        step = self._counters.global_step
         last_step, used = self._used.get(name, (None, 0))
         self._used[name] = step, len(weights)
         first = min(used, len(weights) - 1) if last_step == step else 0
-        return float(sum(weights[first:]) * layout.mesh.data_ranks / layout.mesh.ranks)
+        return self._mesh.counted_once(sum(weights[first:]))
 
-    def _against_parts(
-        self, name: str, window: Window, record: StepRecord, square: float, size: float
-    ) -> _Sample | None:
-        layout, norms = self._core.layout, self._parts.pop(name, [])
+    def _against_parts(self, name: str, window: Window, update: Update, size: float) -> _Sample | None:
+        norms, square = self._parts.pop(name, []), update.norms[name] ** 2
         if len(norms) != len(window.weights):
             return None
         # DDP's parts are each rank's own. Sharded gradients are averaged over the ranks in every backward pass.
-        weights = (
-            window.weights if self._replicated else [total / layout.mesh.ranks for total in window.reading.weights]
-        )
+        weights = window.weights if self._replicated else [total / self._mesh.ranks for total in update.reading.weights]
         parts = [(math.hypot(*to_host(raw)), weight) for raw, weight in zip(norms, weights, strict=True) if weight]
         if self._replicated:
             parts = [part for of_rank in gather_from_ranks(parts) for part in of_rank]
         if len(parts) < 2:
             return None
-        self._schedule.serve(name)
+        self._serve(name)
         # The backward pass multiplied each part's mean gradient by its weight, and by this.
-        factor = (record.loss_scale or 1.0) / (window.divisor or 1.0)
+        factor = (update.record.loss_scale or 1.0) / (window.divisor or 1.0)
         mean_square = sum((raw / factor) ** 2 / weight for raw, weight in parts) / sum(weight for _, weight in parts)
         noise = (mean_square - square) * size / (len(parts) - 1)
         return _Sample(square - noise / size, noise)
 
     def _against_earlier(self, name: str, tensors: dict[int, Tensor], square: float, size: float) -> _Sample | None:
         earlier = self._earlier.pop(name, None)
-        if self._schedule.is_due(name):
-            self._schedule.serve(name)
+        if self._serve(name):
             self._earlier[name] = _Gradient(_copies(tensors), square, size)
         if earlier is None:
             return None
-        distance = _squared_distance(tensors, earlier.tensors, self._core.layout.mesh)
+        distance = _squared_distance(tensors, earlier.tensors, self._mesh)
         return _Sample((earlier.square + square - distance) / 2, distance / (1 / earlier.size + 1 / size))
 
     def _add(self, name: str, sample: _Sample) -> None:
@@ -187,9 +171,9 @@ class _Estimator:
         signal, noise = self._sums[name] = _Sample(
             self._decay * sums.signal + sample.signal, self._decay * sums.noise + sample.noise
         )
-        metric = "train/noise_scale" if len(self._core.optimizers.named) == 1 else f"train/noise_scale/{name}"
+        metric = "train/noise_scale" if len(self._optimizers) == 1 else f"train/noise_scale/{name}"
         if signal > 0:
-            self._core.metrics.put({metric: max(noise, 0.0) / signal})
+            self._outlets.write({metric: max(noise, 0.0) / signal})
             self._logged.add(metric)
             return
         self._unresolved[metric] += 1

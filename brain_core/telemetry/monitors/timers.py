@@ -4,63 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from brain_core.distributed.group import rank
+from brain_core.callback import Batches
+from brain_core.interception import intercepting
 from brain_core.logs import logger
-from brain_core.telemetry.monitors.monitor import Monitor, Schedule, after, is_step, shadowing
+from brain_core.protocols import Run
+from brain_core.records import Step
+from brain_core.spans import NOTHING, Context, all_of
+from brain_core.stage import Stage
+from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes, is_step
 from brain_core.telemetry.monitors.timeline import OTHER, Timeline
 from brain_core.torch_private import is_profiling
 
-if TYPE_CHECKING:
-    from brain_core.core import Core
-
-
-def _always(core: Core) -> bool:
-    return True
-
-
-def _hook(name: str) -> tuple[str, str, Callable[[Core], bool]]:
-    def is_the_users(core: Core) -> bool:
-        # Unwrapping sees through another monitor's shadow, to a function that was assigned to the instance.
-        return core.brain._overrides(name) or not inspect.ismethod(inspect.unwrap(getattr(core.brain, name)))
-
-    return name, f"brain.{name}", is_the_users
-
-
-# Each timer's name, the method that it shadows, as a path from the core, and the runs that it applies to.
-TIMED: list[tuple[str, str, Callable[[Core], bool]]] = [
-    ("transfer", "brain.transfer_batch_to_device", _always),
-    ("forward", "brain.compute_forward", _always),
-    ("loss", "brain.compute_objectives", _always),
-    ("backward", "brain.backward", _always),
-    ("grad_norm", "updater._read", lambda core: core.layout.mesh.ranks == 1),
-    ("all_reduce", "updater._read", lambda core: core.layout.mesh.ranks > 1),
-    ("clip", "brain.clip_gradients", _always),
-    ("optimizer", "optimizers.step", _always),
-    ("logging", "metrics.write_training_row", _always),
-    ("recovery", "alarms.after_window", lambda core: core.parts.recovery is not None),
-    ("recovery", "alarms.respond", _always),
-    ("checkpoint", "autosave.checkpointer.save_checkpoint", lambda core: core.autosave is not None),
-    ("checkpoint", "autosave.checkpointer.save_and_keep_only", lambda core: core.autosave is not None),
-    ("evaluation", "brain._run_evaluation", _always),
-    _hook("on_stage_start"),
-    _hook("on_stage_end"),
-    _hook("on_fit_batch_start"),
-    _hook("on_fit_batch_end"),
-    _hook("batch_weight"),
-    _hook("fit_batch"),
-    _hook("evaluate_batch"),
-    _hook("optimizers_step"),
-    _hook("freeze_optimizers"),
-    _hook("zero_grad"),
-]
+# The package's own work is in spans already. A hook that the user has written gets one under this name.
+_HOOKS = {
+    "transfer_batch_to_device": "transfer",
+    "compute_forward": "forward",
+    "compute_objectives": "loss",
+    "backward": "backward",
+    "clip_gradients": "clip",
+    "on_stage_start": "on_stage_start",
+    "on_stage_end": "on_stage_end",
+    "on_fit_batch_start": "on_fit_batch_start",
+    "on_fit_batch_end": "on_fit_batch_end",
+    "batch_weight": "batch_weight",
+    "fit_batch": "fit_batch",
+    "evaluate_batch": "evaluate_batch",
+    "optimizers_step": "optimizers_step",
+    "freeze_optimizers": "freeze_optimizers",
+    "zero_grad": "zero_grad",
+}
 _END = object()
 
 
@@ -88,78 +66,88 @@ class TimerMonitor(Monitor):
             )
         self.trace_steps = trace_steps
 
-    @contextlib.contextmanager
-    def _watch(self, core: Core) -> Iterator[None]:
-        trace = None
-        if self.trace_steps is not None and core.options.output_folder is None:
-            raise ValueError("TimerMonitor has trace_steps, but nowhere to write the trace. Set output_folder.")
-        if self.trace_steps is not None and core._folder is not None:  # A replay writes nothing.
-            trace = _Trace(core, core._folder, *map(int, self.trace_steps))
-        with contextlib.ExitStack() as stack:
-            timers = _Timers(core, Schedule(core, self.interval))
-            stack.callback(timers.sum_up)
-            for name, path, applies in TIMED:
-                if applies(core):
-                    owner, _, method = path.rpartition(".")
-                    around = functools.partial(timers.call, name)
-                    stack.enter_context(shadowing(operator.attrgetter(owner)(core), method, around))
-            stack.enter_context(shadowing(core, "start_epoch_data", timers.load))
-            stack.enter_context(after(core.metrics, "note_window", timers.write_row))
-            if trace is not None:
-                stack.callback(trace.stop)
-                for method in ("close_window", "answer"):
-                    stack.enter_context(after(core, method, trace.between_steps))
-                trace.between_steps()
-            yield
-            if trace is not None:
-                trace.warn_if_not_reached()
+    def _meter(self, probes: Probes) -> Meter:
+        return _Timers(self, probes)
 
 
-class _Timers:
-    """The timers of one fit."""
+class _Timers(Meter):
+    """The timers of one fit: one for each name of a span."""
 
-    def __init__(self, core: Core, schedule: Schedule) -> None:
-        self._core, self._schedule = core, schedule
-        self._timeline = Timeline(core.device)
+    def __init__(self, monitor: TimerMonitor, probes: Probes) -> None:
+        super().__init__(monitor, probes)
+        self._trace_steps, self._trace = monitor.trace_steps, _Trace(Path(), 0, 0)  # No step is in its range.
+        self._undo = contextlib.ExitStack()
         self._written: dict[str, float] = {}
         self._steps = 0
 
-    def call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the method under the named timer."""
-        # A timer would split the graph of a compiled fit_batch, and the rerun of a failed step is no training.
-        if torch.compiler.is_compiling() or "recovery" in self._timeline.open:
-            return method(*args, **kwargs)
+    def on_fit_start(self, run: Run) -> None:
+        if self._trace_steps is not None and run.output_folder is None:
+            raise ValueError("TimerMonitor has trace_steps, but nowhere to write the trace. Set output_folder.")
+        if self._trace_steps is not None and self._outlets.folder is not None:  # A replay writes nothing.
+            first, last = map(int, self._trace_steps)
+            path = self._outlets.folder / "traces" / f"steps_{first}-{last}_rank_{self._mesh.rank}.json"
+            self._trace = _Trace(path, first, last)
+        super().on_fit_start(run)
+        self._timeline = Timeline(self._mesh.device)
+        methods = [(run, hook, name) for hook, name in _HOOKS.items()]
+        if run.checkpointer is not None:
+            methods += [(run.checkpointer, save, "checkpoint") for save in ("save_checkpoint", "save_and_keep_only")]
+        for owner, method, name in methods:
+            self._undo.enter_context(intercepting(owner, method, functools.partial(self._call, name)))
+        self._trace.turn(self._counters.global_step)
+
+    def during(self, span: str) -> Context:
+        # A batch is all in other spans. The rerun of a failed step is no training.
+        if span == "batch" or "recovery" in self._timeline.open:
+            return NOTHING
+        name = "recovery" if span == "alarm" else span
         if name not in ("checkpoint", "recovery") and "evaluation" in self._timeline.open:
             name = f"evaluation/{name}"
-        with self._timeline.section(name):
-            if not is_profiling():
-                return method(*args, **kwargs)
-            with torch.profiler.record_function(f"time/{name}"):
-                return method(*args, **kwargs)
+        section = self._timeline.section(name)
+        return all_of([section, torch.profiler.record_function(f"time/{name}")]) if is_profiling() else section
 
-    def load(self, start: Callable[..., Iterator[Any]], *args: Any) -> Iterator[Any]:
-        """Start an epoch's batches, and time that and each wait for one. Only a batch counts as a call."""
-        batches = self.call("data", start, *args)
-        self._timeline.calls["data"] -= 1
+    @contextlib.contextmanager
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+        yield self._timed(batches) if stage is Stage.TRAIN else batches
+        self._trace.turn(self._counters.global_step)
 
-        def timed() -> Iterator[Any]:
-            while (batch := self.call("data", next, batches, _END)) is not _END:
-                yield batch
-            self._timeline.calls["data"] -= 1
-
-        return timed()
-
-    def write_row(self, window: object) -> None:
-        """Count a step, and write the mean times since the last row if one is due."""
+    def on_step_end(self, run: Run, step: Step) -> None:
+        """Write the mean times since the last row, if one is due."""
         self._steps += 1
-        if self._schedule.is_due():
-            self._schedule.serve()
+        if self._serve():
             seconds = self._timeline.seconds()
             spent = {name: total - self._written.get(name, 0.0) for name, total in seconds.items()}
-            self._core.metrics.put({f"time/{name}": value / self._steps for name, value in spent.items()})
+            self._outlets.write({f"time/{name}": value / self._steps for name, value in spent.items()})
             self._written, self._steps = seconds, 0
 
-    def sum_up(self) -> None:
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        step, first = self._counters.global_step, self._trace.first
+        if error is None and step < first:
+            logger.warning(f"The fit ended at step {step}, short of the trace's first step, {first}.")
+        self._trace.stop()
+        self._undo.close()
+        super().on_fit_end(run, error)
+        self._sum_up()
+
+    def _explain_silence(self) -> None:
+        """There is always the table."""
+
+    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with NOTHING if torch.compiler.is_compiling() else self.during(name):
+            return method(*args, **kwargs)
+
+    def _timed(self, batches: Batches) -> Batches:
+        """Time each wait for a batch. Neither the loader's start nor its end counts as a call."""
+        self._timeline.calls["data"] -= 1
+        while True:
+            if self._driver.window is None:  # Here a step has ended, with its snapshot and its checkpoint.
+                self._trace.turn(self._counters.global_step)
+            if (batch := self._call("data", next, batches, _END)) is _END:
+                self._timeline.calls["data"] -= 1
+                return
+            yield batch
+
+    def _sum_up(self) -> None:
         """Log the table of the whole fit, and record it for the report."""
         seconds, calls = self._timeline.seconds(), self._timeline.calls
         total, names = sum(seconds.values()), sorted(seconds, key=seconds.__getitem__, reverse=True)
@@ -173,20 +161,19 @@ class _Timers:
         message = f"Where the fit's {total:.2f} s went."
         logger.info("\n".join([message, *lines]))
         table = {name: {"calls": calls[name], "seconds": seconds[name]} for name in names}
-        self._core.metrics.event("timers", message, seconds=total, table=table)
+        self._outlets.event("timers", message, seconds=total, table=table)
 
 
 class _Trace:
     """Runs ``torch.profiler`` over a range of steps."""
 
-    def __init__(self, core: Core, folder: Path, first: int, last: int) -> None:
-        self._counters, self._first, self._last = core.counters, first, last
-        self._path = folder / "traces" / f"steps_{first}-{last}_rank_{rank()}.json"
+    def __init__(self, path: Path, first: int, last: int) -> None:
+        self._path, self.first, self._last = path, first, last
         self._profiler: torch.profiler.profile | None = None
 
-    def between_steps(self, *_: object) -> None:
-        """Start or stop the profiler, so that it is on if the next step is in the range."""
-        if not self._first <= self._counters.global_step + 1 <= self._last:
+    def turn(self, finished: int) -> None:
+        """Start or stop the profiler, so that it is on if the step after the ``finished`` one is in the range."""
+        if not self.first <= finished + 1 <= self._last:
             self.stop()
         elif self._profiler is None:
             if is_profiling():
@@ -195,11 +182,6 @@ class _Trace:
                 return
             self._profiler = torch.profiler.profile()
             self._profiler.start()
-
-    def warn_if_not_reached(self) -> None:
-        """Called when the fit has finished."""
-        if (step := self._counters.global_step) < self._first:
-            logger.warning(f"The fit ended at step {step}, short of the trace's first step, {self._first}.")
 
     def stop(self) -> None:
         """Write the trace, if one is being taken."""

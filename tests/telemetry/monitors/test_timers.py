@@ -7,12 +7,16 @@ import torch
 from torch.utils.data import IterableDataset
 
 from brain_core import Checkpointer, FlopsMonitor, Rollback, TimerMonitor, TrainingDiverged
-from brain_core.telemetry.monitors import timeline, timers
+from brain_core.telemetry.monitors import timeline
 from tests.ranks import run_ranks
 from tests.tasks import Regressor, loader, make_batches, make_brain, mlp, train, warnings_in, with_fault
 from tests.telemetry.monitors.recording import PLANS, Clock, Rows, share_of
 
-HOOKS = [name for name, path, _ in timers.TIMED if path == f"brain.{name}" and name != "backward"]
+RENAMED = ["transfer_batch_to_device", "compute_forward", "compute_objectives", "clip_gradients"]
+OWN_NAMES = ["on_stage_start", "on_stage_end", "on_fit_batch_start", "on_fit_batch_end", "batch_weight", "fit_batch"]
+OWN_NAMES += ["evaluate_batch", "optimizers_step", "freeze_optimizers", "zero_grad"]
+HOOKS = RENAMED + OWN_NAMES
+PHASES = ["data", "transfer", "forward", "loss", "backward", "grad_norm", "clip", "optimizer"]
 
 
 def passing_on(name):
@@ -37,7 +41,8 @@ def test_every_timer_in_the_table_is_hit(tmp_path):
     brain = make_brain(cls=EveryHook, checkpointer=Checkpointer(tmp_path / "ckpt"), output_folder=tmp_path, **options)
     brain.fit(range(1), loader(make_batches(6)), loader(make_batches(2)))
     calls = calls_in(tmp_path)
-    assert {name for name, _, _ in timers.TIMED} - {name.rpartition("/")[2] for name in calls} == {"all_reduce"}
+    others = ["logging", "recovery", "checkpoint", "evaluation", "other"]
+    assert {name.rpartition("/")[2] for name in calls} == {*PHASES, *OWN_NAMES, *others}
     expected = dict.fromkeys(["data", "transfer", "forward", "loss", "backward", "fit_batch"], 6)
     expected |= dict.fromkeys(["grad_norm", "clip", "optimizer"], 3) | {"checkpoint": 1, "evaluation/forward": 2}
     assert {name: calls[name] for name in expected} == expected
@@ -45,8 +50,7 @@ def test_every_timer_in_the_table_is_hit(tmp_path):
 
 def test_every_hook_of_the_loop_has_a_timer():
     hooks = {name for name in vars(Regressor.__base__) if name.startswith(("on_", "compute_"))}
-    shadowed = {path.removeprefix("brain.") for _, path, _ in timers.TIMED}
-    assert hooks - shadowed == {"on_fit_start", "on_evaluate_start"}
+    assert hooks - set(HOOKS) == {"on_fit_start", "on_evaluate_start"}
 
 
 def test_only_the_users_hooks_are_listed(tmp_path):
@@ -114,8 +118,7 @@ def test_the_trace_has_the_timers_names_for_its_steps_alone(tmp_path):
     train(make_batches(6), monitors=[TimerMonitor(trace_steps=[3, 4])], output_folder=tmp_path)
     events = json.loads((tmp_path / "traces/steps_3-4_rank_0.json").read_text())["traceEvents"]
     names = [event["name"] for event in events if event.get("name", "").startswith("time/")]
-    phases = ["data", "transfer", "forward", "loss", "backward", "grad_norm", "clip", "optimizer"]
-    assert sorted(names) == sorted(f"time/{name}" for name in phases * 2)
+    assert sorted(names) == sorted(f"time/{name}" for name in PHASES * 2)
 
 
 def test_a_trace_whose_steps_never_come_is_not_missed_in_silence(tmp_path, caplog):
@@ -129,7 +132,7 @@ def test_a_trace_needs_an_output_folder():
 
 
 def test_a_fit_that_a_replay_passes_through_writes_no_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr("brain_core.core.replaying", lambda: True)
+    monkeypatch.setattr("brain_core.brain.replaying", lambda: True)
     train(make_batches(1), monitors=[TimerMonitor(trace_steps=[1, 1])], output_folder=tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -22,6 +22,7 @@ from brain_core import (
     TimerMonitor,
     seed_everything,
 )
+from tests.inside import private, shadowed_methods
 from tests.ranks import run_ranks
 from tests.tasks import ADAM, Regressor, assert_same, loader, make_batches, make_brain, mlp, train, with_fault
 from tests.telemetry.monitors.recording import PLANS, share_of
@@ -125,15 +126,11 @@ def test_and_so_with_every_logger_on_as_well(tmp_path):
 def test_a_fit_removes_all_that_the_monitors_installed(tmp_path, fails):
     brain = make_brain(checkpointer=Checkpointer(tmp_path / "ckpt"), monitors=every_monitor(), output_folder=tmp_path)
     own = brain.on_fit_batch_end = lambda *_: 1 / (not fails or brain.step < 5)
-    core = brain._core
-    observers = list(core.updater.observers)
-    owners = [brain, core, core.updater, core.optimizers, core.metrics, core.alarms, brain.checkpointer]
     with pytest.raises(ZeroDivisionError) if fails else torch.enable_grad():
         brain.fit(range(1), loader(make_batches(6)))
-    shadows = [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
-    assert shadows == ["on_fit_batch_end"]
+    assert shadowed_methods(brain) == ["Regressor.on_fit_batch_end"]
     assert brain.on_fit_batch_end is own
-    assert core.updater.observers == observers
+    assert not private(brain, "spans").listeners
 
 
 class StepsByItself(Regressor):

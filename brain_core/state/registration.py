@@ -5,30 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from brain_core.checkpoints.wrappers import unwrap, vacant_buffers
-from brain_core.state import TrainingState
+from brain_core.state.run import RunState, tensors_of
 from brain_core.torch_private import holder_of
 from brain_core.update.masters import model_parameters_of
 
 
-def unregistered(state: TrainingState, recoverables: Sequence[Any]) -> dict[str, tuple[Any, bool]]:
+def unregistered(state: RunState, recoverables: Sequence[Any]) -> dict[str, tuple[Any, bool]]:
     """Each part that no recoverable covers, by a name for it, with whether a checkpoint may lack it."""
     saved = {id(part) for part in recoverables}
     inside = {id(each) for part in recoverables if isinstance(part, nn.Module) for each in _contents(part)}
     missing: dict[str, tuple[Any, bool]] = {}
 
     for name, module in state.layout.modules.items():
-        tensors = {id(tensor) for tensor in _tensors(module)}
+        tensors = {id(tensor) for tensor in tensors_of(module)}
         if id(unwrap(module)) not in inside and (not tensors <= inside if tensors else _will_have_state(module)):
             missing[name] = module, not tensors
             saved.add(id(module))
             inside |= {id(each) for each in _contents(module)}
-    # A checkpoint that SpeechBrain wrote lacks these.
-    missing |= {name: (module, True) for name, module in state.hooked.items() if id(module) not in saved}
+    # A checkpoint lacks these if SpeechBrain wrote it, or a run with other callbacks.
+    missing |= {name: (part, True) for name, part in state.extras.items() if id(part) not in saved}
 
-    optimizers = state.updater.optimizers
+    optimizers = state.optimizers
     for kind, parts in (("optimizer", optimizers.named), ("scheduler", optimizers.schedulers)):
         for name, part in parts.items():
             if id(part) not in saved:
@@ -42,12 +42,8 @@ def unregistered(state: TrainingState, recoverables: Sequence[Any]) -> dict[str,
     return missing
 
 
-def _tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(), *module.buffers()]
-
-
 def _contents(module: nn.Module) -> list[object]:
-    return [*module.modules(), *_tensors(module)]
+    return [*module.modules(), *tensors_of(module)]
 
 
 def _will_have_state(module: nn.Module) -> bool:

@@ -21,8 +21,8 @@ class HookAttributes:
         complete: Whether everything that the training stage has set is plain, and so can be carried.
     """
 
-    def __init__(self, brain: object) -> None:
-        self._attributes = vars(brain)
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self._attributes = attributes
         self._before_fit: dict[str, Any] = {}
         self._before_stage: dict[str, Any] = {}
         self._settled: dict[str, Any] | None = None

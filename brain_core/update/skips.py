@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from brain_core.callback import Callback
 from brain_core.data.batches import example_ids
 from brain_core.distributed.collectives import gather_from_ranks
-from brain_core.guards.guard import Action, Guard, StepRecord, Verdict
 from brain_core.logs import logger
+from brain_core.protocols import EventSink, Run
+from brain_core.records import Action, Update
 from brain_core.update.window import Window
 
 _ALWAYS_SHOWN = 20
@@ -16,10 +18,10 @@ _IDS_SHOWN = 64
 _STEPS_KEPT = 10
 
 
-class SkipLog:
+class SkipLog(Callback):
     """Words each skip and alarm, records it as an event, and keeps a tally by cause."""
 
-    def __init__(self, event: Callable[[str, str], None]) -> None:
+    def __init__(self, event: EventSink) -> None:
         self._event = event
         self._tally: dict[str, dict[str, Any]] = {}
 
@@ -28,36 +30,27 @@ class SkipLog:
         logger.warning(message)
         self._event("warning", message)
 
-    def report(
-        self,
-        record: StepRecord,
-        verdict: Verdict,
-        guard: Guard | None,
-        window: Window,
-        *,
-        name_optimizers: bool,
-        guarded: bool,
-    ) -> str:
+    def report(self, update: Update, window: Window, *, name_optimizers: bool) -> str:
         """Return the message for a refused update. A skip's is logged here; an alarm's is the caller's."""
-        cause = _cause(record, guard)
+        record, verdict, cause = update.record, update.verdict, _cause(update)
         entry = self._tally.setdefault(cause, {"count": 0, "steps": []})
         entry["count"] += 1
         if len(entry["steps"]) < _STEPS_KEPT:
             entry["steps"].append(record.step)
 
-        bad_ranks = list(window.reading.bad_ranks)
+        bad_ranks = list(update.reading.bad_ranks)
         place = f"step {record.step}"
         if name_optimizers and record.optimizers:
             place += f" for {', '.join(record.optimizers)}"
         if bad_ranks:
             place += f" (from rank {', '.join(map(str, bad_ranks))})"
-        reason = (verdict.reason or f"{type(guard).__name__} refused the update").rstrip(".")
+        reason = (verdict.reason or f"{update.judge} refused the update").rstrip(".")
         scale_is_at_fault = record.overflowed and (record.loss_scale or 0.0) > 1
         examples = "" if scale_is_at_fault else _examples(window, bad_ranks)
         if verdict.action is Action.ALARM:
             return f"Training diverged at {place}: {reason}.{examples}"
 
-        outcome = "Skipped" if guarded else "Could not guard"
+        outcome = "Skipped" if window.guarded else "Could not guard"
         message = f"{outcome} {place}: {reason}.{examples}"
         self._event("overflow" if record.overflowed else "skip", message)
         count = entry["count"]
@@ -67,15 +60,15 @@ class SkipLog:
             logger.warning(f"{message} That makes {count} for {cause}, so only some are logged from here on.")
         return message
 
-    def summary(self) -> str | None:
-        """Which updates were skipped and why, if any were."""
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        """Say which updates were skipped and why, if any were."""
         if not self._tally:
-            return None
+            return
         lines = [f"This run skipped {sum(entry['count'] for entry in self._tally.values())} update(s):"]
         for cause, entry in self._tally.items():
             steps = ", ".join(map(str, entry["steps"])) + (", ..." if entry["count"] > _STEPS_KEPT else "")
             lines.append(f"  {entry['count']} for {cause}, at step {steps}")
-        return "\n".join(lines)
+        logger.warning("\n".join(lines))
 
     def state_dict(self) -> dict[str, Any]:
         return {cause: {**entry, "steps": list(entry["steps"])} for cause, entry in self._tally.items()}
@@ -84,9 +77,10 @@ class SkipLog:
         self._tally = {cause: {**entry, "steps": list(entry["steps"])} for cause, entry in state.items()}
 
 
-def _cause(record: StepRecord, guard: Guard | None) -> str:
+def _cause(update: Update) -> str:
+    record = update.record
     if record.is_finite:
-        return f"a verdict of {type(guard).__name__}"
+        return f"a verdict of {update.judge}"
     if record.overflowed:
         return "fp16 overflow"
     return "non-finite gradients" if record.loss_is_finite else "a non-finite loss"

@@ -1,9 +1,37 @@
-"""Counting epochs."""
+"""Counting steps and epochs."""
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from collections.abc import Mapping
+
+
+@dataclasses.dataclass(slots=True)
+class Counters:
+    """The run's counts. ``Brain`` documents those that it shows.
+
+    ``Progress`` advances ``step`` and ``epochs``, the driver ``global_step``, and the updater the others.
+
+    Attributes:
+        nonfinite_steps: The skipped updates that spent patience.
+        epochs: Finished epochs.
+    """
+
+    step: int = 0
+    global_step: int = 0
+    optimizer_step: int = 0
+    skipped_steps: int = 0
+    nonfinite_steps: int = 0
+    epochs: int = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Counts that the state lacks stay as they are."""
+        for name, count in state.items():
+            setattr(self, name, count)
 
 
 class EpochCounter:

@@ -1,8 +1,0 @@
-"""Recognising SpeechBrain's objects without importing it."""
-
-from __future__ import annotations
-
-
-def is_from_speechbrain(value: object, *names: str) -> bool:
-    """Whether the value is an instance of a SpeechBrain class with one of these names."""
-    return any(cls.__name__ in names and cls.__module__.startswith("speechbrain.") for cls in type(value).__mro__)

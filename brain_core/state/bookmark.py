@@ -1,0 +1,189 @@
+"""Where each rank stands in a fit, and going back there. Unlike what was learnt, this only ever moves on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from brain_core.counters import EpochCounter
+from brain_core.data.feed import Feed, batches_of, length_of
+from brain_core.data.lengths import kept_in_step, no_batches
+from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.layout import Layout
+from brain_core.logs import logger
+from brain_core.protocols import Stateful
+from brain_core.rng import capture_rng, preserved_rng, restore_rng
+from brain_core.spans import Spans
+from brain_core.stage import Stage
+from brain_core.state.attributes import HookAttributes
+from brain_core.state.progress import Progress
+from brain_core.update.optimizers import Optimizers
+
+
+class Bookmark:
+    """The run's progress, with each rank's *place*: its random state, its position in the data, its running means.
+
+    A checkpoint is loaded in ``on_fit_start``, or by ``evaluate``. Its place waits until a fit has data to go on in.
+
+    Attributes:
+        feed: The training data, while ``fit`` runs.
+    """
+
+    def __init__(
+        self,
+        progress: Progress,
+        layout: Layout,
+        optimizers: Optimizers,
+        metrics: Stateful,
+        attributes: HookAttributes,
+        spans: Spans,
+    ) -> None:
+        self.progress, self.attributes = progress, attributes
+        self._layout, self._mesh, self._optimizers, self._metrics = layout, layout.mesh, optimizers, metrics
+        self._spans = spans
+        self.feed: Feed | None = None
+        self._epoch_counter: EpochCounter | None = None
+        self._waiting: dict[str, Any] | None = None
+        # Where optimizer_step_limit has cut an epoch short, so that a higher limit goes on from there.
+        self._cut: dict[str, Any] | None = None
+        # What a resume runs again must draw again what it first drew.
+        self._hook_rng: dict[str, Any] | None = None
+        self._validation_rng: dict[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def fitting(self, feed: Feed, epoch_counter: Iterable[Any], *, resume: bool) -> Iterator[None]:
+        """Go to where the loaded checkpoint was, or else to the start of the epoch counter."""
+        if not resume:
+            self.progress.load_state_dict({"counters": {}, "position": {}})
+            self._waiting = self._cut = None
+        elif self._cut is not None and not self.progress.limit_reached:
+            self.load_state_dict(self._cut)
+        self._epoch_counter = epoch_counter if isinstance(epoch_counter, EpochCounter) else None
+        self.attributes.start_fit((self._waiting or {}).get("attributes", {}))
+        if self._waiting is None:
+            self._mesh.reseed()
+        else:
+            self._go_to(self._waiting, feed)
+        self.feed = feed
+        try:
+            yield
+        finally:
+            self.feed = None  # With it go any workers.
+
+    def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
+        """Begin a stage. Only training that is resumed has a use for the checkpoint's position in the data."""
+        self.progress.start_stage(stage, epoch, loader)
+        if stage is Stage.VALID or (stage is Stage.TRAIN and not self.progress.current.resumed):
+            self._waiting = None
+        if stage is Stage.TRAIN:
+            self.attributes.start_training()
+
+    def leave_stage(self) -> None:
+        """End the stage, after its last hook."""
+        if self.progress.current.stage is Stage.TRAIN:
+            self.attributes.end_training()
+        self.progress.leave_stage()
+
+    @contextlib.contextmanager
+    def same_draws(self) -> Iterator[None]:
+        """For ``on_stage_start``: when a resume runs it again, it draws what it first drew, unfelt by the rest."""
+        device = self._mesh.device
+        if not self.progress.current.resumed:
+            self._hook_rng = capture_rng(device)
+            yield
+            return
+        with preserved_rng(device):
+            restore_rng(self._hook_rng or capture_rng(device), device)
+            yield
+
+    @contextlib.contextmanager
+    def training_batches(self, feed: Feed) -> Iterator[Iterator[Any]]:
+        """The epoch's batches, from where a checkpoint left them. An epoch without any is refused."""
+        progress, position = self.progress, self.progress.position
+        place, self._waiting = self._waiting, None
+        with self._spans.span("data"):
+            batches = feed.start(
+                position.finished if position.epoch is None else position.epoch, place and place["feed"]
+            )
+            batches = kept_in_step(batches, feed.loader, Stage.TRAIN, self._mesh)
+        yield progress.measured(batches, feed.loader)
+        if progress.limit_reached:
+            if progress.counters.step != progress.current.length:
+                self._cut = self._places()
+        elif not all(gather_from_ranks(feed.taken)):
+            raise no_batches(Stage.TRAIN)
+        feed.finish()
+        self._hook_rng = None
+
+    @contextlib.contextmanager
+    def evaluation_batches(self, loader: Any) -> Iterator[Iterator[Any]]:
+        """Those of a validation or a test. A checkpoint from inside a validation resumes at its start."""
+        progress, stage = self.progress, self.progress.current.stage
+        batches = batches_of(loader, used_before=stage is Stage.VALID and progress.position.finished > 0)
+        outer = self._validation_rng
+        if stage is Stage.VALID:
+            self._validation_rng = capture_rng(self._mesh.device)
+        try:
+            yield progress.measured(kept_in_step(batches, loader, stage, self._mesh), loader)
+        finally:
+            self._validation_rng = outer
+        if not any(gather_from_ranks(progress.counters.step)):
+            raise no_batches(stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        return {**self._places(), "cut": self._cut}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.progress.load_state_dict(state)
+        self._cut = state.get("cut")
+        mesh, places, then = self._mesh, state["ranks"], state["data_ranks"]
+        if len(places) == mesh.ranks and then == mesh.data_ranks:
+            self._waiting = places[mesh.rank]
+            return
+        logger.warning(
+            f"The checkpoint was saved by {len(places)} process(es) with {then} batch(es) a step, and this run "
+            f"has {mesh.ranks} with {mesh.data_ranks}. It goes on from about the same place, but is no longer "
+            "bit-exact."
+        )
+        if (feed := places[0]["feed"]) is not None:
+            share = feed["taken"] / feed["length"] if feed.get("length") else None
+            feed = {**feed, "share": share, "fingerprint": None, "loader": None}
+            self._move(feed, feed["taken"] * then // mesh.data_ranks)
+        self._waiting = {**places[0], "feed": feed, "buffers": {}, "reseed": True}
+
+    def _places(self) -> dict[str, Any]:
+        validating = self.progress.position.remaining == "valid"
+        own = self._waiting or {
+            "rng": self._validation_rng or capture_rng(self._mesh.device),
+            "feed": self.feed and self.feed.state_dict(),
+            "metrics": {**self._metrics.state_dict(), **self._optimizers.state_dict()},
+            "buffers": {name: buffer.cpu() for name, buffer in self._layout.own_buffers().items()},
+            "epoch_counter": self._epoch_counter and self._epoch_counter.state_dict(),
+            "hook_rng": self._hook_rng,
+            "attributes": self.attributes.state_dict() if validating else {},
+            "reseed": False,
+        }
+        return {**self.progress.state_dict(), "data_ranks": self._mesh.data_ranks, "ranks": gather_from_ranks(own)}
+
+    def _go_to(self, place: Mapping[str, Any], feed: Feed) -> None:
+        saved = place["feed"]
+        self._hook_rng = place.get("hook_rng")
+        restore_rng(place["rng"], self._mesh.device)
+        if place["reseed"]:
+            self._mesh.reseed()
+            # The batch size may have changed with the number of ranks, so go by the share of the epoch if it is known.
+            if saved is not None and saved.get("share") and (length := length_of(feed.loader)):
+                self._move(saved, int(saved["share"] * length + 1e-9))
+        self._metrics.load_state_dict(place["metrics"])
+        self._optimizers.load_state_dict(place["metrics"])
+        self._layout.load_own_buffers(place["buffers"])
+        if self._epoch_counter is not None and place.get("epoch_counter"):  # A hook may have lowered its limit.
+            self._epoch_counter.load_state_dict(place["epoch_counter"])
+        if saved is not None and saved["epoch_start"] is None:
+            feed.restore_between_epochs(saved)
+
+    def _move(self, saved_feed: dict[str, Any], taken: int) -> None:
+        saved_feed["taken"] = taken
+        self.progress.counters.load_state_dict({"step": taken})

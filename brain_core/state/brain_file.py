@@ -1,0 +1,80 @@
+"""A checkpoint's ``brain.ckpt``. docs/checkpoints.md describes what it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from brain_core.distributed.mesh import Mesh
+from brain_core.logs import logger
+from brain_core.rng import capture_rng
+from brain_core.stage import Stage
+from brain_core.state.run import RunState
+from brain_core.update.driver import Driver
+
+_PARTS = ("updater", "skips", "recovery")
+
+
+class BrainFile:
+    """The recoverable for all of a run's state but the objects that have files of their own.
+
+    Attributes:
+        saved_at: The moment of the run that was last saved or loaded, unless the state has changed since.
+        was_loaded: Whether a checkpoint has been loaded that no fit has yet gone on from.
+    """
+
+    def __init__(self, state: RunState, driver: Driver) -> None:
+        self._state, self._driver = state, driver
+        self.saved_at: tuple[Any, ...] | None = None
+        self.was_loaded = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this."""
+        window = self._driver.window
+        if window is not None and not window.updates:
+            logger.warning(
+                "A checkpoint inside an accumulation window lacks that window's gradients, so a resume from it "
+                "is not exact. Save when should_step is true, or use ckpt_interval_steps."
+            )
+        self.saved_at = self._state.bookmark.progress.moment
+        captured = self._state.capture(["bookmark", *_PARTS])
+        return {**captured.pop("bookmark"), **captured}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        state = self._state
+        if "ranks" not in saved:
+            saved = _from_speechbrain(saved, state.layout.mesh)
+        captured = {name: saved[name] for name in _PARTS if saved.get(name) is not None}
+        if state.bookmark.feed is None:
+            state.restore({**captured, "bookmark": {key: saved[key] for key in saved if key not in _PARTS}})
+            self.saved_at, self.was_loaded = state.bookmark.progress.moment, True
+        else:  # A hook has gone back to earlier weights. The run itself goes on.
+            learnt = {name: captured[name] for name in captured.keys() & state.learnt()}
+            state.restore({**learnt, "counters": {"optimizer_step": saved["counters"]["optimizer_step"]}})
+            self.saved_at = None
+
+
+def _from_speechbrain(saved: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
+    """What SpeechBrain's Brain wrote, in our format. It has no random state, and its epoch counter restores itself."""
+    step, updates, rng = saved["step"], saved["optimizer_step"], capture_rng()
+    loss = saved["avg_train_loss"] if step else 0.0  # No batch may be left to give a mean.
+    place = {
+        "rng": rng,
+        "reseed": True,
+        "buffers": {},
+        "metrics": {"means": {Stage.TRAIN.value: [loss, 1.0]} if loss else {}, "largest_norm": -math.inf, "rates": {}},
+        "feed": {
+            "taken": step,
+            "epoch_start": {"rng": rng, "sources": {}},
+            "sources": {"dataset": {}},
+            "fingerprint": None,
+            "loader": None,
+        },
+    }
+    return {
+        "counters": {"step": step, "global_step": updates, "optimizer_step": updates},
+        "position": {"remaining": "train" if step else None},
+        "data_ranks": mesh.data_ranks,
+        "ranks": [place if step else None] * mesh.ranks,
+    }

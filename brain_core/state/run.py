@@ -1,0 +1,92 @@
+"""The one owner of a run's state, which checkpoints, rollback and replay all go through."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from brain_core.callback import Callback
+from brain_core.parts import by_class
+from brain_core.protocols import Stateful
+from brain_core.state.bookmark import Bookmark
+from brain_core.state.snapshots import restore_snapshot, take_snapshot
+from brain_core.update.updater import Updater
+
+#: The recoverable that holds the parts without a file of their own.
+BRAIN = "brain"
+
+
+class RunState:
+    """Everything that a run's future depends on, as parts by name. Each part gives and takes its own state.
+
+    What was :meth:`learnt` is what a rollback rewinds. The other parts only ever move on.
+
+    Attributes:
+        extras: What has state beside the modules and optimizers: callbacks, and modules that save through hooks.
+    """
+
+    def __init__(
+        self, updater: Updater, bookmark: Bookmark, hooked: Mapping[str, nn.Module], callbacks: Sequence[Callback]
+    ) -> None:
+        self.updater, self.bookmark = updater, bookmark
+        self.layout, self.counters, self.optimizers = updater.layout, updater.counters, updater.optimizers
+        stateful = by_class(each for each in callbacks if hasattr(each, "state_dict"))
+        self.extras: dict[str, Any] = {**hooked, **{f"callback_{name}": each for name, each in stateful.items()}}
+        self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
+        self._recoverables: Mapping[str, Any] = {}
+
+    def include(self, name: str, part: Stateful) -> None:
+        """Add a part that no rollback rewinds."""
+        self._onward[name] = part
+
+    def follow(self, recoverables: Mapping[str, Any]) -> None:
+        """Count whatever comes to be among a checkpointer's recoverables as learnt."""
+        self._recoverables = recoverables
+
+    def capture(self, names: Iterable[str]) -> dict[str, Any]:
+        """Copy the state of these parts to main memory. Every rank must call this."""
+        parts = self._onward | self.learnt()
+        return take_snapshot({name: parts[name] for name in names})
+
+    def restore(self, captured: Mapping[str, Any]) -> None:
+        """Give each part its state, if that was captured. The capture stays good for another use."""
+        restore_snapshot(self._onward | self.learnt(), captured)
+
+    def learnt(self) -> dict[str, Any]:
+        """The modules, optimizers, schedulers, scaler, guard statistics, extras and the user's recoverables."""
+        modules = self.layout.modules
+        # Snapshots on disk go by these names, and by the parts' classes.
+        parts: dict[str, Any] = {"modules": modules, "updater": self.updater}
+        parts |= {f"optimizer {name}": optimizer for name, optimizer in self.optimizers.named.items()}
+        parts |= {f"scheduler {name}": scheduler for name, scheduler in self.optimizers.schedulers.items()}
+        parts |= {f"hooked {name}": part for name, part in self.extras.items()}
+        known, inside = set(map(id, parts.values())), set(map(id, tensors_of(modules)))
+        for name, part in self._recoverables.items():
+            tensors = tensors_of(part) if isinstance(part, nn.Module) else []
+            covered = id(part) in known or (tensors and inside.issuperset(map(id, tensors)))
+            if name != BRAIN and not covered and not _tracks_position(part):
+                parts[f"recoverable {name}"] = part
+        return parts
+
+    @contextlib.contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """For the hooks at a stage's start. The checkpoint has what they do, so on a resume that is undone."""
+        before = self.capture(self.learnt()) if self.bookmark.progress.current.resumed else None
+        with self.bookmark.same_draws():
+            yield
+            if before is not None:
+                self.restore(before)
+
+
+def tensors_of(module: nn.Module) -> list[Any]:
+    """The module's parameters and buffers."""
+    return [*module.parameters(), *module.buffers()]
+
+
+def _tracks_position(part: object) -> bool:
+    """Whether a recoverable is an epoch counter, a loader or a sampler, which a rollback leaves alone."""
+    return isinstance(part, DataLoader) or (hasattr(part, "__iter__") and not isinstance(part, nn.Module))
