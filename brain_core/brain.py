@@ -158,7 +158,7 @@ class Brain(SpeechBrainNames):
         self.should_step = True
         self.distributed_launch = launched()
         self.train_sampler: Any = None
-        self.__sole_optimizer: Any = None
+        self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
         self.__optimizer_origin: object = None
 
     # The task
@@ -380,10 +380,9 @@ class Brain(SpeechBrainNames):
         try:
             for batch in batches:  # A stream's end is known only once it has come, and leaves a short window.
                 window = self.__driver.add(batch, *self.__weigh(batch), self.__options.grad_accumulation_factor)
-                ends_window = self.should_step = self.__progress.count_batch() or len(window.batches) >= window.size
-                batch = self.transfer_batch_to_device(batch)
-                with self.__spans.span("batch"):
-                    window.returned.append(as_number(self.fit_batch(batch), "What fit_batch returns"))
+                is_last = self.__progress.count_batch()
+                ends_window = self.should_step = is_last or len(window.batches) >= window.size
+                window.returned.append(self.__fit_batch(self.transfer_batch_to_device(batch)))
                 if ends_window:
                     break
             if window is not None:
@@ -443,13 +442,13 @@ class Brain(SpeechBrainNames):
     @property
     def optimizer(self) -> Any:
         """The optimizer that ``opt_class`` has built, or one put in its place."""
-        return self.__sole_optimizer
+        return self._sole_optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if self.optimizers_dict and "opt_class" in self.optimizers_dict:
             self.optimizers_dict["opt_class"] = optimizer
-        self.__sole_optimizer = optimizer
+        self._sole_optimizer = optimizer
 
     @property
     def checkpointer(self) -> Any:
@@ -487,7 +486,7 @@ class Brain(SpeechBrainNames):
     def nonfinite_count(self, count: int) -> None:
         self.__state.updater.guards.finite.streak = count
 
-    # The parts, and the order of their turns. Private names have two underscores, so a subclass's never collide.
+    # The parts, and the order of their turns. Two underscores keep these names apart from a subclass's own.
 
     def __assemble(self, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
         options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
@@ -588,7 +587,7 @@ class Brain(SpeechBrainNames):
     def __optimizers(self) -> dict[str, Optimizer]:
         if self.optimizers_dict:
             return self.optimizers_dict
-        return {} if self.__sole_optimizer is None else {"opt_class": self.__sole_optimizer}
+        return {} if self._sole_optimizer is None else {"opt_class": self._sole_optimizer}
 
     def __start_fit(self) -> None:
         self.on_fit_start()
@@ -613,6 +612,10 @@ class Brain(SpeechBrainNames):
             self.optimizers_step()  # An override written for SpeechBrain takes no names.
         else:
             Brain.optimizers_step(self, names)
+
+    def __fit_batch(self, batch: Any) -> Tensor | float:
+        with self.__spans.span("batch"):
+            return as_number(self.fit_batch(batch), "What fit_batch returns")
 
     def __weigh(self, batch: Any) -> tuple[float, float]:
         """The batch's weight, and its number of examples."""

@@ -32,7 +32,10 @@ class Run(Task, Protocol):
     precision: str
     output_folder: str | None
     noprogressbar: bool
+    optimizer_step_limit: int | None
     step: int
+    global_step: int
+    optimizer_step: int
     should_step: bool
     training_ctx: contextlib.AbstractContextManager[Any]
 
@@ -40,6 +43,7 @@ class Run(Task, Protocol):
     def modules(self) -> Any: ...
     @property
     def checkpointer(self) -> Any: ...
+    def log(self, name: str, value: float | Tensor) -> None: ...
 
 
 class Stateful(Protocol):

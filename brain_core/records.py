@@ -89,8 +89,7 @@ class Verdict:
 APPLY = Verdict(Action.APPLY)
 
 
-@dataclasses.dataclass(slots=True)
-class Reading:
+class Reading(NamedTuple):
     """What an update has read from the device, summed over ranks and the same on all of them.
 
     Attributes:

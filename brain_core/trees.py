@@ -80,7 +80,7 @@ def spell(address: Address) -> str:
 
 def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
     """A value like this one with other children. A mapping that cannot be written to becomes a dict."""
-    if isinstance(value, tuple):
+    if isinstance(value, list | tuple):
         return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return items

@@ -6,6 +6,7 @@ import math
 import signal
 
 import pytest
+import torch
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from brain_core import Checkpointer, Guard, Rollback, Stage, Verdict
@@ -80,6 +81,11 @@ class Task(Regressor):
         self.log("error", loss)
         return loss
 
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        if stage == Stage.VALID and (stage, self.global_step, "saved") == self.hparams.stop:
+            self.checkpointer.save_checkpoint()
+            signal.raise_signal(signal.SIGTERM)
+
 
 class AlarmAt(Guard):
     def __init__(self, step, since):
@@ -122,13 +128,51 @@ def test_they_match_a_plain_loop_and_pass_over_a_skipped_step():
     assert_same(fit(batches=[with_fault(BATCHES[0], "nan input"), *BATCHES]), by_hand(), 1e-6)
 
 
-@pytest.mark.parametrize("stop", [(Stage.TRAIN, 25), (Stage.VALID, 30)])
+@pytest.mark.parametrize("stop", [(Stage.TRAIN, 25), (Stage.VALID, 30), (Stage.VALID, 20, "saved")])
 def test_they_resume_and_a_run_that_has_stopped_stays_stopped(stop, tmp_path):
     with pytest.raises(SystemExit):
         fit(tmp_path, stop)
     whole = fit()
     assert_same(fit(tmp_path), whole)
     assert_same(fit(tmp_path), whole)
+
+
+def test_a_signal_never_saves_weights_that_a_callback_has_swapped_in_at_the_stages_start(tmp_path):
+    class Doubling(Callback):
+        def on_stage_start(self, run, stage):
+            run.modules.model[0].weight.data *= 2 if stage == Stage.VALID else 1
+
+        def on_stage_end(self, run, stage, metrics):
+            run.modules.model[0].weight.data /= 2 if stage == Stage.VALID else 1
+
+    def run(folder, stop=None):
+        brain = make_brain(cls=Task, checkpointer=Checkpointer(folder), callbacks=[Doubling()], stop=stop)
+        brain.fit(range(2), loader(BATCHES), loader(VALID))
+        return brain.modules
+
+    with pytest.raises(SystemExit):
+        run(tmp_path / "stopped", (Stage.VALID, 10))
+    assert_same(run(tmp_path / "stopped"), run(tmp_path / "whole"))
+
+
+def test_a_rollback_gives_state_back_on_the_device_that_it_is_on():
+    class Holding(Callback):
+        value = torch.zeros(2)
+
+        def on_step_end(self, run, step):
+            if run.global_step == 3:
+                self.value = self.value.to("meta")
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    holding = Holding()
+    brain = make_brain(callbacks=[holding], guards=[AlarmAt(9, since=8)], recovery=Rollback())
+    brain.fit(range(1), loader(BATCHES + BATCHES[:8]))
+    assert brain.optimizer_step == 9 and holding.value.is_meta
 
 
 def recovering():

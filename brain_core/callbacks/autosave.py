@@ -55,7 +55,7 @@ class Autosave(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         feed = self._state.bookmark.feed
-        if run.checkpointer is not None and self._has_interval() and feed and not feed.resumes_exactly:
+        if self._saves.checkpointer is not None and self._has_interval() and feed and not feed.resumes_exactly:
             logger.warning(
                 "The training loader cannot save its position, so a resume in mid-epoch loads the epoch's "
                 "earlier batches again, and may not be exact. Pass fit a map-style data set, or a loader with "
@@ -65,16 +65,12 @@ class Autosave(Callback):
             logger.info(message := f"Resuming after step {self._counters.global_step}.")
             self._event("resume", message)
         self._restart_intervals()
-
-    def on_stage_start(self, run: Run, stage: Stage) -> None:
-        if run.checkpointer is not None and stage is Stage.VALID:
-            self._weights = [weight for weight in run.modules.parameters() if weight.requires_grad]
-            self._norms_before = self._weight_norms()
+        self._note_weights()
 
     @contextlib.contextmanager
     def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
-        yield self._interruptible(batches) if run.checkpointer is not None and stage is Stage.VALID else batches
-        if run.checkpointer is not None:
+        yield self._interruptible(batches) if self._saves.checkpointer is not None and stage is Stage.VALID else batches
+        if self._saves.checkpointer is not None:
             self._saves.take_stock()
 
     def on_step_end(self, run: Run, step: Step) -> None:
@@ -95,7 +91,8 @@ class Autosave(Callback):
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float]) -> None:
         """After an epoch, save unless a hook just has, and obey any signal."""
-        if run.checkpointer is None or self._state.bookmark.progress.position.remaining is not None:
+        if self._saves.checkpointer is None or self._state.bookmark.progress.position.remaining is not None:
+            self._note_weights()
             return
         if not self._saves.is_saved():
             self._save()
@@ -148,6 +145,12 @@ class Autosave(Callback):
 
     def _restart_intervals(self) -> None:
         self._last_step, self._last_time = self._counters.global_step, time.monotonic()
+
+    def _note_weights(self) -> None:
+        """Remember the weights' norms, before any hook or callback of the validation that comes next."""
+        if self._saves.checkpointer is not None and self._state.bookmark.progress.position.remaining == "valid":
+            self._weights = [weight for weight in self._state.layout.modules.parameters() if weight.requires_grad]
+            self._norms_before = self._weight_norms()
 
     def _weight_norms(self) -> list[Tensor]:
         return tensor_norms([local_part(weight) for weight in self._weights if not nn.parameter.is_lazy(weight)])

@@ -213,7 +213,7 @@ class Rewinder(Callback):
     def _candidates(self, since: int, failed_again: bool) -> list[Snapshot]:
         """The snapshots from before the trouble, best first: the latest that is clear of it, and of a failed try."""
         clear = min(since - _MARGIN, self._ledger.restored) if failed_again else since - _MARGIN
-        before = [each for each in self._shelf.fitting() if each.step < since]
+        before = [each for each in self._shelf.loadable() if each.step < since]
         return [each for each in reversed(before) if each.step < clear] + [e for e in before if e.step >= clear]
 
     def _gentlest_first(self, candidates: list[Snapshot], caps: Rates, applied: int) -> list[Snapshot]:

@@ -70,7 +70,7 @@ class Shelf:
         for snapshot in self.snapshots:
             exists = folder is not None and self._path(snapshot).is_file()
             snapshot.written = all(gather_from_ranks(snapshot.written and exists))
-        self.snapshots = [s for s in self.fitting() if s.step <= step and (s.written or s.content is not None)]
+        self.snapshots = [s for s in self.loadable() if s.step <= step and (s.written or s.content is not None)]
         self._sweep()
 
     def close(self, survivor: Snapshot | None) -> None:
@@ -86,7 +86,7 @@ class Shelf:
                 self.folder.rmdir()
         self.folder = None
 
-    def fitting(self) -> list[Snapshot]:
+    def loadable(self) -> list[Snapshot]:
         """The snapshots that can be loaded: none from before an optimizer or a parameter was added."""
         structure = _structure(self._state.learnt())
         return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]

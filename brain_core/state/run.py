@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +35,8 @@ class RunState:
     ) -> None:
         self.updater, self.bookmark = updater, bookmark
         self.layout, self.counters, self.optimizers = updater.layout, updater.counters, updater.optimizers
-        stateful = by_class(each for each in callbacks if hasattr(each, "state_dict"))
-        self.extras: dict[str, Any] = {**hooked, **{f"callback_{name}": each for name, each in stateful.items()}}
+        self.callbacks = by_class(each for each in callbacks if hasattr(each, "state_dict"))
+        self.extras = {**hooked, **{f"callback_{name}": each for name, each in self.callbacks.items()}}
         self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
         self._recoverables: Mapping[str, Any] = {}
 
@@ -54,7 +55,10 @@ class RunState:
 
     def restore(self, captured: Mapping[str, Any]) -> None:
         """Give each part its state, if that was captured. The capture stays good for another use."""
-        restore_snapshot(self._onward | self.learnt(), captured)
+        restore_snapshot(self.learnt(), captured)
+        for name, part in self._onward.items():
+            if name in captured:
+                part.load_state_dict(copy.deepcopy(captured[name]))
 
     def learnt(self) -> dict[str, Any]:
         """The modules, optimizers, schedulers, scaler, guard statistics, extras and the user's recoverables."""

@@ -140,7 +140,8 @@ class Saves:
 
     def is_saved(self) -> bool:
         """Whether a checkpoint holds this moment. A hook's retention rule may have deleted what it has just saved."""
-        is_this_moment = self._file.saved_at == self._state.bookmark.progress.moment
+        # A hook saves before the callbacks have had their turn.
+        is_this_moment = self._file.saved_at == self._state.bookmark.progress.moment and not self._state.callbacks
         return broadcast(is_this_moment and bool(self._listing() - self._earlier))
 
     def _listing(self) -> set[tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from brain_core.checkpoints.encoding import decode, encode, read_state, write_st
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.torch_private import BufferSlot, buffer_slots
-from brain_core.trees import mapped, tensors
+from brain_core.trees import mapped, replaced, tensors
 
 _SHARD = "__brain_core_shard__"
 
@@ -46,6 +46,8 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> N
             state = mapped(snapshot[name], _from_host, _is_state)
             if isinstance(part, nn.Module):
                 _fit_buffers(part, state)
+            elif not hasattr(part, "param_groups"):  # Modules and optimizers put their state on its device themselves.
+                state = _placed(state, part.state_dict())
             part.load_state_dict(state)
             continue
         with tempfile.TemporaryDirectory() as folder:
@@ -121,6 +123,12 @@ def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
             slot.table[slot.name] = state.pop(slot.key)
         elif now is None or not (nn.parameter.is_lazy(now) or now.shape == then.shape):
             slot.table[slot.name] = torch.empty_like(then, device=device if now is None else now.device)
+
+
+def _placed(state: Any, current: Any) -> Any:
+    """The state with each tensor on the device that has the present one."""
+    devices = {address: tensor.device for address, tensor in tensors(current)}
+    return replaced(state, {at: tensor.to(devices[at]) for at, tensor in tensors(state) if at in devices})
 
 
 def _is_state(value: object) -> bool:

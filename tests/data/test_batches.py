@@ -41,6 +41,15 @@ def test_transfer_reaches_every_tensor_and_keeps_every_type():
     assert batch["frozen"].x is x and batch["ordered"]["x"] is x
 
 
+def test_a_list_of_the_users_own_class_is_built_again():
+    class Clips(list):
+        def __init__(self, clips):
+            super().__init__(clips)
+            self.first = self[0]
+
+    assert to_device(Clips([torch.zeros(2)]), META).first.device == META
+
+
 @pytest.mark.parametrize(
     ("batch", "count"),
     [

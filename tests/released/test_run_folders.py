@@ -12,6 +12,7 @@ from brain_core.cli import main as brain_core_command
 from tests.ranks import run_ranks
 from tests.released import runs
 from tests.released.runs import CASES, FIXTURES, rows_of, run
+from tests.tasks import SGD, Regressor, make_batches, train
 
 ON_RANKS = [name for name, case in CASES.items() if case.ranks > 1]
 MEASURED = {"time", "train/step_time", "train/examples_per_second", "train/units_per_second", "train/peak_memory_mb"}
@@ -170,3 +171,13 @@ def test_the_script_refuses_to_write_a_fixture_again(tmp_path, monkeypatch, caps
         runs.main()
     assert "never written again" in capsys.readouterr().err
     assert list(tmp_path.rglob("*")) == [tmp_path / "fp16"]
+
+
+def test_an_optimizer_that_the_dict_leaves_out_keeps_its_name(tmp_path):
+    class Apart(Regressor):
+        def init_optimizers(self):
+            self.optimizers_dict = {"head": SGD(self.modules.model[4].parameters())}
+            self.optimizer = SGD(self.modules.model[0].parameters())
+
+    brain = train(make_batches(1), cls=Apart, checkpointer=Checkpointer(tmp_path))
+    assert "_sole_optimizer_optimizer" in brain.checkpointer.find_checkpoint().paramfiles
