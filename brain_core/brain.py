@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -20,19 +21,20 @@ from brain_core.data.feed import Feed
 from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
 from brain_core.distributed.group import ddp_init_group, launched, select_device
 from brain_core.distributed.layout import Layout
-from brain_core.guards.guard import Alarm
+from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
 from brain_core.interception import is_users
 from brain_core.interop import loaders, statistics
-from brain_core.interop.checkpoints import add_recoverable
+from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS, RunOptions
 from brain_core.parts import listed, read_parts
+from brain_core.recovery.outcome import LastWords
 from brain_core.recovery.replay import replaying
 from brain_core.recovery.rerun import Scene
-from brain_core.recovery.response import AlarmResponse
+from brain_core.recovery.response import ALARMS, AlarmResponse
 from brain_core.spans import NOTHING, Spans
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
@@ -45,6 +47,7 @@ from brain_core.telemetry.bars import Bars
 from brain_core.telemetry.metrics import Metrics
 from brain_core.telemetry.monitors.monitor import Probes
 from brain_core.telemetry.outlets import Outlets, run_folder
+from brain_core.trees import modules_in
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.driver import Driver
 from brain_core.update.gradients import scale_gradients
@@ -160,6 +163,7 @@ class Brain(SpeechBrainNames):
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
         self.__optimizer_origin: object = None
+        self.__watch_buffers()
 
     # The task
 
@@ -181,15 +185,15 @@ class Brain(SpeechBrainNames):
         self._wrap_distributed()
         self.init_optimizers()
         self.__adopt_optimizers()
-        self.__saves.recover()
+        self.__saves.resume()
+        self.__watch_buffers()
         self.__driver.stand_by()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
-        """Load the best checkpoint by the key, or else the latest. Inside ``fit``, nothing is loaded."""
+        """Load the best checkpoint by the key, or else the run's latest weights. Inside ``fit``, load nothing."""
         self._compile()
         self._wrap_distributed()
-        if self.__bookmark.feed is None:
-            self.__saves.recover(max_key, min_key)
+        self.__saves.choose_for_test(max_key, min_key)
 
     def on_stage_start(self, stage: Stage, epoch: Any = None) -> None:
         """Called before each stage, and again when a run resumes inside it."""
@@ -357,6 +361,7 @@ class Brain(SpeechBrainNames):
         with self.__testing(progressbar):
             loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
             self.on_evaluate_start(max_key=max_key, min_key=min_key)
+            logger.info(f"Testing {self.__saves.describe_weights()}.")
             with self.__outlets.recording(training=False):
                 return self.__evaluate(loader, Stage.TEST, None)
 
@@ -365,9 +370,9 @@ class Brain(SpeechBrainNames):
         self.modules.train()
         self.zero_grad()
         with (
-            self.__driver.epoch(),
             self.__bookmark.training_batches(feed) as data,
             self.__callbacks.around_batches(Stage.TRAIN, data) as batches,
+            self.__driver.epoch(),
         ):
             while not self.__progress.limit_reached and self.__step(batches):
                 pass
@@ -390,8 +395,8 @@ class Brain(SpeechBrainNames):
                     self.__make_owed_update(window)
                 self.__driver.close(window)
                 self.__callbacks.on_step_end(window.result(self.__mesh.ranks))
-        except Alarm as alarm:
-            if window is not None and alarm.record is not None:
+        except ALARMS as alarm:
+            if window is not None and not window.has_ended:
                 self.__callbacks.on_step_end(window.result(self.__mesh.ranks, alarmed=True))
             self.__alarms.answer(alarm, window)
         return window is not None
@@ -416,20 +421,18 @@ class Brain(SpeechBrainNames):
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         self.__bookmark.start_stage(stage, epoch, loader)
         has_hooks = self.__users_callbacks or is_users(self, "on_stage_start")
-        with self.__state.repeatable() if has_hooks and stage is not Stage.TEST else NOTHING:
+        with self.__alarms.answering(), self.__state.repeatable() if has_hooks and stage is not Stage.TEST else NOTHING:
             self.__callbacks.on_stage_start(stage)
             self.on_stage_start(stage, epoch)
 
     def __end_stage(self, stage: Stage, epoch: Any) -> float:
-        self.__progress.finish_stage()
+        self.__bookmark.finish_stage()
         loss = self.__metrics.stage_loss()
-        with torch.set_grad_enabled(stage is Stage.TRAIN):
+        with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
             self.on_stage_end(stage, loss, epoch)
         self.__bookmark.leave_stage()
-        try:
+        with self.__alarms.answering():
             self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss))
-        except Alarm as alarm:
-            self.__alarms.answer(alarm)
         return loss
 
     # State
@@ -510,6 +513,7 @@ class Brain(SpeechBrainNames):
         outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
         optimizers = Optimizers(parts.scheduler_factory, spans)
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
+        skips = SkipLog(outlets.event)
         updater = Updater(
             task=self,
             layout=layout,
@@ -517,23 +521,24 @@ class Brain(SpeechBrainNames):
             optimizers=optimizers,
             scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
             weighting=Weighting(mesh),
-            buffers=BufferKeeper(modules, statistics.statistics_savers(modules, hparams)),
+            buffers=BufferKeeper(),
             gauge=Gauge(layout, spans, lambda: self.__autosave.requests()),
             guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
-            skips=SkipLog(outlets.event),
+            health=Health(self.__clip_level, skips.warn),
+            skips=skips,
             callbacks=self.__callbacks,
         )
         driver = self.__driver = HandDriver(updater) if is_hand_written(self) else Driver(updater)
 
         bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
-        state = self.__state = RunState(updater, bookmark, statistics.hooked_modules(modules, hparams), users)
-        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, add_recoverable)
-        self.__autosave: Autosave = Autosave(self.__saves, state, options, outlets.event)
+        state = self.__state = RunState(updater, bookmark, options, statistics.hooked_modules(modules, hparams), users)
+        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, Adapter)
+        self.__autosave: Autosave = Autosave(self.__saves, state, driver, options, outlets.event)
         rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
         scene = Scene(self, state, driver, self.__driven_by)
-        self.__alarms = AlarmResponse(scene, rewinder, folder, options, spans, outlets.event)
+        self.__alarms = AlarmResponse(scene, rewinder, self.__saves, folder, options, spans, outlets.event)
         state.include("recovery", self.__alarms)
-        self.__answering = [each for each in (self.__alarms, rewinder, self.__autosave) if each is not None]
+        self.__answering = [each for each in (rewinder, self.__alarms, self.__autosave) if each is not None]
 
     @contextlib.contextmanager
     def __fitting(self, loader: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
@@ -541,16 +546,13 @@ class Brain(SpeechBrainNames):
         with self.__autosave.standing_by():
             self.__start_fit()
             feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
-            with (
-                self.__saves.fitting() as resume,
-                self.__bookmark.fitting(feed, epoch_counter, resume=resume),
-                self.__driver.fitting(),
-                self.__outlets.recording(training=True),
-            ):
+            with self.__saves.fitting() as resume, self.__bookmark.fitting(feed, epoch_counter, resume=resume):
+                self.__saves.announce_changes(is_finished=self.__progress.has_finished(epoch_counter))
                 meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
+                last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
                 # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
-                turns = [self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
-                with self.__callbacks.fitting(turns):
+                turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
+                with self.__driver.fitting(), self.__outlets.recording(training=True), self.__callbacks.fitting(turns):
                     yield feed
 
     @contextlib.contextmanager
@@ -590,8 +592,20 @@ class Brain(SpeechBrainNames):
         return {} if self._sole_optimizer is None else {"opt_class": self._sole_optimizer}
 
     def __start_fit(self) -> None:
-        self.on_fit_start()
+        with self.__saves.before_each_load(self.__adopt_optimizers):
+            self.on_fit_start()
         self.__adopt_optimizers()  # The hook may have built some after the default's turn.
+        self.__watch_buffers()
+
+    def __watch_buffers(self) -> None:
+        """Have a skip put back every module that the Brain knows of, such as a teacher in hparams."""
+        holders = (vars(self), vars(self.hparams), getattr(self.__saves.checkpointer, "recoverables", {}))
+        known = nn.ModuleList([self.modules, *(module for holder in holders for _, module in modules_in(holder))])
+        self.__state.updater.buffers.watch(known, statistics.statistics_savers(known))
+
+    def __clip_level(self) -> float:
+        """Clipping of the user's own is taken to be enough."""
+        return 0.0 if is_users(self, "clip_gradients") else self.max_grad_norm or math.inf
 
     def __adopt_optimizers(self) -> None:
         """Take on the listed optimizers, and those that a hand-written ``fit_batch`` keeps in attributes."""

@@ -34,8 +34,8 @@ NormLayer = nn.modules.batchnorm._NormBase
 
 # The attribute in which a state dict keeps its modules' version numbers, which loading needs.
 VERSIONS = "_metadata"
-# The name under which checkpoint_wrapper holds a module, and which is no part of a parameter's own name.
-CHECKPOINTED = "_checkpoint_wrapped_module"
+# The names under which torch.compile and checkpoint_wrapper hold a module, which get into its parameters' names.
+COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 # The key in a scaler's state dict of its count of clean steps, which a resume restores without its settings.
 GROWTH_COUNT = "_growth_tracker"
 # The attribute with a scaler's device. Given a loss from another one, it fails with no word of the cause.
@@ -101,9 +101,12 @@ def child_of(module: nn.Module, name: str) -> nn.Module | None:
     return module._modules[name] if name in module._modules else None  # noqa: SIM401 (scripted modules lack .get)
 
 
-def compiled_child(module: object) -> str | None:
-    """The name under which a ``torch.compile`` wrapper holds its module, which gets into the state dict's keys."""
-    return "_orig_mod" if isinstance(module, imported("torch._dynamo.eval_frame", "OptimizedModule") or ()) else None
+def wrapped_child(module: object) -> str | None:
+    """The name under which the module holds another, if it is a wrapper of ``torch.compile`` or of checkpointing."""
+    if isinstance(module, imported("torch._dynamo.eval_frame", "OptimizedModule") or ()):
+        return COMPILED
+    checkpointing = imported("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper")
+    return CHECKPOINTED if isinstance(module, checkpointing or ()) else None
 
 
 def holder_of(tensors: list[Any]) -> nn.Module:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 #: The keys, indices and fields that lead to a value.
 Address = tuple[Any, ...]
@@ -55,6 +55,12 @@ def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[
 def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:
     """Yield each tensor in the containers, with its address."""
     return ((address, leaf) for address, leaf in leaves(tree) if isinstance(leaf, Tensor))
+
+
+def modules_in(holder: Mapping[str, Any]) -> list[tuple[Address, nn.Module]]:
+    """The modules among the holder's values, and in its lists and dicts, other than those of a data set's size."""
+    found = leaves(holder, lambda value: value is holder or (is_container(value) and len(value) <= 1000), depth=2)
+    return [(address, leaf) for address, leaf in found if isinstance(leaf, nn.Module)]
 
 
 def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container) -> Any:

@@ -6,35 +6,40 @@ import contextlib
 import signal
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 from brain_core.callback import Batches, Callback
+from brain_core.checkpoints.errors import CheckpointError, NonFiniteState
 from brain_core.distributed.shards import local_part
-from brain_core.guards.guard import Alarm
+from brain_core.guards.guard import TrainingDiverged
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.protocols import EventSink, Run
 from brain_core.records import Step
-from brain_core.signals import Preemption
+from brain_core.signals import GivenUp, Preemption
 from brain_core.stage import Stage
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
+from brain_core.update.driver import Driver
 from brain_core.update.gradients import tensor_norms
 from brain_core.update.reading import to_host
 
 _END = object()
+_RESUME = "Run the same command again to resume."
 
 
 class Autosave(Callback):
-    """Saves between windows when an interval is up, after each epoch, and before obeying a signal."""
+    """Saves between windows when an interval is up, after each epoch, and before a signal or an error ends the run."""
 
-    def __init__(self, saves: Saves, state: RunState, options: RunOptions, event: EventSink) -> None:
-        self._saves, self._state, self._options, self._event = saves, state, options, event
+    def __init__(self, saves: Saves, state: RunState, driver: Driver, options: RunOptions, event: EventSink) -> None:
+        self._saves, self._state, self._driver, self._options, self._event = saves, state, driver, options, event
         self._mesh, self._counters = state.layout.mesh, state.counters
-        self._preemption = Preemption()
+        self._preemption = Preemption(lambda: (self._counters.global_step, self._counters.step), self._is_whole)
         self._weights: list[Tensor] = []
         self._norms_before: list[Tensor] = []
+        self._marks: list[Any] = []
         self._restart_intervals()
 
     def requests(self) -> tuple[int, bool]:
@@ -72,6 +77,8 @@ class Autosave(Callback):
         yield self._interruptible(batches) if self._saves.checkpointer is not None and stage is Stage.VALID else batches
         if self._saves.checkpointer is not None:
             self._saves.take_stock()
+            if stage is Stage.TRAIN:
+                self._note_weights()
 
     def on_step_end(self, run: Run, step: Step) -> None:
         """Save, or save and stop, if that is what the ranks agreed on in the window's update."""
@@ -91,14 +98,58 @@ class Autosave(Callback):
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float]) -> None:
         """After an epoch, save unless a hook just has, and obey any signal."""
-        if self._saves.checkpointer is None or self._state.bookmark.progress.position.remaining is not None:
-            self._note_weights()
+        if self._saves.checkpointer is None:
+            return
+        self._note_weights()
+        if self._state.bookmark.progress.position.remaining is not None:
             return
         if not self._saves.is_saved():
             self._save()
         self._restart_intervals()
         if caught := self._mesh.largest(self._preemption.caught)[0]:
             self._stop(caught)
+
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        """Save the finished steps if the user's code or data has raised an error, or a stuck step was given up."""
+        is_the_users = isinstance(error, Exception) and not isinstance(error, TrainingDiverged | CheckpointError)
+        if self._saves.checkpointer is None or not (is_the_users or isinstance(error, GivenUp)):
+            return
+        outcome = self._save_finished_steps()
+        if isinstance(error, GivenUp):
+            self._say_stopped(self._preemption.caught, outcome or _RESUME)
+        elif outcome:
+            logger.warning(outcome)
+
+    def _save_finished_steps(self) -> str:
+        if not self._is_whole():
+            why = "Other ranks may be waiting" if self._mesh.ranks > 1 else "The error has left the state half changed"
+            return f"{why}, so the steps since the last checkpoint are not saved."
+        counts, window = self._state.capture(["counters"]), self._driver.window
+        cut_short = " What its hooks had still to do is lost." if window is not None and window.applied else ""
+        try:
+            self._state.bookmark.step_back(self._driver.give_up())
+            step = self._counters.global_step
+            if not step or self._saves.has_saved(step):
+                return ""
+            self._save()
+        except Exception as failure:  # The error that led here is the one to raise.
+            return f"The steps since the last checkpoint could not be saved: {failure}"
+        finally:
+            self._state.restore(counts)  # They still say where the error came.
+        return f"The run is saved as it was after step {step}.{cut_short} {_RESUME}"
+
+    def _is_whole(self) -> bool:
+        """Whether this process can save by itself now, and a resume would be right."""
+        bookmark = self._state.bookmark
+        if self._mesh.ranks > 1 or bookmark.feed is None:
+            return self._mesh.ranks == 1
+        if bookmark.is_among_batches:
+            return self._driver.is_between_updates()
+        return self._is_as_trained() and self._marks == self._state.marks()  # A resume runs the hook again.
+
+    def _is_as_trained(self) -> bool:
+        """Whether no hook has swapped other weights in, and all that training has left the Brain can be saved."""
+        return to_host(self._norms_before) == to_host(self._weight_norms()) and self._state.bookmark.attributes.complete
 
     def _interruptible(self, batches: Batches) -> Batches:
         """Obey a signal between the batches of a validation.
@@ -114,8 +165,7 @@ class Autosave(Callback):
             if not busy:
                 return
             if caught and not patient:
-                swapped = to_host(self._norms_before) != to_host(self._weight_norms())
-                patient = bool(self._mesh.largest(swapped or not self._state.bookmark.attributes.complete)[0])
+                patient = bool(self._mesh.largest(not self._is_as_trained())[0])
                 if not patient:
                     self._stop(caught)
             if batch is not _END:
@@ -123,16 +173,19 @@ class Autosave(Callback):
 
     def _stop(self, caught: int) -> None:
         """Save, and exit with the status that a shell gives to death by that signal."""
-        outcome = "Run the same command again to resume."
+        outcome = _RESUME
         if not self._saves.is_saved():
             try:
                 self._save()
-            except Alarm as alarm:
-                outcome = f"Nothing was saved. {alarm}"
+            except NonFiniteState as error:
+                outcome = f"Nothing was saved. Training diverged by step {self._counters.global_step}: {error}"
+        self._say_stopped(caught, outcome)
+        raise SystemExit(128 + caught)
+
+    def _say_stopped(self, caught: int, outcome: str) -> None:
         message = f"Stopped by {signal.Signals(caught).name} at step {self._counters.global_step}. {outcome}"
         logger.warning(message)
         self._event("preempted", message)
-        raise SystemExit(128 + caught)
 
     def _save(self) -> None:
         try:
@@ -147,10 +200,10 @@ class Autosave(Callback):
         self._last_step, self._last_time = self._counters.global_step, time.monotonic()
 
     def _note_weights(self) -> None:
-        """Remember the weights' norms, before any hook or callback of the validation that comes next."""
-        if self._saves.checkpointer is not None and self._state.bookmark.progress.position.remaining == "valid":
+        """Remember enough to tell later whether a hook or a callback has changed the weights or the other state."""
+        if self._saves.checkpointer is not None:
             self._weights = [weight for weight in self._state.layout.modules.parameters() if weight.requires_grad]
-            self._norms_before = self._weight_norms()
+            self._norms_before, self._marks = self._weight_norms(), self._state.marks()
 
     def _weight_norms(self) -> list[Tensor]:
         return tensor_norms([local_part(weight) for weight in self._weights if not nn.parameter.is_lazy(weight)])

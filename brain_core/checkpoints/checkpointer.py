@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,32 @@ from brain_core.checkpoints.averaging import average
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
-from brain_core.checkpoints.manifest import Checkpoint, Manifest, plain_meta
-from brain_core.checkpoints.recoverable import Recoverable, in_step
+from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta
+from brain_core.checkpoints.optimizers import names_in
+from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
 from brain_core.checkpoints.store import Store, clear_leftovers
 from brain_core.checkpoints.wrappers import unwrap
-from brain_core.distributed.collectives import run_on_main
+from brain_core.distributed.collectives import in_step, run_on_main
 from brain_core.distributed.group import working_alone
 from brain_core.logs import logger
+from brain_core.signals import uninterrupted
 from brain_core.spans import Spans
+
+
+class Client:
+    """The run that a checkpointer serves, which has a say in what is deleted and follows what is loaded."""
+
+    def __init__(self) -> None:
+        self.spans = Spans()
+
+    def spared(self, checkpoints: Sequence[Checkpoint]) -> set[Path]:
+        """Those that no retention rule may delete."""
+        return set()
+
+    def loading(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        """The context in which that checkpoint is loaded."""
+        return contextlib.nullcontext()
 
 
 class Checkpointer:
@@ -53,7 +70,7 @@ class Checkpointer:
         self.custom_save_hooks = dict(custom_save_hooks or {})
         self.allow_partial_load = allow_partial_load
         self._baselines: dict[str, Baseline] = {}
-        self._spans = Spans()
+        self._client = Client()
         if recoverables is not None:
             self.add_recoverables(recoverables)
 
@@ -79,11 +96,11 @@ class Checkpointer:
             self.custom_load_hooks[name] = custom_load_hook
         if custom_save_hook is not None:
             self.custom_save_hooks[name] = custom_save_hook
-        item = self._describe(name, obj)
+        item = self._describe(name, obj, {})
         self.recoverables[name] = obj
         self.optional_recoverables[name] = optional_load
         # Brain's own entry holds no tensor that could be non-finite, and may ask a loader for its state.
-        if not item.is_loader and name != "brain":
+        if not item.is_loader and name != BRAIN:
             # An object may have no state to give yet. If it never has, the first save says so.
             with working_alone(), contextlib.suppress(Exception):
                 item.baseline.accept(item.state())
@@ -114,7 +131,7 @@ class Checkpointer:
             CheckpointError: If a tensor has turned non-finite, or the save fails. Nothing is lost.
         """
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
-        with self._spans.span("checkpoint"), self._claimed():
+        with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
             checkpoint = saving.save(self._store, self._items(), plain, None if name is None else str(name))
         logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
         return checkpoint
@@ -135,7 +152,7 @@ class Checkpointer:
         """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
         rankings = _rankings(num_to_keep, keys, max_keys, min_keys)
-        with self._spans.span("checkpoint"), self._claimed():
+        with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
             self.save_checkpoint(meta, end_of_epoch, name, verbosity)
             run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
 
@@ -201,7 +218,8 @@ class Checkpointer:
                 f"Checkpoint {checkpoint.path} lacks {required}; it holds {list(checkpoint.paramfiles)}. To "
                 "load the rest, add them with optional_load=True, or set allow_partial_load=True."
             )
-        loading.load(checkpoint, manifest, [item for item in items if item.name not in absent])
+        with self._client.loading(checkpoint.path):
+            loading.load(checkpoint, manifest, [item for item in items if item.name not in absent])
         if absent:
             logger.warning("Checkpoint %s lacks %s, which stay as they are.", checkpoint.path, absent)
         logger.info("Loaded checkpoint %s", checkpoint.path)
@@ -220,12 +238,18 @@ class Checkpointer:
         """
         ranking = Ranking(importance_key, max_key, min_key)
         while candidates := run_on_main(self._candidates, [ranking, ckpt_predicate]):
+            path = candidates[0].path
             try:
                 self.load_checkpoint(candidates[0])
-            except DamagedCheckpoint as error:
-                self._store.note(candidates[0].path, str(error))
+            except CheckpointError as error:
+                if run_on_main(self._store.has_gone, [path]):
+                    continue
+                if not isinstance(error, DamagedCheckpoint):
+                    raise
+                self._store.note(path, str(error))
             else:
-                return candidates[0]
+                if not run_on_main(self._store.was_replaced, [path]):  # If it was, the files may be a mixture.
+                    return candidates[0]
         return None
 
     def average_checkpoints(
@@ -246,22 +270,29 @@ class Checkpointer:
         ranking = Ranking(None, max_key, min_key)
         while True:
             chosen = self._candidates(ranking, ckpt_predicate)[:max_num_checkpoints]
-            if all(self._store.is_intact(Manifest.read(checkpoint.path)) for checkpoint in chosen):
-                break
+            try:
+                if all(self._store.is_intact(Manifest.read(checkpoint.path)) for checkpoint in chosen):
+                    mean = self._average(name, chosen)
+                    break
+            except Exception:
+                if not any(self._store.has_gone(checkpoint.path) for checkpoint in chosen):
+                    raise
+        if len(chosen) < (max_num_checkpoints or 0):
+            logger.warning("Averaging %d checkpoints, not %d: there are no more.", len(chosen), max_num_checkpoints)
+        return mean
+
+    def _average(self, name: str, chosen: Sequence[Checkpoint]) -> dict[str, Any]:
         if not chosen:
             raise CheckpointError(f"There is no checkpoint to average in {self.checkpoints_dir}.")
         for checkpoint in chosen:
             if name not in checkpoint.paramfiles:
                 held = list(checkpoint.paramfiles)
                 raise CheckpointError(f"Checkpoint {checkpoint.path} lacks {name!r}; it holds {held}.")
-        if len(chosen) < (max_num_checkpoints or 0):
-            logger.warning("Averaging %d checkpoints, not %d: there are no more.", len(chosen), max_num_checkpoints)
         mean: dict[str, Any] = average(loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen)
         return mean
 
-    def _report_to(self, spans: Spans) -> None:
-        """Have each save count among a run's spans."""
-        self._spans = spans
+    def _serve(self, client: Client) -> None:
+        self._client = client
 
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:
@@ -269,7 +300,7 @@ class Checkpointer:
         with contextlib.ExitStack() as stack:
 
             def acquire() -> None:
-                folder = self.checkpoints_dir.resolve()
+                folder = Path(os.path.realpath(self.checkpoints_dir))
                 lock.acquire(folder, on_locked=clear_leftovers)
                 stack.callback(lock.release, folder)
 
@@ -278,7 +309,8 @@ class Checkpointer:
 
     def _items(self) -> list[Recoverable]:
         """``recoverables`` and the hooks are open dicts, so they are looked at afresh each time."""
-        items = [self._describe(name, obj) for name, obj in self.recoverables.items()]
+        names = names_in(self.recoverables)
+        items = [self._describe(name, obj, names) for name, obj in self.recoverables.items()]
         for item in items:
             for hook, method in ((item.save_hook, "state_dict"), (item.load_hook, "load_state_dict")):
                 if hook is None and not callable(getattr(item.obj, method, None)):
@@ -288,7 +320,7 @@ class Checkpointer:
                     )
         return items
 
-    def _describe(self, name: str, obj: Any) -> Recoverable:
+    def _describe(self, name: str, obj: Any, names: Mapping[Any, str]) -> Recoverable:
         if not isinstance(name, str):
             raise CheckpointError(f"The name of a recoverable must be text, not {name!r}.")
         if isinstance(obj, type):
@@ -298,7 +330,7 @@ class Checkpointer:
             self._baselines[name] = Baseline(obj)
         save_hook = self.custom_save_hooks.get(name) or find_save_hook(obj)
         load_hook = self.custom_load_hooks.get(name) or find_load_hook(obj)
-        return Recoverable(name, obj, save_hook, load_hook, self._baselines[name])
+        return Recoverable(name, obj, save_hook, load_hook, self._baselines[name], names)
 
     def _candidates(self, ranking: Ranking, predicate: Predicate | None) -> list[Checkpoint]:
         """The checkpoints to load from, best first. Having none is an error unless none was ever saved."""
@@ -320,7 +352,8 @@ class Checkpointer:
         return []
 
     def _delete(self, rankings: list[Ranking], keep: int, predicate: Predicate | None, verbosity: int) -> None:
-        manifests = [found for found in self._store.scan() if predicate is None or predicate(found.checkpoint)]
+        everything = self._store.scan()
+        manifests = [found for found in everything if predicate is None or predicate(found.checkpoint)]
         for key in (ranking.meta_key for ranking in rankings):
             if key is not None and manifests and not any(key in manifest.meta for manifest in manifests):
                 logger.warning("No checkpoint has %r in its meta, so none is kept for being best at it.", key)
@@ -328,7 +361,10 @@ class Checkpointer:
             return
         # A damaged checkpoint must neither take a good one's place nor be deleted itself.
         intact = [manifest.checkpoint for manifest in manifests if self._store.is_intact(manifest)]
+        spared = self._client.spared([each.checkpoint for each in everything if self._store.is_trusted(each)])
         for checkpoint in expendable(intact, rankings, keep):
+            if checkpoint.path in spared:
+                continue
             try:
                 self._store.remove(checkpoint.path)
             except OSError as error:

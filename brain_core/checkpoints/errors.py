@@ -1,5 +1,9 @@
 """The ways in which saving and loading fail."""
 
+import errno
+import os
+from pathlib import Path
+
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, found or loaded."""
@@ -11,3 +15,20 @@ class DamagedCheckpoint(CheckpointError):
 
 class NonFiniteState(CheckpointError):
     """A save was refused because a tensor has turned NaN or infinite."""
+
+
+def folder_error(folder: Path, cause: OSError) -> CheckpointError:
+    """The error for a write that has failed in the folder, with what that says about it."""
+    if cause.errno == errno.ENOENT and not os.path.exists(folder):
+        advice = "The folder has been deleted, moved or unmounted while the run was using it. Bring it back."
+    elif cause.errno in (errno.EEXIST, errno.ENOTDIR) and not os.path.isdir(folder):
+        advice = "It, or a part of its path, is not a folder. Move that away, or choose another checkpoints_dir."
+    elif cause.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
+        advice = "A save needs a file system that can sync files and rename folders. Choose another checkpoints_dir."
+    elif cause.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        advice = "The folder is not writable. Change its permissions, or choose another checkpoints_dir."
+    elif cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        advice = "Earlier checkpoints are untouched. The folder needs room for one more checkpoint than it keeps."
+    else:
+        advice = "Earlier checkpoints are untouched. If this lasts, choose another checkpoints_dir."
+    return CheckpointError(f"Cannot save a checkpoint in {folder}: {cause}. {advice}")

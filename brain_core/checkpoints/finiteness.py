@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -25,19 +26,24 @@ class Baseline:
 
     def accept(self, state: Any) -> None:
         """Take the state's non-finite values to be intended."""
-        for address, tensor in tensors(state):
-            if numbers_of(tensor) is not None:
-                self._kinds.setdefault(address, set()).update(kinds_in(tensor))
+        for address, kinds in _kinds_by_address(state).items():
+            self._kinds.setdefault(address, set()).update(kinds)
+
+    def fault(self, state: Any) -> tuple[str, str] | None:
+        """The first tensor that holds kinds of non-finite value that it did not before, and those kinds."""
+        for address, kinds in _kinds_by_address(state).items():
+            if kinds and (new := set(kinds) - self._allowed(address)):
+                return spell(address), " and ".join(sorted(new))
+        return None
 
     def check(self, name: str, state: Any) -> None:
-        """Raise ``NonFiniteState`` if a tensor holds a kind of non-finite value that it did not before."""
-        for address, tensor in tensors(state):
-            if (kinds := kinds_in(tensor)) and (new := set(kinds) - self._allowed(address)):
-                raise NonFiniteState(
-                    f"Not saving a checkpoint: {spell(address)!r} of {name!r} has come to hold "
-                    f"{' and '.join(sorted(new))}. Earlier checkpoints are untouched; resume from one of "
-                    "them. If a buffer holds such values on purpose, add the recoverable after setting them."
-                )
+        """Raise ``NonFiniteState`` if there is such a tensor."""
+        if (fault := self.fault(state)) is not None:
+            raise NonFiniteState(
+                f"Not saving a checkpoint: {fault[0]!r} of {name!r} has come to hold {fault[1]}. Earlier checkpoints "
+                "are untouched; resume from one of them. If a buffer holds such values on purpose, add the "
+                "recoverable after setting them."
+            )
 
     def _allowed(self, address: Address) -> set[str]:
         if not isinstance(self.owner, nn.Module):
@@ -46,6 +52,19 @@ class Baseline:
             return self._kinds.get(address, set()) - {"NaN"}
         # A buffer that had no values yet may be a mask that is built on first use.
         return self._kinds.get(address, {"-inf"})
+
+
+def _kinds_by_address(state: Any) -> dict[Address, list[str]]:
+    """:func:`kinds_in` for each tensor that has numbers. A healthy state costs one read from each device."""
+    found = {address: values for address, tensor in tensors(state) if (values := numbers_of(tensor)) is not None}
+    sums: dict[torch.device, dict[Address, Tensor]] = {}
+    for address, values in found.items():
+        if values.element_size() > 1:
+            sums.setdefault(values.device, {})[address] = values.sum().isfinite()
+    finite: set[Address] = set()
+    for own in sums.values():
+        finite.update(itertools.compress(own, torch.stack([*own.values()]).tolist()))
+    return {address: [] if address in finite else kinds_in(values) for address, values in found.items()}
 
 
 def numbers_of(tensor: Any) -> Tensor | None:

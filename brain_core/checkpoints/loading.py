@@ -20,12 +20,20 @@ from brain_core.checkpoints.encoding import decode, read_state
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
-from brain_core.checkpoints.recoverable import Recoverable, in_step
-from brain_core.checkpoints.wrappers import load_plain_state, parameter_keys, plain_state, vacant_buffers
+from brain_core.checkpoints.optimizers import is_standard, rearranged, saved_places
+from brain_core.checkpoints.recoverable import Recoverable
+from brain_core.checkpoints.wrappers import (
+    parameter_keys,
+    plain_state,
+    vacant_buffers,
+    with_plain_keys,
+)
 from brain_core.counters import EpochCounter
+from brain_core.distributed.collectives import in_step
 from brain_core.distributed.group import rank, world_size
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import attribute_restorer
+from brain_core.optim import parameters_of
 from brain_core.torch_private import adapts_on_load
 from brain_core.trees import Address, mapped, replaced, tensors
 
@@ -97,18 +105,22 @@ class _StateLoad:
         if self._state is None:
             self._state = decode(read_state(path / sharded.SKELETON if self._shards else path), self._current)
 
-        mismatches = []
+        mismatches, self._places = [], None
+        self._is_optimizer = item.is_optimizer and is_standard(self._state)
         if item.is_module:
+            self._state = self._state if self._shards else with_plain_keys(self._state, self._current)
             mismatches = module_mismatches(self._state, self._current, vacant_buffers(item.obj))
-        elif item.is_optimizer:
+        elif self._is_optimizer:
+            self._places = saved_places(self._state, item.obj, item.names)
             shapes = manifest.recoverables.get(item.name, {}).get("shapes")
-            mismatches = optimizer_mismatches(self._state, shapes, item.obj)
+            shapes = shapes and [shapes[place] for place in self._places or range(len(shapes))]
+            mismatches = optimizer_mismatches(rearranged(self._state, item.obj, self._places), shapes, item.obj)
         if mismatches and not (item.is_module and adapts_on_load(item.obj)):
             more = f"; and {len(mismatches) - 5} more" if len(mismatches) > 5 else ""
             raise CheckpointError(
                 f"{'; '.join(mismatches[:5])}{more}. Build it as it was when saved, or use another folder"
             )
-        self.is_certain = (item.is_module or item.is_optimizer) and not mismatches
+        self.is_certain = (item.is_module or self._is_optimizer) and not mismatches
         self._backup = None if self.is_certain else mapped(self._current, _copied)
         self._restore_attributes = attribute_restorer(item.obj)
 
@@ -131,7 +143,8 @@ class _StateLoad:
         state = replaced(self._state, placed)
         if self._shards is not None:
             state = self._shards.fill(state, templates)
-        self._hand_over(state)
+        state = rearranged(state, self.item.obj, self._places)
+        self.item.load(state)
         self.item.baseline.accept(state)
         if self.item.is_module:
             _unmap_parameters(self.item.obj, self._state)
@@ -141,19 +154,14 @@ class _StateLoad:
             self._restore_attributes()
         else:
             with contextlib.suppress(Exception):  # The error that led here is the one to report.
-                self._hand_over(self._backup)
-
-    def _hand_over(self, state: Any) -> None:
-        if self.item.is_module:
-            load_plain_state(self.item.obj, state)
-        else:
-            self.item.obj.load_state_dict(state)
+                self.item.load(self._backup)
 
     def _templates(self) -> dict[Address, torch.Tensor]:
         """For each saved tensor, the live one that tells where it belongs."""
-        if not self.item.is_optimizer:
+        if not self._is_optimizer:
             return dict(tensors(self._current))
-        parameters = self.item.parameters()
+        live = parameters_of(self.item.obj)
+        parameters = dict(zip(self._places or range(len(live)), live, strict=True))
         return {
             address: parameters[address[1]]
             for address, tensor in tensors(self._state)
@@ -190,7 +198,7 @@ def _current_state(item: Recoverable) -> Any:
         return plain_state(item.obj)
     if not item.is_loader:
         with contextlib.suppress(Exception):  # An object may have no state to give before its first use.
-            return item.obj.state_dict()
+            return item.state() if item.save_hook is None else item.obj.state_dict()
     return None
 
 

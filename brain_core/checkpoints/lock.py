@@ -1,4 +1,4 @@
-"""The lock that keeps two live runs out of one folder. The system releases it when its process dies."""
+"""The locks that keep two live runs out of each other's files. The system releases one when its process dies."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.errors import CheckpointError, folder_error
 from brain_core.logs import logger
+
+#: In an output folder. A fit holds it for as long as it runs.
+METRICS_LOCK = ".metrics.lock"
 
 
 @dataclasses.dataclass
@@ -34,9 +38,7 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
             except OSError as error:
-                raise CheckpointError(
-                    f"Cannot write checkpoints to {folder}: {error}. Choose another checkpoints_dir."
-                ) from error
+                raise folder_error(folder, error) from error
             try:
                 if _lock(descriptor, folder):
                     on_locked(folder)
@@ -58,6 +60,37 @@ def release(folder: Path) -> None:
                 with contextlib.suppress(OSError):
                     _flock(descriptor, "LOCK_UN")
                 os.close(descriptor)
+
+
+@contextlib.contextmanager
+def exclusively(file: Path, seconds: float = 0.0) -> Iterator[bool]:
+    """Lock a file inside the block, and yield false if someone else, in any process, has it for that long."""
+    descriptor, deadline = os.open(file, os.O_RDWR | os.O_CREAT, 0o666), time.monotonic() + seconds
+    while not (is_ours := _try_flock(descriptor)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    key = file / str(descriptor)  # Of no folder.
+    with _mutex:
+        _holds[key] = _Hold(descriptor, 1)
+    try:
+        yield is_ours
+    finally:
+        release(key)
+
+
+def is_held(file: Path) -> bool:
+    """Whether someone has the file locked. It is not created."""
+    if not os.access(file, os.W_OK):
+        return False
+    with exclusively(file, seconds=0.2) as is_ours:
+        return not is_ours
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        _flock(descriptor, "LOCK_EX")
+    except OSError as error:  # Where there are no locks, nobody has one.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _lock(descriptor: int, folder: Path) -> bool:

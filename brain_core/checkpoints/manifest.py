@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
@@ -18,6 +19,8 @@ from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 FORMAT = 1
 MANIFEST = "manifest.json"
 PREFIX = "CKPT+"
+#: The recoverable in which a Brain keeps the state that has no file of its own.
+BRAIN = "brain"
 
 
 class Checkpoint(NamedTuple):
@@ -50,24 +53,29 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> Manifest:
         """Read a checkpoint's manifest, and check that its files are there and of the right size."""
-        if not (path / MANIFEST).exists() and (path / "CKPT.yaml").exists():
+        if not os.path.exists(path / MANIFEST) and os.path.exists(path / "CKPT.yaml"):
             return cls._read_speechbrain(path)
         try:
             content = json.loads((path / MANIFEST).read_bytes())
+            # The checksum comes first, since it vouches for the format's number.
+            if (stated := content.pop("crc32", None)) not in (None, _crc32(content)):
+                raise ValueError("it fails its checksum")
             if content["format"] > FORMAT:
                 raise CheckpointError(
                     f"Checkpoint {path} has format {content['format']}, and this version of brain_core reads "
                     f"up to format {FORMAT}. Upgrade brain_core."
                 )
-            if content.pop("crc32") != _crc32(content):
-                raise ValueError("it fails its checksum")
+            if stated is None:
+                raise ValueError("it has no checksum")
             manifest = cls(path, **content)
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            raise _damaged(path, f"{MANIFEST} cannot be read ({error})") from error
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _damaged(path, f"{MANIFEST} cannot be read ({error})", error) from error
         for name, expected in manifest.files.items():
-            if not (path / name).is_file():
-                raise _damaged(path, f"{name} is missing")
-            if (size := (path / name).stat().st_size) != expected["size"]:
+            try:
+                size = (path / name).stat().st_size
+            except OSError as error:
+                raise _damaged(path, f"{name} is missing", error) from error
+            if size != expected["size"]:
                 raise _damaged(path, f"{name} has {size} bytes instead of {expected['size']}")
         return manifest
 
@@ -94,7 +102,7 @@ class Manifest:
             try:
                 intact = digest(self.path / name) == self.files[name]
             except OSError as error:
-                raise _damaged(self.path, f"{name} cannot be read ({error})") from error
+                raise _damaged(self.path, f"{name} cannot be read ({error})", error) from error
             if not intact:
                 raise _damaged(self.path, f"{name} fails its checksum")
 
@@ -128,5 +136,9 @@ def _crc32(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _damaged(path: Path, reason: str) -> DamagedCheckpoint:
+def _damaged(path: Path, reason: str, cause: Exception | None = None) -> CheckpointError:
+    if isinstance(cause, PermissionError):  # It may well be intact, and to pass it over would lose its work.
+        return CheckpointError(f"Checkpoint {path} cannot be read: {cause}. Change its permissions.")
+    if not os.path.lexists(path):
+        return DamagedCheckpoint(f"Checkpoint {path} is not there. It has been deleted or moved.")
     return DamagedCheckpoint(f"Checkpoint {path} is damaged: {reason}.")

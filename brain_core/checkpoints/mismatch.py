@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from brain_core.optim import parameters_of
+
 
 def module_mismatches(saved: Mapping[str, Any], current: Mapping[str, Any], vacant: Container[str]) -> list[str]:
     """The keys that only one side has, or that differ in shape. The module may lack the ``vacant`` ones."""
@@ -32,13 +34,12 @@ def optimizer_mismatches(
         )
         return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer{advice}"]
     # Versions of torch add settings, but only another algorithm both adds and lacks some.
-    settings, saved_settings = set(optimizer.defaults), set(saved["param_groups"][0])
+    settings, saved_settings = set(getattr(optimizer, "defaults", ())), set(saved["param_groups"][0])
     if (lacking := settings - saved_settings) and (foreign := saved_settings - set(groups[0]) - _INCIDENTAL):
-        return [f"it was saved by an optimizer with {sorted(foreign)} and without {sorted(lacking)}"]
-    parameters = [parameter for group in groups for parameter in group["params"]]
+        return [f"it was saved by another class of optimizer, with {sorted(foreign)} and without {sorted(lacking)}"]
     return [
         f"parameter {index} has shape {tuple(shape)} in the checkpoint, {tuple(now.shape)} in the optimizer"
-        for index, (shape, now) in enumerate(zip(shapes or [], parameters, strict=False))
+        for index, (shape, now) in enumerate(zip(shapes or [], parameters_of(optimizer), strict=False))
         if _has_shape(now) and tuple(shape) != now.shape
     ]
 

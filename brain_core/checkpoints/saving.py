@@ -10,12 +10,13 @@ from typing import Any
 from brain_core.checkpoints import sharded
 from brain_core.checkpoints.checksums import Digest, seal
 from brain_core.checkpoints.encoding import encode, write_state
-from brain_core.checkpoints.errors import CheckpointError
-from brain_core.checkpoints.manifest import FORMAT, Checkpoint, Manifest
-from brain_core.checkpoints.recoverable import Recoverable, in_step
+from brain_core.checkpoints.errors import folder_error
+from brain_core.checkpoints.manifest import BRAIN, FORMAT, Checkpoint, Manifest
+from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.store import Store, file_name
-from brain_core.distributed.collectives import run_on_all, run_on_main
+from brain_core.distributed.collectives import in_step, run_on_all, run_on_main
 from brain_core.distributed.group import is_main, rank, world_size
+from brain_core.optim import parameters_of
 
 
 def save(store: Store, items: Sequence[Recoverable], meta: dict[str, Any], name: str | None) -> Checkpoint:
@@ -37,10 +38,7 @@ def save(store: Store, items: Sequence[Recoverable], meta: dict[str, Any], name:
             shutil.rmtree(staging, ignore_errors=True)
         if (cause := _os_error(error)) is None:
             raise
-        raise CheckpointError(
-            f"Cannot save a checkpoint in {store.folder}: {cause}. Earlier checkpoints are untouched. The "
-            "folder must be writable and have room for one more checkpoint than it keeps."
-        ) from error
+        raise folder_error(store.folder, cause) from error
 
 
 def _writes() -> bool:
@@ -48,8 +46,9 @@ def _writes() -> bool:
 
 
 def _capture(item: Recoverable) -> tuple[Any, dict[str, Any]]:
-    state = item.state()
-    item.baseline.check(item.name, state)
+    state = item.state_to_save()
+    if item.name != BRAIN:  # Its tensors are copies of the user's, where a mask has lost its excuse.
+        item.baseline.check(item.name, state)
     if item.save_hook is not None:
         return None, {}
     skeleton, shards = sharded.split(item.name, state)
@@ -72,7 +71,7 @@ def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path)
         run_on_main(write_state, [state, path])
     entry: dict[str, Any] = {"path": path.name, "kind": kind}
     if item.is_optimizer:
-        entry["shapes"] = [list(parameter.shape) for parameter in item.parameters()]
+        entry["shapes"] = [list(parameter.shape) for parameter in parameters_of(item.obj)]
     return entry
 
 

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import math
+import os
 import re
 import shutil
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints.checksums import sync
-from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, folder_error
 from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Manifest
 from brain_core.logs import logger
 
@@ -36,41 +37,67 @@ def clear_leftovers(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def probe(folder: Path) -> None:
+    """Do what a save does to the folder, so that a run fails at its start and not hours later."""
+    path = folder / f"{_TEMPORARY}{uuid.uuid4().hex}"
+    try:
+        path.mkdir()
+        path.rename(f"{path}-moved").rmdir()
+    except OSError as error:
+        shutil.rmtree(path, ignore_errors=True)
+        raise folder_error(folder, error) from error
+
+
 class Store:
     """The checkpoints in one folder, and what this process has learnt about their health."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.damaged: dict[Path, str] = {}
+        self._scanned: dict[Path, bytes] = {}
         # Each verdict on checksums (None: intact) holds until one of the checkpoint's files is touched.
         self._verdicts: dict[Path, tuple[object, str | None]] = {}
 
     def scan(self) -> list[Manifest]:
         """The checkpoints not known to be damaged, oldest first. The others are noted in ``damaged``."""
         manifests, damaged = [], {}
-        for path in self._folders():
+        self._scanned = {path: _identity(path) for path in self._folders()}
+        for path in self._scanned:
             try:
                 manifest = Manifest.read(path)
                 if (fault := self._known_fault(path)) is not None:
                     raise DamagedCheckpoint(fault)
                 manifests.append(manifest)
-            except (DamagedCheckpoint, FileNotFoundError) as error:
-                if path.exists():  # Otherwise a live run has just deleted it.
-                    damaged[path] = str(error)
-                    if path not in self.damaged:
-                        logger.warning("%s It is passed over and left on disk.", error)
+            except DamagedCheckpoint as error:
+                if self.has_gone(path):  # Then there is a newer one.
+                    return self.scan()
+                damaged[path] = str(error)
+                if path not in self.damaged:
+                    logger.warning("%s It is passed over and left on disk.", error)
         self.damaged = damaged
         return sorted(manifests, key=lambda manifest: manifest.meta["unixtime"])
 
+    def has_gone(self, path: Path) -> bool:
+        """Whether a live run has deleted or replaced the checkpoint that the last scan found."""
+        return not os.path.lexists(path) or self.was_replaced(path)
+
+    def was_replaced(self, path: Path) -> bool:
+        """Whether a namesake has taken its place."""
+        return _identity(path) not in (b"", self._scanned.get(path))
+
     def is_intact(self, manifest: Manifest) -> bool:
         """Whether the checksums hold. Files that are untouched since the last check are not read again."""
-        if self._verdicts.get(manifest.path, (None,))[0] != _signature(manifest.path):
+        if self._verdicts.get(manifest.path, (None,))[0] != (signature := _signature(manifest.path)):
             try:
                 manifest.verify()
-                self.note(manifest.path, None)
+                self._verdicts[manifest.path] = (signature, None)
             except DamagedCheckpoint as error:
-                self.note(manifest.path, str(error))
+                self._verdicts[manifest.path] = (signature, str(error))
         return self._verdicts[manifest.path][1] is None
+
+    def is_trusted(self, manifest: Manifest) -> bool:
+        """Whether nothing is known against the checkpoint. No file is read."""
+        return self._known_fault(manifest.path) is None
 
     def note(self, path: Path, fault: str | None) -> None:
         """Remember that a checkpoint is intact, or what is wrong with it."""
@@ -120,7 +147,10 @@ class Store:
 
     def _folders(self) -> list[Path]:
         try:
-            return sorted(p for p in self.folder.iterdir() if p.name.startswith(PREFIX) and p.is_dir())
+            with os.scandir(self.folder) as entries:
+                paths = [self.folder / entry.name for entry in entries if entry.name.startswith(PREFIX)]
+            # One that has gone since is listed, so that the reader looks again instead of finding none.
+            return sorted(path for path in paths if path.is_dir() or not os.path.lexists(path))
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -129,6 +159,13 @@ class Store:
     def _known_fault(self, path: Path) -> str | None:
         signature, fault = self._verdicts.get(path, (None, None))
         return fault if fault is not None and signature == _signature(path) else None
+
+
+def _identity(path: Path) -> bytes:
+    try:
+        return (path / MANIFEST).read_bytes()
+    except OSError:
+        return b""
 
 
 def _signature(path: Path) -> dict[Path, Any]:

@@ -1,7 +1,8 @@
-"""A module's state under the keys that it would have without ``torch.compile`` and DDP, at any depth."""
+"""A module's state under the keys that it would have without ``torch.compile``, DDP and ``checkpoint_wrapper``."""
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from brain_core.distributed.replica import Replica
-from brain_core.torch_private import VERSIONS, BufferSlot, buffer_slots, child_of, compiled_child
+from brain_core.torch_private import CHECKPOINTED, COMPILED, VERSIONS, BufferSlot, buffer_slots, child_of, wrapped_child
 
 
 def unwrap(obj: Any) -> Any:
@@ -25,6 +26,9 @@ def plain_key(module: nn.Module, key: str) -> str:
     parts = []
     owner: nn.Module | None = module
     for part in key.split("."):
+        # That wrapper's name is in the keys of parameters, but not in those of the state dict.
+        while owner is not None and _inner_name(owner) == CHECKPOINTED != part:
+            owner = child_of(owner, CHECKPOINTED)
         if part != _inner_name(owner):
             parts.append(part)
         owner = None if owner is None else child_of(owner, part)
@@ -51,6 +55,14 @@ def plain_state(module: nn.Module) -> Any:
     return plain
 
 
+def with_plain_keys(saved: Any, current: Mapping[str, Any]) -> Any:
+    """A saved state, less any wrapper's name that its writer has left in a key."""
+    keys = {key: key if key in current else re.sub(rf"(^|(?<=\.)){COMPILED}\.", "", key) for key in saved}
+    if all(key == plain for key, plain in keys.items()):
+        return saved
+    return OrderedDict((keys[key], value) for key, value in saved.items())
+
+
 def load_plain_state(module: nn.Module, plain: Mapping[str, Any]) -> None:
     """Load a state dict with plain keys."""
     for key, (_, owner, name, *_) in vacant_buffers(module).items():
@@ -73,4 +85,4 @@ def vacant_buffers(module: nn.Module) -> dict[str, BufferSlot]:
 
 def _inner_name(obj: object) -> str | None:
     replicates = isinstance(obj, Replica | nn.parallel.DistributedDataParallel | nn.DataParallel)
-    return "module" if replicates else compiled_child(obj)
+    return "module" if replicates else wrapped_child(obj)

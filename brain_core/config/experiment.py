@@ -69,8 +69,7 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         # The record comes last, so that a start that fails leaves an earlier run's folder as it was.
         with exit_on_mistake(), _writing(document):
             if folder:
-                log = console.open(folder / "log.txt", _heading(arguments))
-                write_record(folder, document.root, arguments, log)
+                write_record(folder, document.root, arguments, lambda log: console.open(log, _heading(arguments)))
                 _console_copy = console
         on_failure.pop_all()
     return hparams

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from brain_core.checkpoints.lock import METRICS_LOCK, is_held
 from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
 from brain_core.config.parsing import parse_file
@@ -22,6 +23,7 @@ from brain_core.config.writing import dump, inline
 from brain_core.logs import logger
 
 HPARAMS = "hyperparams.yaml"
+_LOG = "log.txt"
 
 
 def folder_remover(folder: Path) -> Callable[[], None]:
@@ -39,20 +41,24 @@ def folder_remover(folder: Path) -> Callable[[], None]:
     return remove
 
 
-def write_record(folder: Path, root: Node, argv: Sequence[str], log: int) -> None:
+def write_record(folder: Path, root: Node, argv: Sequence[str], open_log: Callable[[Path], int]) -> None:
     """Write the record, and keep the one that it replaces under ``history``.
 
     Args:
-        log: The descriptor of the folder's log. A run locks it for as long as it lives.
+        open_log: Opens a log, and returns its descriptor. A run locks the folder's for as long as it lives.
     """
     script = Path(sys.argv[0])
     texts = {HPARAMS: dump(root), "command.txt": _command(argv), "environment.txt": _environment(script)}
     files = {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()}
     if script.is_file():
         files[script.name] = script.read_bytes()
-    if not _lock(log):
-        folder = _new_history_entry(folder)
-        logger.warning("Another run is live in this output folder. This start's record goes to %s.", folder)
+    with (folder / _LOG).open("ab") as log:
+        # A process loses the log's lock if it so much as reads the log, and a script may have no log.
+        is_live = not _lock(log.fileno()) or is_held(folder / METRICS_LOCK)
+    folder = _new_history_entry(folder) if is_live else folder
+    _lock(open_log(folder / _LOG))
+    if is_live:
+        logger.warning("Another run is live in this output folder. This start's record and log go to %s.", folder)
     elif earlier := [folder / name for name in files if (folder / name).exists()]:
         entry = _new_history_entry(folder)
         for path in earlier:

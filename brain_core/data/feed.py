@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
 from brain_core.logs import logger
@@ -55,13 +56,14 @@ class Feed:
         self.taken = 0
         self._restored_elsewhere = restored_elsewhere
         self._epoch_start: dict[str, Any] | None = None
-        self._has_started = False
+        self._has_started = self._is_exhausted = self._may_be_spent = False
+        self._finished: tuple[int, dict[str, Any] | None] = (0, None)
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
     @property
     def resumes_exactly(self) -> bool:
         """Whether a resume in mid-epoch is sure to yield the same batches, without loading the earlier ones."""
-        return self._stateful or isinstance(self.loader, ResumableLoader)
+        return self._stateful or isinstance(self.loader, ResumableLoader) or self._has_stateful_stream()
 
     def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Begin an epoch, or go on with the one that ``saved`` was taken in."""
@@ -73,14 +75,30 @@ class Feed:
             self.taken = 0
             self._seek(0)
             self._epoch_start = {"rng": capture_rng(), "sources": self._random_sources()}
-            return self._count(shielded_iterator(self.loader))
+            return self._count(self._from_the_start())
         self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
+        if saved.get("exhausted"):
+            self.restore_between_epochs(saved)
+            return iter(())
         with preserved_rng():
             return self._count(self._catch_up(saved))
 
     def finish(self) -> None:
         """End the epoch."""
-        self.taken, self._epoch_start = 0, None
+        self._finished, (self.taken, self._epoch_start) = (self.taken, self._epoch_start), (0, None)
+
+    def reopen(self, *, is_exhausted: bool) -> None:
+        """Undo :meth:`finish`, for a checkpoint that is to resume just before it."""
+        (self.taken, self._epoch_start), self._is_exhausted = self._finished, is_exhausted
+
+    def check_workers(self, saved: Mapping[str, Any]) -> None:
+        """Warn if the loader's random draws, or a stream's order, will not be what they were."""
+        then, now = saved.get("workers"), self._workers()
+        if then is not None and then != now and not (then and now and isinstance(self._innermost(), ResumableLoader)):
+            logger.warning(
+                f"The training loader had {then} worker(s), and now has {now}. Random augmentation, and the order "
+                "of a stream, depend on that, so the resume may not be exact."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         resumable = isinstance(self.loader, ResumableLoader)
@@ -91,11 +109,15 @@ class Feed:
             "sources": self._random_sources(),
             "fingerprint": self.loader.fingerprint(self.taken) if resumable else None,
             "loader": self.loader.state_dict() if self._stateful and self._has_started else None,
+            "datasets": self._dataset_states(),
+            "workers": self._workers(),
+            "exhausted": self._is_exhausted,
         }
 
     def restore_between_epochs(self, saved: Mapping[str, Any]) -> None:
         """Prepare for the epoch after the one that had ended when ``saved`` was taken."""
         self._restore_random_sources(saved["sources"])
+        self._may_be_spent = self._restore_datasets(saved) and self._has_stateful_stream()
         if self._stateful and saved["loader"] is not None:
             self.loader.load_state_dict(saved["loader"])
             self._has_started = True
@@ -118,6 +140,8 @@ class Feed:
         if self._stateful and saved["loader"] is not None:
             self.loader.load_state_dict(saved["loader"])
             batches = shielded_iterator(self.loader)
+        elif self._has_stateful_stream() and self._restore_datasets(saved):
+            batches = shielded_iterator(self.loader)
         elif isinstance(self.loader, ResumableLoader):
             self.loader.skip = self.taken
             batches = shielded_iterator(self.loader)
@@ -134,7 +158,49 @@ class Feed:
             batches = shielded_iterator(self.loader)
             collections.deque(itertools.islice(batches, skip), maxlen=0)
         self._restore_random_sources(_of_datasets(saved["sources"]))
+        if not self._has_stateful_stream():
+            self._restore_datasets(saved)
         return batches
+
+    def _from_the_start(self) -> Iterator[Any]:
+        batches, may_be_spent, self._may_be_spent = shielded_iterator(self.loader), self._may_be_spent, False
+        return self._again_if_empty(batches) if may_be_spent else batches
+
+    def _again_if_empty(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Given the state of a finished pass, some streams first finish that pass again."""
+        yield from batches
+        if not self.taken:
+            with preserved_rng():
+                batches = shielded_iterator(self.loader)
+            yield from batches
+
+    def _innermost(self) -> Any:
+        return getattr(self.loader, "loader", self.loader)
+
+    def _workers(self) -> int:
+        return int(getattr(self._innermost(), "num_workers", 0))
+
+    def _stateful_datasets(self) -> dict[int, Any]:
+        """Those that keep their own place. Workers move only their copies, and a stateful loader asks by itself."""
+        datasets = [] if self._stateful or self._workers() else datasets_of(self.loader)
+        methods = ("state_dict", "load_state_dict")
+        return {at: each for at, each in enumerate(datasets) if all(hasattr(each, name) for name in methods)}
+
+    def _has_stateful_stream(self) -> bool:
+        return isinstance(getattr(self.loader, "dataset", None), IterableDataset) and any(
+            isinstance(each, IterableDataset) or not hasattr(each, "__getitem__")
+            for each in self._stateful_datasets().values()
+        )
+
+    def _dataset_states(self) -> dict[int, Any]:
+        return {at: each.state_dict() for at, each in self._stateful_datasets().items()} if self._has_started else {}
+
+    def _restore_datasets(self, saved: Mapping[str, Any]) -> bool:
+        states, datasets = saved.get("datasets") or {}, self._stateful_datasets()
+        for at in states.keys() & datasets.keys():
+            datasets[at].load_state_dict(states[at])
+            self._has_started = True
+        return bool(states.keys() & datasets.keys())
 
     def _check_exactness(self, saved: Mapping[str, Any]) -> None:
         if saved["fingerprint"] not in (None, self.loader.fingerprint(self.taken)):

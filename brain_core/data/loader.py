@@ -94,10 +94,10 @@ def _seed_worker(indices: Any, seed: int) -> Any:
 
 class _Stream(IterableDataset[Any]):
     def __init__(self, examples: Iterable[Any]) -> None:
-        self._examples = examples
+        self.dataset = examples
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._examples)
+        return iter(self.dataset)
 
 
 def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int] | None, *, even: bool) -> Any:

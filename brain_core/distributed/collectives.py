@@ -78,6 +78,13 @@ def run_on_all(func: Callable[[], T]) -> list[T]:
     return [value for value, _ in outcomes]
 
 
+def in_step(func: Callable[..., T], *args: Any) -> T:
+    """Return this rank's ``func(*args)``. If it raises on one rank, it raises on all."""
+    result: list[T] = []
+    run_on_all(lambda: result.append(func(*args)))
+    return result[0]
+
+
 def _pickled(value: object) -> bytes | None:
     """The value as bytes, if it survives the round trip."""
     try:

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from brain_core.guards import settings
 from brain_core.guards.guard import Guard
@@ -96,6 +96,15 @@ class _History:
         self.sound_norm, self.trail, self.shocked = norm, [], False
         self.noise += (noise - self.noise) / 3
         self.largest = max(self.largest, abs(level))
+
+
+class _Block(NamedTuple):
+    """The latest block's first step, and whether it was near the best, or beyond the tolerance since ``sound_step``."""
+
+    first_step: int
+    is_sound: bool
+    regressed: bool
+    sound_step: int
 
 
 class DivergenceGuard(Guard):
@@ -197,6 +206,17 @@ class DivergenceGuard(Guard):
         if history.regressed < self.patience:
             return None
         return f"the loss has exploded from at most {largest:.4g} to {level:.4g} since step {history.sound_step}"
+
+    def _last_block(self, record: StepRecord) -> _Block | None:
+        """The block that the record has just completed, if it has."""
+        history = self._histories[record.optimizers]
+        if history.losses or record.loss is None or not record.is_finite:
+            return None
+        return _Block(history.first_step, len(history.trail) <= 1, history.regressed > 0, history.sound_step)
+
+    @staticmethod
+    def _finding_in(verdict: Verdict) -> str:
+        return verdict.reason.removesuffix(f". {_ADVICE}")
 
     def _sound_until(self) -> float:
         """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""

@@ -2,37 +2,90 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from brain_core.checkpoints.checkpointer import Client
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
+from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.checkpoints.loading import read_text_state
+from brain_core.checkpoints.nesting import flat_state, load_flat_state
+from brain_core.checkpoints.optimizers import load_optimizer, names_in, rearranged, saved_places, whole_state
 from brain_core.checkpoints.wrappers import unwrap
+from brain_core.distributed.collectives import run_on_main
 from brain_core.distributed.group import is_main
 from brain_core.extras import imported
+from brain_core.interception import intercept
+from brain_core.optim import is_optimizer
+from brain_core.signals import uninterrupted
 from brain_core.trees import replaced, tensors
 
 
-def add_recoverable(checkpointer: Any, name: str, part: Any) -> None:
-    """Register an object with SpeechBrain's Checkpointer, and teach that to save any plain ``state_dict``."""
-    checkpointer.add_recoverable(name, unwrap(part), optional_load=True)
-    known = tuple(imported("speechbrain.utils.checkpoints", "DEFAULT_SAVE_HOOKS") or ())
-    for key, held in checkpointer.recoverables.items():
-        if hasattr(held, "state_dict") and not isinstance(held, known) and key not in checkpointer.custom_save_hooks:
-            checkpointer.custom_save_hooks[key] = _save
-            checkpointer.custom_load_hooks.setdefault(key, _load)
+class Adapter:
+    """Gives SpeechBrain's Checkpointer what a run needs of ours."""
+
+    def __init__(self, checkpointer: Any) -> None:
+        self._checkpointer = checkpointer
+
+    def add_recoverable(self, name: str, obj: Any, *, optional_load: bool) -> None:
+        """Register an object, and teach the checkpointer to save optimizers and any plain ``state_dict`` our way."""
+        checkpointer = self._checkpointer
+        checkpointer.add_recoverable(name, unwrap(obj), optional_load=True)
+        known = tuple(imported("speechbrain.utils.checkpoints", "DEFAULT_SAVE_HOOKS") or ())
+        for key, held in checkpointer.recoverables.items():
+            if key in checkpointer.custom_save_hooks or not hasattr(held, "state_dict"):
+                continue
+            has_hooks = key in checkpointer.custom_load_hooks or find_save_hook(held) or find_load_hook(held)
+            if not isinstance(held, known) or (isinstance(held, Optimizer | LRScheduler) and not has_hooks):
+                checkpointer.custom_save_hooks[key] = self._save
+                checkpointer.custom_load_hooks.setdefault(key, self._load)
+
+    def _serve(self, client: Client) -> None:
+        """As ``Checkpointer._serve``. It takes the place of any earlier client."""
+        checkpointer = self._checkpointer
+        for undo in vars(checkpointer).pop("_undo_service", ()):
+            undo()
+        vars(checkpointer)["_undo_service"] = [
+            intercept(checkpointer, name, functools.partial(around, client))
+            for name, around in (("save_checkpoint", _saving), ("load_checkpoint", _loading))
+        ] + [intercept(checkpointer, "delete_checkpoints", functools.partial(self._deleting, client))]
+
+    def _deleting(self, client: Client, delete: Callable[..., None], **arguments: Any) -> None:
+        spared = run_on_main(lambda: client.spared(self._checkpointer.list_checkpoints()))
+        predicate = arguments.pop("ckpt_predicate", None) or (lambda checkpoint: True)
+        delete(**arguments, ckpt_predicate=lambda checkpoint: checkpoint.path not in spared and predicate(checkpoint))
+
+    def _save(self, part: Any, path: Path) -> None:
+        # Every rank takes part, since the Brain's state and a partitioned optimizer's are gathered.
+        state = whole_state(part, names_in(self._checkpointer.recoverables)) if is_optimizer(part) else flat_state(part)
+        state = encode(state, (path.stem,))
+        if is_main():
+            write_state(state, path)
+
+    def _load(self, part: Any, path: Path, end_of_epoch: bool) -> None:
+        state = read_text_state(part, path, end_of_epoch)
+        if state is None:
+            # A function in the state, as in a LambdaLR, is taken from the object. Asking the Brain is a collective.
+            asked = path.stem != "brain" and not is_optimizer(part)
+            state = decode(read_state(path), flat_state(part) if asked else None)
+            state = replaced(state, {address: tensor.clone() for address, tensor in tensors(state)})
+        if is_optimizer(part):
+            places = saved_places(state, part, names_in(self._checkpointer.recoverables))
+            load_optimizer(part, rearranged(state, part, places))
+        else:
+            load_flat_state(part, state)
 
 
-def _save(part: Any, path: Path) -> None:
-    state = encode(part.state_dict(), (path.stem,))  # The Brain's state is gathered from every rank.
-    if is_main():
-        write_state(state, path)
+def _saving(client: Client, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with uninterrupted():
+        return save(*args, **kwargs)
 
 
-def _load(part: Any, path: Path, end_of_epoch: bool) -> None:
-    state = read_text_state(part, path, end_of_epoch)
-    if state is None:
-        # A function in the state, as in a LambdaLR, is taken from the object. Asking the Brain is a collective.
-        state = decode(read_state(path), None if path.stem == "brain" else part.state_dict())
-        state = replaced(state, {address: tensor.clone() for address, tensor in tensors(state)})
-    part.load_state_dict(state)
+def _loading(client: Client, load: Callable[..., Any], checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with client.loading(checkpoint.path):
+        return load(checkpoint, *args, **kwargs)

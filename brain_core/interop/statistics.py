@@ -11,7 +11,7 @@ from torch import nn
 
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.interop import is_from_speechbrain
-from brain_core.trees import leaves
+from brain_core.trees import modules_in
 
 
 def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, nn.Module]:
@@ -20,10 +20,10 @@ def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, 
     return {name: m for m, name in found.items() if find_save_hook(m) and next(m.parameters(), None) is None}
 
 
-def statistics_savers(modules: nn.Module, hparams: Mapping[str, Any]) -> list[Callable[[], Callable[[], None]]]:
+def statistics_savers(modules: nn.Module) -> list[Callable[[], Callable[[], None]]]:
     """For each normalizer, which one NaN batch would ruin, a function that saves it and returns the undo."""
-    found = _named_modules(modules, hparams)
-    return [functools.partial(_save, m) for m in found if is_from_speechbrain(m, "InputNormalization", "GlobalNorm")]
+    normalizers = (m for m in modules.modules() if is_from_speechbrain(m, "InputNormalization", "GlobalNorm"))
+    return [functools.partial(_save, m) for m in normalizers]
 
 
 def place_statistics(modules: nn.Module, device: torch.device) -> None:
@@ -34,7 +34,7 @@ def place_statistics(modules: nn.Module, device: torch.device) -> None:
 
 
 def _named_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[nn.Module, str]:
-    held = [(".".join(map(str, at)), leaf) for at, leaf in leaves(hparams, depth=2) if isinstance(leaf, nn.Module)]
+    held = [(".".join(map(str, at)), leaf) for at, leaf in modules_in(hparams)]
     found: dict[nn.Module, str] = {}
     for prefix, holder in [("", modules), *held]:
         for name, module in holder.named_modules(prefix=prefix):

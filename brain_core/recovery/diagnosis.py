@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.optim import model_parameters_of, parameters_of
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
 from brain_core.recovery.rerun import FailedStep, Outcome, Scene, rerun
 from brain_core.recovery.tracing import Origin
 from brain_core.trees import spell, tensors
-from brain_core.update.gradients import parameters_of
-from brain_core.update.masters import model_parameters_of
 
 T = TypeVar("T")
 

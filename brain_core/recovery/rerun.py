@@ -23,6 +23,7 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
 from brain_core.extras import imported
 from brain_core.interception import attribute_restorer, intercept, intercepting, is_users
+from brain_core.optim import model_parameters_of
 from brain_core.protocols import Run
 from brain_core.records import StepRecord
 from brain_core.recovery.tracing import LOSS, Origin, Tracer
@@ -35,7 +36,6 @@ from brain_core.torch_private import is_fsdp_root, version_of
 from brain_core.update.driver import Driver
 from brain_core.update.gradients import clear_gradients
 from brain_core.update.hand_written import is_hand_written
-from brain_core.update.masters import model_parameters_of
 from brain_core.update.precision import LossScaling
 from brain_core.update.updater import Updater
 from brain_core.update.window import Window

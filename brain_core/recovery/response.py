@@ -6,9 +6,13 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from brain_core.callback import Batches, Callback
+from brain_core.checkpoints.errors import NonFiniteState
+from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.wrappers import plain_state
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards.guard import Alarm, TrainingDiverged
 from brain_core.logs import logger
 from brain_core.options import RunOptions
@@ -19,13 +23,17 @@ from brain_core.recovery.incidents import Incidents
 from brain_core.recovery.replay import replaying, take_over
 from brain_core.recovery.rerun import FailedStep, Scene
 from brain_core.recovery.rollback import Rewinder
-from brain_core.recovery.values import copy_of
+from brain_core.recovery.values import copy_of, holds_bad_data
 from brain_core.rng import capture_rng, preserved_rng
+from brain_core.signals import uninterrupted
 from brain_core.spans import Spans
 from brain_core.stage import Stage
+from brain_core.state.saves import Saves
 from brain_core.update.reading import to_host
 from brain_core.update.window import Window
 
+#: A guard's alarm, and a save that has found state which is not finite, whoever asked for it.
+ALARMS = (Alarm, NonFiniteState)
 _ARMED_STEPS = 100
 
 
@@ -36,6 +44,7 @@ class AlarmResponse(Callback):
         self,
         scene: Scene,
         rewinder: Rewinder | None,
+        saves: Saves,
         folder: Path | None,
         options: RunOptions,
         spans: Spans,
@@ -43,6 +52,8 @@ class AlarmResponse(Callback):
     ) -> None:
         self._scene, self._rewinder, self._incidents = scene, rewinder, Incidents(scene, folder)
         self._options, self._spans, self._event = options, spans, event
+        self._saves, self._health = saves, scene.state.health
+        self._baseline = Baseline(scene.state.layout.modules)
         self._guards = scene.state.updater.guards
         self._skips = self._armed_steps = 0
         self._rng: list[dict[str, Any]] = []
@@ -54,12 +65,39 @@ class AlarmResponse(Callback):
         if replaying():
             take_over(self._scene, fit, start_fit)
 
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
-        return contextlib.nullcontext(self._keeping_evidence(batches) if stage is Stage.TRAIN else batches)
+    def on_fit_start(self, run: Run) -> None:
+        self._baseline.accept(plain_state(run.modules))
 
-    def answer(self, alarm: Alarm, window: Window | None = None) -> None:
+    @contextlib.contextmanager
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+        yield self._keeping_evidence(batches) if stage is Stage.TRAIN else batches
+        if stage is Stage.TRAIN:
+            self._inspect_modules()
+
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        """A fit that returns has finite weights, and has learnt something."""
+        if error is None:
+            self._inspect_modules()
+            if self._rewinder is not None and (loss := self._rewinder.fatal_loss()):
+                self._health.condemn()
+                self._event("alarm", loss)
+                self._stop(loss)
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        """Answer an alarm from the block. That of a test is for the fit around it to answer, if there is one."""
+        try:
+            yield
+        except ALARMS as alarm:
+            if self._scene.state.bookmark.progress.current.stage is Stage.TEST:
+                raise
+            self.answer(alarm)
+
+    def answer(self, cause: Alarm | NonFiniteState, window: Window | None = None) -> None:
         """Return if training can go on. Raise :class:`TrainingDiverged` if not."""
-        with self._spans.span("alarm"):
+        now = self._scene.state.counters.global_step
+        alarm = cause if isinstance(cause, Alarm) else Alarm(f"Training diverged by step {now}: {cause}")
+        with self._spans.span("alarm"), uninterrupted():
             window = window if alarm.record is not None else None
             self._scene.driver.drop()
             with preserved_rng(self._scene.mesh.device):
@@ -68,14 +106,33 @@ class AlarmResponse(Callback):
                 explained = f"{alarm}\nThere is no diagnosis ({explained.text}).", ""
             message, incident = explained
             self._event("alarm", message + incident)
+            was_finite = alarm.record is None or alarm.record.is_finite
+            data_is_bad = window is not None and not was_finite and holds_bad_data(window.batches)
+            self._health.blame(now if alarm.since is None else alarm.since, now, data_is_bad=data_is_bad)
             if self._rewinder is not None:
-                outcome = self._rewinder.recover(alarm, window.batches if window else ())
+                outcome = self._rewinder.recover(alarm, bad_data=data_is_bad)
                 if outcome.to_step is not None:
                     logger.warning(f"{message}\n{outcome.message}{incident}")
                     self._event("rollback", outcome.message, to_step=outcome.to_step)
                     return
                 message += f"\n{outcome.message}"
-            raise TrainingDiverged(message + incident) from None
+            self._stop(str(alarm), message.removeprefix(str(alarm)) + incident)
+
+    def _stop(self, cause: str, details: str = "") -> NoReturn:
+        raise TrainingDiverged("\n".join(filter(None, [cause, self._saves.retreat()])) + details) from None
+
+    def _inspect_modules(self) -> None:
+        """Finite losses and gradients can still leave a weight or a buffer that is not."""
+        faults = gather_from_ranks(self._baseline.fault(plain_state(self._scene.state.layout.modules)))
+        if fault := next(filter(None, faults), None):
+            step = self._scene.state.counters.global_step
+            self.answer(
+                Alarm(
+                    f"Training diverged by step {step}: {fault[0]!r} has come to hold {fault[1]}, though no loss or "
+                    "gradient showed it. Look for huge values in the data, such as fill values, and for an "
+                    "optimizer's eps of 0."
+                )
+            )
 
     def _keeping_evidence(self, batches: Batches) -> Iterator[Any]:
         """Keep what it takes to rerun a window exactly.

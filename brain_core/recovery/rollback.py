@@ -5,22 +5,21 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from brain_core.callback import Callback
-from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
 from brain_core.guards.guard import Alarm
+from brain_core.logs import logger
 from brain_core.protocols import Requests, Run
 from brain_core.records import Step
 from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
 from brain_core.recovery.shelf import Shelf, Snapshot
-from brain_core.recovery.values import as_tensor, fields_of, is_mask
 from brain_core.spans import Spans
 from brain_core.state.run import RunState, tensors_of
 
@@ -50,6 +49,7 @@ class _Ledger:
     """What no rollback rewinds, and a checkpoint keeps.
 
     Attributes:
+        undone: How many updates all tries have undone.
         due: The step of the next snapshot.
         answered: The step of the last alarm.
         restored: The step that the last try went back to.
@@ -58,6 +58,7 @@ class _Ledger:
     """
 
     tries: int = 0
+    undone: int = 0
     due: int = 0
     answered: int = 0
     restored: int = 0
@@ -113,6 +114,12 @@ class Rewinder(Callback):
         if not self._counters.global_step:
             self._start_afresh()
         self._optimizers.cap(self._ledger.caps)
+        settings = self._state.settings  # An optimizer's state in a snapshot goes by the order of its parameters.
+        self._shelf.snapshots = [
+            each
+            for each in self._shelf.snapshots
+            if settings.has_same_order(each.notes.setdefault("built", settings.built))
+        ]
         self._shelf.open(self._folder and self._folder / "snapshots", self._counters.global_step)
         if not self._shelf.snapshots:
             self._take_snapshot()
@@ -128,18 +135,19 @@ class Rewinder(Callback):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._shelf.close(self._needed() if error is None else None)
+        if error is None and (loss := self._loss(1)):
+            logger.warning(f"The model may be undertrained: {loss}. Raise the number of epochs to train on.")
 
-    def recover(self, alarm: Alarm, batches: Sequence[Any]) -> Outcome:
-        """Go back to before the trouble, given the batches that raised the alarm."""
+    def recover(self, alarm: Alarm, *, bad_data: bool) -> Outcome:
+        """Go back to before the trouble. ``bad_data`` says that the alarm's batches were not finite themselves."""
         state, ledger, tries = self._state, self._ledger, self._settings.max_tries
         if ledger.tries >= tries:
             return Outcome(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
         now, applied = state.counters.global_step, state.counters.optimizer_step
         record, since = alarm.record, now if alarm.since is None else min(alarm.since, now)
         # What a save finds has spoilt no loss yet, so no update is known to be at fault.
-        bad_data, sudden = False, True
+        sudden = True
         if record is not None:
-            bad_data = not record.is_finite and _holds_bad_data(batches)
             alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
         failed_again = since <= ledger.on_trial_until and not bad_data
@@ -157,12 +165,15 @@ class Rewinder(Callback):
         if snapshot is None:
             return Outcome(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
         state.restore({"counters": {"optimizer_step": snapshot.notes["optimizer_step"]}})
+        state.settings.apply(snapshot.notes["built"])
+        state.health.rewind(now, snapshot.notes.get("health"))
 
         undone, capped = applied - state.counters.optimizer_step, caps != ledger.caps
         ledger.caps = caps
         self._optimizers.cap(caps)
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
         ledger.tries += 1
+        ledger.undone += undone
         ledger.answered = now
         if not bad_data:  # Else the weights were never at fault, and later trouble is no return of this.
             ledger.restored, ledger.on_trial_until = snapshot.step, now + undone + _PROBATION
@@ -174,13 +185,32 @@ class Rewinder(Callback):
             f"(try {ledger.tries} of {tries}). The learning rate {rates}.",
         )
 
+    def fatal_loss(self) -> str:
+        """If the tries have left next to nothing learnt, what to tell the user."""
+        ledger = self._ledger
+        keeps_failing = ledger.tries > 1 and self._counters.global_step <= ledger.on_trial_until
+        # A run that is shorter than the gap between two snapshots loses most of its updates to any rollback.
+        loss = self._loss(2 if keeps_failing and ledger.undone > _LEAST_INTERVAL else 10)
+        return loss and f"Training has failed: {loss}. Mend the cause that their alarms name."
+
+    def _loss(self, factor: int) -> str:
+        """What the tries have cost, if that is over ``factor`` times what is left and nothing has made up for it."""
+        ledger, kept = self._ledger, self._counters.optimizer_step
+        if self._state.bookmark.progress.limit_reached or ledger.undone <= factor * kept:
+            return ""
+        return (
+            f"{ledger.tries} rollback(s) have undone {ledger.undone} of the run's {kept + ledger.undone} updates, "
+            "and the data has run out"
+        )
+
     def state_dict(self) -> dict[str, Any]:
         preempted = any(gather_from_ranks(self._requests()[0]))
         snapshots = self._shelf.state_dict(_SECONDS_WHEN_PREEMPTED if preempted else math.inf)
         return {"ledger": dataclasses.asdict(self._ledger), "snapshots": snapshots}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._ledger = _Ledger(**{field.name: state["ledger"][field.name] for field in dataclasses.fields(_Ledger)})
+        known = {field.name for field in dataclasses.fields(_Ledger)}
+        self._ledger = _Ledger(**{name: value for name, value in state["ledger"].items() if name in known})
         self._shelf.load_state_dict(state["snapshots"])
 
     def _start_afresh(self) -> None:
@@ -196,6 +226,8 @@ class Rewinder(Callback):
             "optimizer_step": self._counters.optimizer_step,
             "highest": copy.deepcopy(ledger.highest),
             "rates": as_rates(used),
+            "built": self._state.settings.built,
+            "health": self._state.health.outlook(),
         }
         self._shelf.take(self._counters.global_step, notes, self._needed())
         ledger.due = self._counters.global_step + self._gap()
@@ -240,9 +272,3 @@ class Rewinder(Callback):
         several = len(self._optimizers.named) > 1
         listing = " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
         return f"from here on it is capped at {listing}"
-
-
-def _holds_bad_data(batches: Sequence[Any]) -> bool:
-    """Whether the batches have non-finite values on any rank, other than in a mask."""
-    fields = (as_tensor(field) for _, field in fields_of(batches))
-    return any(gather_from_ranks(any(kinds_in(field) and not is_mask(field) for field in fields)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.finiteness import kinds_in, numbers_of
 from brain_core.data.batches import count_examples, example_ids
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.trees import Field, leaves
 
 _EXAMPLES_SHOWN = 16
@@ -42,6 +43,12 @@ def as_tensor(field: Any) -> Tensor:
     return torch.from_numpy(
         array.astype(complex if array.dtype.kind == "c" else float) if array.dtype.kind in "fc" else np.empty(0)
     )
+
+
+def holds_bad_data(batches: Sequence[Any]) -> bool:
+    """Whether the batches have non-finite values on any rank, other than in a mask."""
+    fields = (as_tensor(field) for _, field in fields_of(batches))
+    return any(gather_from_ranks(any(kinds_in(field) and not is_mask(field) for field in fields)))
 
 
 def copy_of(batch: Any) -> Any:

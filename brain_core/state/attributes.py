@@ -35,7 +35,7 @@ class HookAttributes:
 
     def start_training(self) -> None:
         """Called before the training stage's first hook."""
-        self._before_stage, self._settled = dict(self._attributes), None
+        self._before_stage, self._settled, self.complete = dict(self._attributes), None, True
 
     def end_training(self) -> None:
         """Called after its last, since the validation's own hooks will run again."""

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from brain_core.checkpoints.encoding import encode
+from brain_core.checkpoints.errors import CheckpointError
 from brain_core.counters import EpochCounter
 from brain_core.data.feed import Feed, batches_of, length_of
 from brain_core.data.lengths import kept_in_step, no_batches
@@ -17,6 +19,7 @@ from brain_core.rng import capture_rng, preserved_rng, restore_rng
 from brain_core.spans import Spans
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
+from brain_core.state.caches import Caches
 from brain_core.state.progress import Progress
 from brain_core.update.optimizers import Optimizers
 
@@ -41,7 +44,9 @@ class Bookmark:
     ) -> None:
         self.progress, self.attributes = progress, attributes
         self._layout, self._mesh, self._optimizers, self._metrics = layout, layout.mesh, optimizers, metrics
-        self._spans = spans
+        self._spans, self._caches = spans, Caches(layout.modules)
+        # Where the run stood before the stage's last hook, while that is running.
+        self._before_end: dict[str, Any] | None = None
         self.feed: Feed | None = None
         self._epoch_counter: EpochCounter | None = None
         self._waiting: dict[str, Any] | None = None
@@ -60,6 +65,8 @@ class Bookmark:
         elif self._cut is not None and not self.progress.limit_reached:
             self.load_state_dict(self._cut)
         self._epoch_counter = epoch_counter if isinstance(epoch_counter, EpochCounter) else None
+        self._caches.start()
+        self._before_end = self._validation_rng = None
         self.attributes.start_fit((self._waiting or {}).get("attributes", {}))
         if self._waiting is None:
             self._mesh.reseed()
@@ -79,11 +86,37 @@ class Bookmark:
         if stage is Stage.TRAIN:
             self.attributes.start_training()
 
+    def finish_stage(self) -> None:
+        """Move past the stage, before its last hook."""
+        if self.progress.current.stage is not Stage.TEST:
+            self._before_end, self._hook_rng = {**self.progress.state_dict(), "hook_rng": self._hook_rng}, None
+        if self.feed is not None and self.progress.current.stage is Stage.TRAIN:
+            self.feed.finish()
+        self.progress.finish_stage()
+
     def leave_stage(self) -> None:
         """End the stage, after its last hook."""
         if self.progress.current.stage is Stage.TRAIN:
             self.attributes.end_training()
+        if self.progress.current.stage is not Stage.TEST:
+            self._before_end = self._validation_rng = None
         self.progress.leave_stage()
+
+    @property
+    def is_among_batches(self) -> bool:
+        """Whether training batches are under way. In any later part of an epoch, hooks may have swapped weights."""
+        return self.progress.position.remaining == "train"
+
+    def step_back(self, batches: int) -> None:
+        """Go back before what an error has cut short: so many training batches, or a stage's last hook."""
+        if self._before_end is not None:
+            self.progress.load_state_dict(self._before_end)
+            self._hook_rng = self._before_end["hook_rng"]
+            if self.feed is not None and self.is_among_batches:
+                self.feed.reopen(is_exhausted=not self.progress.limit_reached)
+        elif self.feed is not None and self.is_among_batches:
+            self.feed.taken = self.progress.counters.step - batches
+            self.progress.counters.load_state_dict({"step": self.feed.taken})
 
     @contextlib.contextmanager
     def same_draws(self) -> Iterator[None]:
@@ -113,21 +146,15 @@ class Bookmark:
                 self._cut = self._places()
         elif not all(gather_from_ranks(feed.taken)):
             raise no_batches(Stage.TRAIN)
-        feed.finish()
-        self._hook_rng = None
 
     @contextlib.contextmanager
     def evaluation_batches(self, loader: Any) -> Iterator[Iterator[Any]]:
         """Those of a validation or a test. A checkpoint from inside a validation resumes at its start."""
         progress, stage = self.progress, self.progress.current.stage
         batches = batches_of(loader, used_before=stage is Stage.VALID and progress.position.finished > 0)
-        outer = self._validation_rng
         if stage is Stage.VALID:
             self._validation_rng = capture_rng(self._mesh.device)
-        try:
-            yield progress.measured(kept_in_step(batches, loader, stage, self._mesh), loader)
-        finally:
-            self._validation_rng = outer
+        yield progress.measured(kept_in_step(batches, loader, stage, self._mesh), loader)
         if not any(gather_from_ranks(progress.counters.step)):
             raise no_batches(stage)
 
@@ -141,6 +168,7 @@ class Bookmark:
         mesh, places, then = self._mesh, state["ranks"], state["data_ranks"]
         if len(places) == mesh.ranks and then == mesh.data_ranks:
             self._waiting = places[mesh.rank]
+            self._caches.put_back((self._waiting or {}).get("caches", {}))
             return
         logger.warning(
             f"The checkpoint was saved by {len(places)} process(es) with {then} batch(es) a step, and this run "
@@ -149,15 +177,17 @@ class Bookmark:
         )
         if (feed := places[0]["feed"]) is not None:
             share = feed["taken"] / feed["length"] if feed.get("length") else None
-            feed = {**feed, "share": share, "fingerprint": None, "loader": None}
+            feed = {**feed, "share": share, "fingerprint": None, "loader": None, "datasets": None}
             self._move(feed, feed["taken"] * then // mesh.data_ranks)
         self._waiting = {**places[0], "feed": feed, "buffers": {}, "reseed": True}
+        self._caches.put_back(places[0].get("caches", {}))
 
     def _places(self) -> dict[str, Any]:
         validating = self.progress.position.remaining == "valid"
         own = self._waiting or {
-            "rng": self._validation_rng or capture_rng(self._mesh.device),
-            "feed": self.feed and self.feed.state_dict(),
+            "rng": (validating and self._validation_rng) or capture_rng(self._mesh.device),
+            "feed": self.feed and _savable(self.feed.state_dict()),
+            "caches": self._caches.state_dict(),
             "metrics": {**self._metrics.state_dict(), **self._optimizers.state_dict()},
             "buffers": {name: buffer.cpu() for name, buffer in self._layout.own_buffers().items()},
             "epoch_counter": self._epoch_counter and self._epoch_counter.state_dict(),
@@ -179,6 +209,9 @@ class Bookmark:
         self._metrics.load_state_dict(place["metrics"])
         self._optimizers.load_state_dict(place["metrics"])
         self._layout.load_own_buffers(place["buffers"])
+        self._caches.load_state_dict(place.get("caches", {}))
+        if saved is not None:
+            feed.check_workers(saved)
         if self._epoch_counter is not None and place.get("epoch_counter"):  # A hook may have lowered its limit.
             self._epoch_counter.load_state_dict(place["epoch_counter"])
         if saved is not None and saved["epoch_start"] is None:
@@ -187,3 +220,12 @@ class Bookmark:
     def _move(self, saved_feed: dict[str, Any], taken: int) -> None:
         saved_feed["taken"] = taken
         self.progress.counters.load_state_dict({"step": taken})
+
+
+def _savable(feed: dict[str, Any]) -> dict[str, Any]:
+    """A data set whose state is no plain data is read again, like one that has none."""
+    try:
+        encode(feed["datasets"], ())
+    except CheckpointError:
+        return {**feed, "datasets": None}
+    return feed

@@ -10,10 +10,11 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
 from brain_core.rng import capture_rng
 from brain_core.stage import Stage
+from brain_core.state.built import Built
 from brain_core.state.run import RunState
 from brain_core.update.driver import Driver
 
-_PARTS = ("updater", "skips", "recovery")
+_PARTS = ("updater", "skips", "recovery", "health", "switches")
 
 
 class BrainFile:
@@ -21,6 +22,7 @@ class BrainFile:
 
     Attributes:
         saved_at: The moment of the run that was last saved or loaded, unless the state has changed since.
+        built: What the command of the last checkpoint that was loaded had built, if it says.
         was_loaded: Whether a checkpoint has been loaded that no fit has yet gone on from.
     """
 
@@ -28,6 +30,7 @@ class BrainFile:
         self._state, self._driver = state, driver
         self.saved_at: tuple[Any, ...] | None = None
         self.was_loaded = False
+        self.built: Built | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
@@ -39,15 +42,16 @@ class BrainFile:
             )
         self.saved_at = self._state.bookmark.progress.moment
         captured = self._state.capture(["bookmark", *_PARTS])
-        return {**captured.pop("bookmark"), **captured}
+        return {**captured.pop("bookmark"), **captured, "built": self._state.settings.built}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state = self._state
         if "ranks" not in saved:
             saved = _from_speechbrain(saved, state.layout.mesh)
+        self.built = saved.get("built")
         captured = {name: saved[name] for name in _PARTS if saved.get(name) is not None}
         if state.bookmark.feed is None:
-            state.restore({**captured, "bookmark": {key: saved[key] for key in saved if key not in _PARTS}})
+            state.restore({**captured, "bookmark": {key: saved[key] for key in saved if key not in (*_PARTS, "built")}})
             self.saved_at, self.was_loaded = state.bookmark.progress.moment, True
         else:  # A hook has gone back to earlier weights. The run itself goes on.
             learnt = {name: captured[name] for name in captured.keys() & state.learnt()}

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from brain_core.counters import Counters
@@ -57,6 +57,7 @@ class CurrentStage:
         resumed: Whether it had begun before the checkpoint.
         batch_size: That of its loader, if that has one.
         length: The number of its last batch, if that is known.
+        inside_fit: Whether this is a test that a hook of a fit has asked for.
     """
 
     stage: Stage
@@ -66,6 +67,7 @@ class CurrentStage:
     length: int | None = None
     began: float = dataclasses.field(default_factory=time.perf_counter)
     seconds: float = 0.0
+    inside_fit: bool = False
 
     def title(self, epoch: Any) -> str:
         """The stage's name for a reader, with the epoch unless that is ``None``."""
@@ -94,6 +96,19 @@ class Progress:
         """Changes whenever the run moves on."""
         return self.counters.global_step, self.position.finished, self.position.remaining
 
+    def has_finished(self, epoch_counter: Any) -> bool:
+        """Whether the run is known to stand just at the end of these epochs, or at its limit of updates."""
+        position = self.position
+        if position.remaining is not None:
+            return False
+        if self.counters.optimizer_step == self._options.optimizer_step_limit:
+            return True
+        if isinstance(getattr(epoch_counter, "current", None), int):
+            return bool(getattr(epoch_counter, "limit", None) == position.epoch)
+        if not isinstance(epoch_counter, Sequence) or list(itertools.islice(position.epochs_left(epoch_counter), 1)):
+            return False
+        return bool(epoch_counter) and whole_number(epoch_counter[-1]) == position.epoch
+
     def epochs(self, epoch_counter: Iterable[Any], *, validates: bool) -> Iterator[Any]:
         """Yield each epoch that is left. ``position.remaining`` then says which stage it begins with."""
         position, options, count = self.position, self._options, 0
@@ -117,7 +132,7 @@ class Progress:
     def testing(self, *, inside_fit: bool) -> Iterator[None]:
         """Enter the test stage, and afterwards go back to any stage whose hook has asked for it."""
         before, step = self.current, self.counters.step
-        self.current = CurrentStage(Stage.TEST)
+        self.current = CurrentStage(Stage.TEST, inside_fit=inside_fit)
         try:
             yield
         finally:
@@ -128,7 +143,8 @@ class Progress:
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         """Begin a stage. Training that is resumed goes on counting."""
         resumed = self._resume_at == stage.name.lower()
-        self.current = CurrentStage(stage, epoch, resumed, getattr(loader, "batch_size", None))
+        inside_fit = stage is Stage.TEST and self.current.inside_fit
+        self.current = CurrentStage(stage, epoch, resumed, getattr(loader, "batch_size", None), inside_fit=inside_fit)
         if not (resumed and stage is Stage.TRAIN):
             self.counters.step = 0
 

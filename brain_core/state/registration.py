@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from brain_core.checkpoints.wrappers import unwrap, vacant_buffers
+from brain_core.optim import model_parameters_of
 from brain_core.state.run import RunState, tensors_of
 from brain_core.torch_private import holder_of
-from brain_core.update.masters import model_parameters_of
 
 
 def unregistered(state: RunState, recoverables: Sequence[Any]) -> dict[str, tuple[Any, bool]]:

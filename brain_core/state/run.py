@@ -7,18 +7,24 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from brain_core.callback import Callback
+from brain_core.checkpoints.hooks import find_save_hook
+from brain_core.checkpoints.manifest import BRAIN
+from brain_core.optim import is_optimizer
+from brain_core.options import RunOptions
 from brain_core.parts import by_class
 from brain_core.protocols import Stateful
 from brain_core.state.bookmark import Bookmark
+from brain_core.state.built import groups_of
+from brain_core.state.settings import Settings
 from brain_core.state.snapshots import restore_snapshot, take_snapshot
+from brain_core.state.switches import Switches
+from brain_core.torch_private import version_of
+from brain_core.trees import leaves
 from brain_core.update.updater import Updater
-
-#: The recoverable that holds the parts without a file of their own.
-BRAIN = "brain"
 
 
 class RunState:
@@ -31,13 +37,21 @@ class RunState:
     """
 
     def __init__(
-        self, updater: Updater, bookmark: Bookmark, hooked: Mapping[str, nn.Module], callbacks: Sequence[Callback]
+        self,
+        updater: Updater,
+        bookmark: Bookmark,
+        options: RunOptions,
+        hooked: Mapping[str, nn.Module],
+        callbacks: Sequence[Callback],
     ) -> None:
         self.updater, self.bookmark = updater, bookmark
         self.layout, self.counters, self.optimizers = updater.layout, updater.counters, updater.optimizers
         self.callbacks = by_class(each for each in callbacks if hasattr(each, "state_dict"))
         self.extras = {**hooked, **{f"callback_{name}": each for name, each in self.callbacks.items()}}
+        self.health, self.settings = updater.health, Settings(self.learnt, self.layout.modules)
+        self.switches = Switches(options, self.layout.modules)
         self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
+        self._onward |= {"health": self.health, "switches": self.switches}
         self._recoverables: Mapping[str, Any] = {}
 
     def include(self, name: str, part: Stateful) -> None:
@@ -72,23 +86,48 @@ class RunState:
         for name, part in self._recoverables.items():
             tensors = tensors_of(part) if isinstance(part, nn.Module) else []
             covered = id(part) in known or (tensors and inside.issuperset(map(id, tensors)))
-            if name != BRAIN and not covered and not _tracks_position(part):
+            if name != BRAIN and not covered and not _tracks_position(part) and _can_be_copied(part):
                 parts[f"recoverable {name}"] = part
         return parts
+
+    def marks(self) -> list[Any]:
+        """Cheap to take, and different once a hook has moved a rate, a scheduler or another of the user's objects."""
+        parts = [*self.learnt().values(), *(part for name, part in self._recoverables.items() if name != BRAIN)]
+        return [mark for part in parts if not _tracks_position(part) for mark in _marks_of(part)]
 
     @contextlib.contextmanager
     def repeatable(self) -> Iterator[None]:
         """For the hooks at a stage's start. The checkpoint has what they do, so on a resume that is undone."""
-        before = self.capture(self.learnt()) if self.bookmark.progress.current.resumed else None
+        before = (self.capture(self.learnt()), self.switches.read()) if self.bookmark.progress.current.resumed else None
         with self.bookmark.same_draws():
             yield
             if before is not None:
-                self.restore(before)
+                self.restore(before[0])
+                self.switches.write(before[1])
 
 
 def tensors_of(module: nn.Module) -> list[Any]:
     """The module's parameters and buffers."""
     return [*module.parameters(), *module.buffers()]
+
+
+def _marks_of(part: Any) -> list[Any]:
+    if isinstance(part, nn.Module):
+        part = [weight for weight in part.parameters() if not nn.parameter.is_lazy(weight)]
+    elif is_optimizer(part):
+        part = groups_of(part)
+    else:
+        part = getattr(part, "__dict__", None)
+    return [
+        version_of(leaf) if isinstance(leaf, Tensor) else repr(leaf)
+        for _, leaf in leaves(part)
+        if isinstance(leaf, Tensor | int | float | str)
+    ]
+
+
+def _can_be_copied(part: object) -> bool:
+    """An object that only the checkpointer's custom hooks can save cannot."""
+    return hasattr(part, "state_dict") or find_save_hook(part) is not None
 
 
 def _tracks_position(part: object) -> bool:

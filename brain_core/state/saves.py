@@ -5,60 +5,62 @@ from __future__ import annotations
 import contextlib
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints.checkpointer import Checkpointer
-from brain_core.checkpoints.errors import NonFiniteState
+from brain_core.checkpoints.checkpointer import Checkpointer, Client
+from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
-from brain_core.distributed.collectives import broadcast
+from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.store import probe
+from brain_core.distributed.collectives import broadcast, run_on_main
 from brain_core.distributed.group import is_main
-from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.spans import Spans
 from brain_core.state.brain_file import BrainFile
+from brain_core.state.built import Change, changes_between
+from brain_core.state.good import AUTOMATIC, SET_ASIDE, after_the_last_good, set_aside, step_of
 from brain_core.state.registration import unregistered
-from brain_core.state.run import BRAIN, RunState
+from brain_core.state.run import RunState
 
-# SpeechBrain's key for the same thing, which its users' retention predicates test for.
-_AUTOMATIC = "brain_intra_epoch_ckpt"
 # One more than the latest, to fall back on if that is damaged.
 _KEPT = 2
 
 
-class Saves:
+class Saves(Client):
     """Keeps a run in its checkpointer. Without one, it does nothing.
 
     Args:
-        add_to_foreign: Adds a recoverable, by name, to a checkpointer that is not ours.
+        adapt: Gives a checkpointer that is not ours the methods ``add_recoverable`` and ``_serve`` of ours.
     """
 
     def __init__(
-        self,
-        state: RunState,
-        file: BrainFile,
-        options: RunOptions,
-        spans: Spans,
-        add_to_foreign: Callable[[Any, str, Any], None],
+        self, state: RunState, file: BrainFile, options: RunOptions, spans: Spans, adapt: Callable[[Any], Any]
     ) -> None:
-        self._state, self._file, self._options, self._spans = state, file, options, spans
-        self._add_to_foreign = add_to_foreign
+        self._state, self._file, self._options, self.spans, self._adapt = state, file, options, spans, adapt
         self.checkpointer: Any = None
         self._fit_finished = False
         self._earlier: set[tuple[Any, ...]] = set()
+        self._source: Path | None = None
+        self._changes: list[Change] = []
+        self._kept_from_checkpoint: list[Change] = []
+        self._prepare: Callable[[], None] | None = None
 
     @property
     def is_resuming(self) -> bool:
         """Whether the fit goes on from a checkpoint."""
         return self._file.was_loaded
 
+    # Registering
+
     def use(self, checkpointer: Any) -> None:
         """Checkpoint through this object from now on."""
         self.checkpointer = checkpointer
         if checkpointer is None:
             return
+        self._store = checkpointer if isinstance(checkpointer, Checkpointer) else self._adapt(checkpointer)
         # A later Brain on the same checkpointer, as in a notebook, takes over the names that this one adds.
         self._own: set[str] = vars(checkpointer).setdefault("_added_by_brain", set())
         if self._options.debug:  # It must neither resume a real run nor push out its checkpoints.
@@ -79,10 +81,71 @@ class Saves:
             while name in recoverables and name not in self._own:
                 name += "_"
             self._add(name, part, optional=optional)
+        self._state.settings.note()
         return bool(missing)
 
-    def recover(self, max_key: str | None = None, min_key: str | None = None) -> None:
-        """Load the latest checkpoint, or the best by a key, unless memory holds the end of the last fit."""
+    def restores(self, loader: Any) -> bool:
+        """Whether the checkpointer puts this loader back in its place."""
+        recoverables = self.checkpointer.recoverables.values() if self.checkpointer is not None else ()
+        return any(part is loader for part in recoverables) and find_load_hook(loader) is not None
+
+    # Loading
+
+    def resume(self) -> None:
+        """Load the latest checkpoint. A lower rate for a run that has diverged is tried on its last good one."""
+        self._recover()
+        rates = [(old, new) for _, setting, old, new in self._changes if setting == "lr" and None not in (old, new)]
+        is_lowered, health = any(new < old for old, new in rates), self._state.health
+        if self.is_resuming and is_lowered and health.is_wrecked():
+            good, later = self._good_and_later(since_best=True)
+            if good is not None and later:
+                logger.warning(
+                    f"By the latest checkpoint {health.findings()[0]}. {self.retreat(since_best=True)} If that was "
+                    "meant to happen, put them back and move the good one away."
+                )
+                self._recover()
+
+    def choose_for_test(self, max_key: str | None, min_key: str | None) -> None:
+        """Load the best checkpoint by a key, or else the run's latest weights, unless memory holds those."""
+        key = min_key if max_key is None else max_key
+        if self._state.bookmark.feed is None and self.checkpointer is not None:
+            self._recover(max_key, min_key)
+            if self._source is not None and self._state.health.is_wrecked() and (good := self.describe_good()):
+                logger.warning(f"The weights being tested are from after the run had diverged. {good}")
+        elif key is not None:
+            reason = "there is no checkpointer" if self.checkpointer is None else "inside fit nothing is loaded"
+            logger.warning(f"evaluate cannot choose a checkpoint by {key!r}, since {reason}.")
+
+    def describe_weights(self) -> str:
+        """Where the weights in memory come from."""
+        step = self._state.counters.global_step
+        if self._source is not None and self._state.bookmark.feed is None:
+            return f"the weights of step {step}, from {self._source}"
+        return f"the weights in memory, at step {step}" if step else "the weights that the modules were built with"
+
+    @contextlib.contextmanager
+    def before_each_load(self, prepare: Callable[[], None]) -> Iterator[None]:
+        """Inside the block a hook may load by itself, and what it has built must be known before that."""
+        self._prepare = prepare
+        try:
+            yield
+        finally:
+            self._prepare = None
+
+    @contextlib.contextmanager
+    def loading(self, path: Path) -> Iterator[None]:
+        if self._prepare is not None:
+            self._prepare()
+        settings = self._state.settings
+        settings.note()
+        self._file.built = None
+        yield
+        self._source, built = path, self._file.built
+        self._changes = [] if built is None else changes_between(built, settings.built)
+        self._kept_from_checkpoint = settings.discrepancies() if built is None and self._file.was_loaded else []
+        settings.apply(built)
+
+    def _recover(self, max_key: str | None = None, min_key: str | None = None) -> None:
         self.register()
         is_current = self._fit_finished and not self._file.was_loaded
         if self.checkpointer is None or (is_current and max_key is None and min_key is None):
@@ -94,45 +157,72 @@ class Saves:
                 "being tested are those that the modules were built with."
             )
 
-    def restores(self, loader: Any) -> bool:
-        """Whether the checkpointer puts this loader back in its place."""
-        recoverables = self.checkpointer.recoverables.values() if self.checkpointer is not None else ()
-        return any(part is loader for part in recoverables) and find_load_hook(loader) is not None
+    # A fit
 
-    def holding_folder(self) -> contextlib.AbstractContextManager[None]:
-        """Keep other runs out of the checkpoint folder inside the block."""
-        return self.checkpointer._claimed() if isinstance(self.checkpointer, Checkpointer) else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def holding_folder(self) -> Iterator[None]:
+        """Keep other runs out of the checkpoint folder inside the block, and make sure now that it can be used."""
+        is_ours = isinstance(self.checkpointer, Checkpointer)
+        with self.checkpointer._claimed() if is_ours else contextlib.nullcontext():
+            if is_ours:
+                run_on_main(probe, [self.checkpointer.checkpoints_dir])
+            yield
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[bool]:
         """Yield whether the fit goes on from an earlier one."""
         # An on_fit_start of the user's may have loaded a checkpoint before all that it holds was registered.
         if self.register() and self._file.was_loaded:
-            self.recover()
+            self._recover()
         resume = self.checkpointer is not None and (self._file.was_loaded or self._fit_finished)
+        self._changes = (self._changes if self._file.was_loaded else []) + self._state.switches.start()
+        if not self._file.was_loaded:
+            self._state.health.begin()
         self._fit_finished = False
         try:
             yield resume
             self._fit_finished = True
         finally:
-            self._file.was_loaded = False
+            self._file.was_loaded, self._source = False, None
+
+    def announce_changes(self, *, is_finished: bool) -> None:
+        """Say which settings the command has changed. If no step is left for them to act on, that is an error."""
+        if self._changes and is_finished:
+            raise CheckpointError(
+                f"The run in {self.checkpointer.checkpoints_dir} has finished, at step "
+                f"{self._state.counters.global_step}, so the command's changes would have no effect: "
+                f"{_listed(self._changes)}. Give the new settings an output folder of their own, or raise the number "
+                "of epochs to train on with them. To test the finished run, set test_only."
+            )
+        if self._changes:
+            logger.warning(f"The run goes on with the command's changes: {_listed(self._changes)}.")
+        if self.is_resuming and self._kept_from_checkpoint:
+            kept = "; ".join(
+                f"{key} of {owner} is {old}, not {new}" for owner, key, old, new in self._kept_from_checkpoint
+            )
+            logger.warning(
+                f"The checkpoint does not say what its command had built, so its values win: {kept}. From the "
+                "next checkpoint on, a setting that you change takes effect."
+            )
+
+    # Saving
 
     def save(self) -> None:
-        """Save, and keep the latest of such saves. State that is not finite is an alarm."""
+        """Save, and keep the latest of such saves."""
         position, step = self._state.bookmark.progress.position, self._state.counters.global_step
         epoch = position.finished + (position.remaining is not None) if position.epoch is None else position.epoch
         try:
             self.checkpointer.save_and_keep_only(
-                meta={_AUTOMATIC: True, "epoch": epoch, "step": step},
+                meta={AUTOMATIC: True, "epoch": epoch, "step": step},
                 end_of_epoch=position.remaining is None,
                 num_to_keep=_KEPT,
                 importance_keys=[],  # SpeechBrain's Checkpointer appends to its default, and slows with each save.
-                ckpt_predicate=lambda checkpoint: _AUTOMATIC in checkpoint.meta,
+                ckpt_predicate=lambda checkpoint: AUTOMATIC in checkpoint.meta,
                 verbosity=logging.DEBUG,
             )
-        except NonFiniteState as error:
+        except BaseException:
             self._file.saved_at = None
-            raise Alarm(f"Training diverged by step {step}: {error}") from None
+            raise
 
     def take_stock(self) -> None:
         """Note the checkpoints that are there, to tell whether a hook leaves a new one."""
@@ -144,18 +234,60 @@ class Saves:
         is_this_moment = self._file.saved_at == self._state.bookmark.progress.moment and not self._state.callbacks
         return broadcast(is_this_moment and bool(self._listing() - self._earlier))
 
+    def has_saved(self, step: int) -> bool:
+        """Whether the last save or load was at that step."""
+        return self._file.saved_at is not None and self._file.saved_at[0] == step
+
+    # The last good checkpoint
+
+    def spared(self, checkpoints: Sequence[Any]) -> set[Path]:
+        """The last from before the present trouble, and the last from before a rise that has become the normal."""
+        health = self._state.health
+        found = [after_the_last_good(checkpoints, doubt) for doubt in (health.doubt, health.doubt_since_best)]
+        return {good.path for good, later in found if good is not None and later}
+
+    def describe_good(self) -> str:
+        """A sentence that names the last good checkpoint, if later ones are bad. Every rank must call this."""
+        good, later = self._good_and_later(since_best=True)
+        return f"The last good checkpoint is {good.path}, of step {step_of(good)}." if good and later else ""
+
+    def retreat(self, *, since_best: bool = False) -> str:
+        """Have the same command go on from the last good checkpoint, and return what to tell the user of that."""
+        if self.checkpointer is None:
+            return ""
+        folder, (good, later) = Path(self.checkpointer.checkpoints_dir), self._good_and_later(since_best=since_best)
+        told = f"The last good checkpoint is {good.path}, of step {step_of(good)}." if good else ""
+        if not later:
+            return told and f"{told} The same command goes on from it."
+        try:
+            run_on_main(set_aside, [later, folder])
+        except OSError as error:
+            return f"{told} The later ones are bad, but cannot be moved ({error}): move them away before you resume."
+        self._file.saved_at, aside = None, folder / SET_ASIDE
+        if good is None:
+            return f"No checkpoint is from before the trouble. All are now in {aside}, so the run starts afresh."
+        return f"{told} The run goes on from it, and the {len(later)} later one(s) are now in {aside}."
+
+    # Details
+
+    def _good_and_later(self, *, since_best: bool) -> tuple[Any, list[Any]]:
+        if self.checkpointer is None:
+            return None, []
+        doubt = self._state.health.doubt_since_best if since_best else self._state.health.doubt
+        return run_on_main(lambda: after_the_last_good(self.checkpointer.list_checkpoints(), doubt))
+
     def _listing(self) -> set[tuple[Any, ...]]:
         found = self.checkpointer.list_checkpoints() if is_main() else []
         return {(checkpoint.path, checkpoint.meta["unixtime"]) for checkpoint in found}
 
     def _take_over(self) -> None:
         self._add(BRAIN, self._file, optional=True)
-        if isinstance(self.checkpointer, Checkpointer):
-            self.checkpointer._report_to(self._spans)
+        self._store._serve(self)
 
     def _add(self, name: str, part: Any, *, optional: bool) -> None:
         self._own.add(name)
-        if isinstance(self.checkpointer, Checkpointer):
-            self.checkpointer.add_recoverable(name, part, optional_load=optional)
-        else:
-            self._add_to_foreign(self.checkpointer, name, part)
+        self._store.add_recoverable(name, part, optional_load=optional)
+
+
+def _listed(changes: Iterable[Change]) -> str:
+    return "; ".join(map(str, changes))

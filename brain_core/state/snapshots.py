@@ -14,7 +14,10 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
+from brain_core.checkpoints.nesting import flat_state, load_flat_state
+from brain_core.checkpoints.optimizers import load_optimizer, own_state
 from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.optim import is_optimizer
 from brain_core.torch_private import BufferSlot, buffer_slots
 from brain_core.trees import mapped, replaced, tensors
 
@@ -46,9 +49,11 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> N
             state = mapped(snapshot[name], _from_host, _is_state)
             if isinstance(part, nn.Module):
                 _fit_buffers(part, state)
-            elif not hasattr(part, "param_groups"):  # Modules and optimizers put their state on its device themselves.
-                state = _placed(state, part.state_dict())
-            part.load_state_dict(state)
+                part.load_state_dict(state)
+            elif is_optimizer(part):
+                load_optimizer(part, state, same_dtypes=True)
+            else:  # Only those two put their state on its device themselves.
+                load_flat_state(part, _placed(state, flat_state(part)))
             continue
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "state")
@@ -74,7 +79,7 @@ def write_snapshot(snapshot: Mapping[str, Any], path: Path) -> None:
 
 def read_snapshot(parts: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Read a snapshot of these objects. What a file cannot hold, functions and device meshes, comes from them."""
-    current = {name: part.state_dict() for name, part in parts.items() if find_save_hook(part) is None}
+    current = {name: _state_of(part) for name, part in parts.items() if find_save_hook(part) is None}
     sharded: list[Any] = [tensor for _, tensor in tensors(current) if is_sharded(tensor)]
     layouts = {_layout(*layout): layout for layout in {(each.device_mesh, each.placements) for each in sharded}}
 
@@ -94,8 +99,10 @@ def _layout(mesh: Any, placements: Any) -> str:
 
 def _state_of(part: Any) -> Any:
     if (save := find_save_hook(part)) is None:
+        if not isinstance(part, nn.Module):
+            return own_state(part) if is_optimizer(part) else flat_state(part)
         state = part.state_dict()
-        for slot in _buffers_of(part) if isinstance(part, nn.Module) else ():
+        for slot in _buffers_of(part):
             if slot.tensor is None:  # A state dict does not tell this from no buffer at all.
                 state.setdefault(slot.key, None)
         return state

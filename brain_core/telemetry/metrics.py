@@ -136,17 +136,18 @@ class Metrics(Callback):
             self._write_training_row()
         totals, weights = zip(*gather_from_ranks(self._means.sums(stage.value)), strict=True)
         loss = float(sum(totals) / sum(weights)) if sum(weights) else math.nan
-        self._summary = self._means.take(_PREFIXES[stage])
-        self._write({**self._summary, "train/stage_loss" if stage is Stage.TRAIN else _PREFIXES[stage] + "loss": loss})
+        self._summary = self._means.take(self._prefix)
+        self._write({**self._summary, "train/stage_loss" if stage is Stage.TRAIN else self._prefix + "loss": loss})
         return loss
 
     def sum_up(self, loss: float) -> dict[str, float]:
         """Write what ``on_stage_end`` has logged. Return the stage's figures by name, and log them in one line."""
         stage, current = self._stage, self._progress.current
         self._keep_logged()
-        if logged := self._means.take("" if stage is Stage.TRAIN else _PREFIXES[stage]):
+        if logged := self._means.take("" if stage is Stage.TRAIN else self._prefix):
             self._write(logged)
-        figures = {"loss": loss} | {name.partition("/")[2]: v for name, v in (self._summary | logged).items()}
+        skip = 2 if current.inside_fit else 1
+        figures = {"loss": loss} | {name.split("/", skip)[-1]: each for name, each in (self._summary | logged).items()}
         line = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
         if stage is Stage.TRAIN:
             line += f", step {self._counters.global_step}, {self._counters.skipped_steps} skipped so far"
@@ -169,7 +170,7 @@ class Metrics(Callback):
     def on_stage_start(self, run: Run, stage: Stage) -> None:
         """Begin the stage's mean, unless a checkpoint has brought the first part of the training one."""
         if stage is not Stage.TRAIN:
-            self._means.take(_PREFIXES[stage])
+            self._means.take(self._prefix)
         if stage is not Stage.TRAIN or not self._progress.current.resumed:
             self._means.clear(stage.value)
 
@@ -223,6 +224,11 @@ class Metrics(Callback):
     def _stage(self) -> Stage:
         return self._progress.current.stage
 
+    @property
+    def _prefix(self) -> str:
+        """A test that a hook asks for is not the run's own."""
+        return "test/in_fit/" if self._progress.current.inside_fit else _PREFIXES[self._stage]
+
     def _keep_logged(self) -> None:
         for name, value in self._logged:
             self._means.add(name, value)
@@ -255,7 +261,7 @@ class Metrics(Callback):
 
     def _full_name(self, name: str) -> str:
         prefix = next((known for known in _PREFIXES.values() if name.startswith(known)), None)
-        prefix, name = prefix or _PREFIXES[self._stage], name.removeprefix(prefix or "")
+        prefix, name = prefix or self._prefix, name.removeprefix(prefix or "")
         if name == "loss" or (prefix == "train/" and name in _BUILT_IN):
             if prefix + name not in self._renamed:
                 self._renamed.add(prefix + name)

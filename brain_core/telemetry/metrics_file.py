@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from brain_core.checkpoints.lock import exclusively
 from brain_core.logs import logger
 
 
@@ -22,7 +25,6 @@ class MetricsFile:
     """
 
     def __init__(self, folder: Path, resumed_at: int | None, *, fresh: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         path = folder / "metrics.jsonl"
         if fresh and path.exists() and path.stat().st_size:
             aside = next(p for n in itertools.count(1) if not (p := folder / f"metrics.{n}.jsonl").exists())
@@ -77,6 +79,35 @@ class MetricsFile:
                 self._file.truncate(self._end)
                 return
             reach *= 16
+
+
+class SharedMetricsFile:
+    """The same for an evaluation, which must never get in the way of a run that is training in the folder.
+
+    Raises:
+        OSError: Such a run holds the ``lock``, now or when a row is to be written.
+    """
+
+    def __init__(self, folder: Path, lock: Path, *, fresh: bool) -> None:
+        self._folder, self._lock = folder, lock
+        with self._opened(fresh=fresh) as file:
+            self.last_step = file.last_step
+
+    def write(self, row: dict[str, Any]) -> None:
+        """Add the row."""
+        with self._opened(fresh=False) as file:
+            file.write(row)
+
+    def close(self) -> None:
+        """Nothing is held between rows."""
+
+    @contextlib.contextmanager
+    def _opened(self, *, fresh: bool) -> Iterator[MetricsFile]:
+        with exclusively(self._lock, seconds=0.2) as is_ours:
+            if not is_ours:
+                raise OSError("a run is training there")
+            with contextlib.closing(MetricsFile(self._folder, None, fresh=fresh)) as file:
+                yield file
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

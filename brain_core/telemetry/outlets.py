@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from brain_core.checkpoints.lock import METRICS_LOCK, exclusively
 from brain_core.counters import Counters
 from brain_core.distributed.group import is_main
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.rng import preserved_rng
-from brain_core.telemetry.metrics_file import MetricsFile
+from brain_core.telemetry.metrics_file import MetricsFile, SharedMetricsFile
 
 _SECRET = re.compile(r"(^|_)(token|secret|password|api_?key|access_?key)$", re.IGNORECASE)
 
@@ -56,7 +57,7 @@ class Outlets:
             if isinstance(value, int | float | None) or (isinstance(value, str) and not _SECRET.search(str(name)))
         }
         self._device = device
-        self._file: MetricsFile | None = None
+        self._file: MetricsFile | SharedMetricsFile | None = None
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
         self._last_step = -1
 
@@ -66,24 +67,21 @@ class Outlets:
         if self.is_open:
             yield
             return
-        folder, step = self.folder, self._counters.global_step
+        step = self._counters.global_step
         # An evaluation at step 0 begins a run as well, and the training that follows it is the same run.
         fresh = step == 0 and (self._last_step < 0 or (training and self._last_step > 0))
         self._last_step = step if training else max(step, self._last_step)
-        if folder is not None and is_main():
-            self._file = MetricsFile(folder, step if training else None, fresh=fresh)
-            self._last_step = max(self._last_step, self._file.last_step)
-        self._tell_loggers("open", self._last_step, folder and str(folder), self._settings)
-        self.is_open = True
-        try:
-            yield
-        finally:
-            self.is_open = False
-            if self._file is not None:
-                with self._tolerating(self._file, "close"):
-                    self._file.close()
-                self._file = None
-            self._tell_loggers("close")
+        with contextlib.ExitStack() as stack:
+            if self.folder is not None and is_main() and not self._open_file(self.folder, stack, training, fresh):
+                yield
+                return
+            self._tell_loggers("open", self._last_step, self.folder and str(self.folder), self._settings)
+            stack.callback(self._tell_loggers, "close")
+            self.is_open = True
+            try:
+                yield
+            finally:
+                self.is_open = False
 
     def write(self, values: dict[str, float], events: Sequence[dict[str, Any]] = ()) -> None:
         """Send a row. Testing an earlier checkpoint must not send the axis backwards."""
@@ -100,6 +98,32 @@ class Outlets:
     def event(self, kind: str, message: str, **details: Any) -> None:
         """Record something that has happened at this step."""
         self.write({}, [{"kind": kind, "message": message, **details}])
+
+    def _open_file(self, folder: Path, stack: contextlib.ExitStack, training: bool, fresh: bool) -> bool:
+        """Training holds the file until it ends. An evaluation takes it for each row, and only if nobody holds it."""
+        file: MetricsFile | SharedMetricsFile
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if training:
+                if not stack.enter_context(exclusively(folder / METRICS_LOCK, seconds=2.0)):
+                    logger.warning(f"Another run is writing its metrics in {folder}. Give each its own output_folder.")
+                    fresh = True  # Two writers would tear each other's rows.
+                file = self._file = MetricsFile(folder, self._last_step, fresh=fresh)
+            else:
+                file = self._file = SharedMetricsFile(folder, folder / METRICS_LOCK, fresh=fresh)
+        except OSError as error:
+            if training:
+                raise OSError(f"Cannot write to the output_folder {folder}: {error}. Choose another.") from error
+            logger.warning(f"The results are not recorded in {folder}: {error}.")
+            return False
+        self._last_step = max(self._last_step, file.last_step)
+        stack.callback(self._close_file, file)
+        return True
+
+    def _close_file(self, file: MetricsFile | SharedMetricsFile) -> None:
+        self._file = None
+        with self._tolerating(file, "close"):
+            file.close()
 
     def _tell_loggers(self, method: str, *arguments: Any) -> None:
         if not self._loggers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from brain_core.logs import logger
+from brain_core.optim import model_parameters_of
 from brain_core.torch_private import BufferSlot, NormLayer, buffer_slots, foreach_copy_, version_of
-from brain_core.update.masters import model_parameters_of
-from brain_core.update.reading import to_host
 
 # Up to this many elements, copying a buffer at each step costs less than finding out whether it changed.
 _SMALL = 16_384
@@ -38,7 +36,7 @@ class _Slot:
 
     def save(self) -> None:
         tensor = self.place.tensor
-        self.tensor = None if tensor is None or nn.parameter.is_lazy(tensor) else tensor
+        self.tensor = None if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta else tensor
         self.copy = None
         if self.tensor is not None:
             self.version = version_of(self.tensor)
@@ -54,9 +52,9 @@ class _Slot:
 
     def is_finite(self) -> bool:
         now = self.place.tensor
-        if now is None or nn.parameter.is_lazy(now) or now.layout != torch.strided or not now.is_floating_point():
+        if now is None or nn.parameter.is_lazy(now) or now.is_meta or now.layout != torch.strided:
             return True
-        return bool((now.float() < torch.inf).all())  # A mask may hold -inf.
+        return not now.is_floating_point() or bool((now.float() < torch.inf).all())  # A mask may hold -inf.
 
     def restore(self, distrust: bool) -> None:
         now = self.place.tensor
@@ -64,7 +62,7 @@ class _Slot:
             return
         if self.tensor is None or self.copy is None:
             # The buffer was made in this window, so there is nothing to go back to.
-            if now is not None and not nn.parameter.is_lazy(now):
+            if now is not None and not (nn.parameter.is_lazy(now) or now.is_meta):
                 self._unmake(distrust)
             return
         self.place.table[self.place.name] = self.tensor
@@ -95,13 +93,10 @@ class BufferKeeper:
 
     Small buffers are copied at every step, since BatchNorm changes them without a trace in their version.
     Large ones are copied once, and at every step only from when they are seen to change.
-
-    Args:
-        extras: For state outside buffers: each is called at a save, and returns the function that restores it.
     """
 
-    def __init__(self, modules: nn.Module, extras: Sequence[Callable[[], Callable[[], None]]]) -> None:
-        self._modules, self._extras = modules, extras
+    def __init__(self) -> None:
+        self.watch(nn.Module(), ())
         self._slots: list[_Slot] = []
         self._saves_until_survey = 0
         #: Whether the last restore has left some buffers for later.
@@ -109,6 +104,10 @@ class BufferKeeper:
         self._owners: dict[object, set[nn.Module]] = {}
         self._index()
         self._undo_extras: list[Callable[[], None]] = []
+
+    def watch(self, modules: nn.Module, extras: Sequence[Callable[[], Callable[[], None]]]) -> None:
+        """Keep these from the next survey on. For other state, each extra saves it and returns the undo."""
+        self._modules, self._extras = modules, extras
 
     def expect_changes(self) -> None:
         """Look for new and changing buffers at the next two saves: before a forward pass, and after one."""
@@ -158,16 +157,6 @@ class BufferKeeper:
                 slot.restore(distrust)
                 slot.seen_changing = True
         self._save(slots)
-
-    def overflowed_statistics(self) -> list[str]:
-        """The normalisation layers whose running statistics are not finite, which their loss need not show."""
-        variances = {
-            name: module.running_var.max()
-            for name, module in self._modules.named_modules()
-            if isinstance(module, NormLayer) and type(module.running_var) is Tensor
-        }
-        largest = to_host(list(variances.values()))
-        return [name for name, value in zip(variances, largest, strict=True) if not math.isfinite(value)]
 
     def _trained_by(self, optimizers: Collection[Optimizer]) -> set[nn.Module]:
         key = tuple(map(id, optimizers))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger
-from brain_core.update.gradients import parameters_of
+from brain_core.optim import parameters_of
 from brain_core.update.optimizers import NO_OPTIMIZER, has_gradients, refuse_closures
 from brain_core.update.precision import refuse_fp16_weights
 from brain_core.update.reading import to_host
@@ -49,6 +49,7 @@ class Driver:
 
     def stand_by(self) -> None:
         """Called at the end of ``on_fit_start``, which a loop of the user's own may follow."""
+        self._remember_buffers()
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
@@ -61,7 +62,7 @@ class Driver:
 
     @contextlib.contextmanager
     def epoch(self) -> Iterator[None]:
-        """After the block, drop the losses that no update has taken, and say what the steps could not show."""
+        """After the block, drop the losses that no update has taken."""
         buffers = self.updater.buffers
         buffers.expect_changes()
         yield
@@ -70,11 +71,6 @@ class Driver:
         if self._losses and not self.updater.has_updated:
             logger.warning("fit_batch has called backward for a whole epoch, but never optimizers_step.")
         self._losses, self._checked = [], []
-        if layers := buffers.overflowed_statistics():
-            logger.warning(
-                f"The running statistics of {', '.join(layers)} are not finite, so evaluation will be wrong. "
-                "Look for huge values in the data, such as fill values."
-            )
 
     # A window
 
@@ -125,6 +121,8 @@ class Driver:
                 self.window = None
             if self.scaling.unsettled and not (partial and window.batches):  # The next may share its backward pass.
                 self.scaling.settle()
+        if applied and not window.batches:  # The next forward pass comes with no window opened for it.
+            self.updater.buffers.save()
         if optimizers and not (applied or partial):
             for optimizer in others:  # A hook may step one of its own.
                 optimizer.zero_grad()
@@ -154,6 +152,24 @@ class Driver:
                 for value, weight in zip(window.returned, window.weights, strict=False)
             ]
             self.updater.update(window, {})
+
+    def is_between_updates(self) -> bool:
+        """Whether the weights are those of whole steps: the window in progress has made all its updates, or none."""
+        window = self.window
+        if window is None or not (window.applied or window.is_torn):
+            return True
+        stepped = {name for update in window.updates for name in update.record.optimizers}
+        return not window.is_torn and stepped >= self.updater.optimizers.named.keys()
+
+    def give_up(self) -> int:
+        """End the window in progress. If it has had no update, leave no trace, and return how many batches it had."""
+        window, unfinished = self.window, 0
+        if window is not None and window.batches and not (window.applied or window.skipped):
+            self.updater.buffers.restore()
+            self.updater.counters.global_step -= 1
+            unfinished = len(window.batches)
+        self.drop()
+        return unfinished
 
     def drop(self) -> None:
         """Forget all that is pending: the window, its losses, and every optimizer's gradients."""

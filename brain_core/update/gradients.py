@@ -18,14 +18,6 @@ HALVES, _FP32 = (torch.float16, torch.bfloat16), torch.float32
 _SMALL = 2048
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """The parameters of all the optimizer's groups."""
-    parameters: list[Tensor] = []
-    for group in optimizer.param_groups:
-        parameters += group["params"]
-    return parameters
-
-
 def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tensor], list[Tensor]]:
     """Scan the gradients once, and return norms that cover the whole ones, and those of this rank's shards.
 

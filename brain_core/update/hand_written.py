@@ -31,9 +31,6 @@ class HandDriver(Driver):
         self._is_unguarded = False  # In any window so far.
         self._steps_before = 0
 
-    def stand_by(self) -> None:
-        self._remember_buffers()
-
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
         self._stepped_by_user = False
@@ -54,7 +51,7 @@ class HandDriver(Driver):
         # The next forward pass may come before the next window opens.
         if applied and partial and self.window is not None:
             self.updater.buffers.keep(optimizers.values())
-        elif applied:
+        elif applied and self.window is not None:
             self.updater.buffers.save()
         return applied
 
@@ -70,6 +67,9 @@ class HandDriver(Driver):
             window.applied |= updater.counters.optimizer_step != self._steps_before  # It may count by itself too.
             updater.count_applied(window)
         super().close(window)
+
+    def is_between_updates(self) -> bool:
+        return (self.window is None or not self._stepped_by_user) and super().is_between_updates()
 
     def _admit(self, listed: Mapping[str, Optimizer], new: Mapping[str, Optimizer]) -> None:
         for name in new:

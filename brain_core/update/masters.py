@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from brain_core.interception import intercept
-from brain_core.update.gradients import HALVES, clear_gradients, parameters_of
+from brain_core.optim import parameters_of
+from brain_core.update.gradients import HALVES, clear_gradients
 
 
 class MasterWeights:
@@ -32,22 +33,6 @@ class MasterWeights:
         optimizer = self.opt_class([masters.substitute(entry) for entry in parameters], **settings)
         masters.attach(optimizer)
         return optimizer
-
-
-def masters_of(optimizer: Optimizer) -> Masters | None:
-    """The optimizer's master weights, if :class:`MasterWeights` built it."""
-    return optimizer.__dict__.get("_masters")
-
-
-def model_parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """The optimizer's parameters, with the model's own in place of each master."""
-    return in_model(optimizer, parameters_of(optimizer))
-
-
-def in_model(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:
-    """The same for some of its parameters."""
-    masters = masters_of(optimizer)
-    return [masters.models.get(parameter, parameter) for parameter in parameters] if masters else parameters
 
 
 class Masters:

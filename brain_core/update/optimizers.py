@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from brain_core.optim import masters_of, model_parameters_of, parameters_of
 from brain_core.spans import Spans
 from brain_core.torch_private import STEP_HOOKS
-from brain_core.update.gradients import parameters_of
-from brain_core.update.masters import masters_of, model_parameters_of
 
 NO_OPTIMIZER = (
     "There is no optimizer. Give the Brain an opt_class, or fill self.optimizers_dict in init_optimizers, "
@@ -92,14 +91,18 @@ class Optimizers:
     def watch(self, name: str, tell: Callable[[], None]) -> None:
         """Tell when user code steps the optimizer, and keep its schedule going."""
 
-        def after_step(optimizer: Optimizer, *_: Any) -> None:
+        def before_step(*_: Any) -> None:
             if not self._stepping:
                 tell()
+
+        def after_step(optimizer: Optimizer, *_: Any) -> None:
+            if not self._stepping:
                 self.last_lrs[name] = _rates(optimizer)
                 if name in self.schedulers:
                     self.schedulers[name].step()
 
         if hasattr(self.named[name], STEP_HOOKS):
+            self.named[name].register_step_pre_hook(before_step)
             self.named[name].register_step_post_hook(after_step)
 
     def state_dict(self) -> dict[str, Any]:

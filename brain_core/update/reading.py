@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from brain_core.distributed.layout import Layout
 from brain_core.distributed.mesh import Mesh
+from brain_core.optim import in_model
 from brain_core.protocols import Requests
 from brain_core.records import Reading
 from brain_core.spans import Spans
 from brain_core.torch_private import flattened
 from brain_core.update.gradients import gradient_norms
-from brain_core.update.masters import in_model
 from brain_core.update.window import Loss, Window
 
 Groups = Mapping[str, list[Tensor]]

@@ -13,6 +13,7 @@ from brain_core.callback import Callbacks
 from brain_core.counters import Counters
 from brain_core.distributed.layout import Layout
 from brain_core.guards.guard import Alarm
+from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
 from brain_core.logs import logger
 from brain_core.protocols import Task
@@ -45,6 +46,7 @@ class Updater:
     buffers: BufferKeeper
     gauge: Gauge
     guards: GuardPanel
+    health: Health
     skips: SkipLog
     callbacks: Callbacks
     has_updated: bool = False
@@ -70,6 +72,7 @@ class Updater:
             epoch=self.counters.epochs,
         )
         verdict, judge = self.guards.judge(record, self.skips.warn)
+        self.health.note(record, verdict)
         update = Update(record, verdict, judge, reading, parameters, norms)
         window.updates.append(update)
 
@@ -102,9 +105,11 @@ class Updater:
             logger.warning("No parameter of the optimizer has a gradient. Is the model that is called in modules?")
         for name, norm in update.norms.items():
             self.task.clip_gradients(update.parameters[name], norm)
+        window.is_torn = True
         with self.layout.stepping():
             for name, optimizer in optimizers.items():
                 self.optimizers.step(name, optimizer)
+        window.is_torn = False
         self.count_applied(window)
 
     def _discard(self, window: Window, update: Update, spared: Collection[Optimizer]) -> None:

@@ -41,6 +41,7 @@ class Window:
         marks: For each optimizer, how many micro-batches its earlier updates have used.
         judged: The losses of the latest update.
         checked: The other values that must be finite for it.
+        is_torn: Whether the optimizers are in the middle of their step.
         guarded: False if the user's code has had the last word on the weights.
     """
 
@@ -54,7 +55,7 @@ class Window:
         self.judged: Sequence[Loss] = ()
         self.checked: Sequence[Tensor] = ()
         self.updates: list[Update] = []
-        self.weighted = self.applied = self.skipped = False
+        self.weighted = self.applied = self.skipped = self.is_torn = self.has_ended = False
         self.guarded = True
 
     def add(self, batch: Any, weight: float, examples: float) -> None:
@@ -67,13 +68,14 @@ class Window:
     def result(self, ranks: int, *, alarmed: bool = False) -> Step:
         """What has become of the window, once it has ended."""
         losses: list[tuple[Any, float]]
+        self.has_ended = True
         if self.skipped:
             losses = []
         elif self.updates and self._returned_what_was_judged():  # The update has read those already.
             reading = self.updates[-1].reading
             losses = [(reading.loss, sum(reading.weights) / ranks)]
         else:
-            losses = list(zip(self.returned, self.weights, strict=True))
+            losses = list(zip(self.returned, self.weights, strict=not alarmed))
         return Step(
             self.batches, self.weights, self.examples, losses, self.updates, self.applied, self.skipped, alarmed
         )

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+import zlib
 from pathlib import Path
 
 import pytest
@@ -80,7 +81,9 @@ def test_a_newer_format_is_refused_by_name_rather_than_passed_over(tmp_path):
     checkpointer = Checkpointer(tmp_path, training(0))
     checkpointer.save_checkpoint()
     manifest = checkpointer.save_checkpoint().path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    content = {key: value for key, value in json.loads(manifest.read_text()).items() if key != "crc32"} | {"format": 2}
+    crc = zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    manifest.write_text(json.dumps(content | {"crc32": crc}))
     with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
         checkpointer.recover_if_possible()
 

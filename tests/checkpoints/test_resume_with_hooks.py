@@ -181,3 +181,20 @@ def test_a_second_brain_takes_over_a_checkpointer(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_resumes(tmp_path):
     resumed_and_whole(tmp_path, model=lambda: torch.jit.script(nn.Sequential(nn.Linear(4, 1))))
+
+
+def test_a_recoverable_with_only_custom_hooks_does_not_stop_a_resume_inside_an_epoch(tmp_path):
+    class Hooked(Stoppable):
+        def on_stage_start(self, stage, epoch=None):
+            pass
+
+    def fit(stop):
+        checkpointer = Checkpointer(tmp_path)
+        checkpointer.add_recoverable("note", object(), lambda *_: None, lambda _, path: path.touch())
+        brain = make_brain(cls=Hooked, checkpointer=checkpointer, stop=stop)
+        brain.fit(range(1), loader(make_batches(4)))
+        return brain
+
+    with pytest.raises(SystemExit):
+        fit((Stage.TRAIN, 1))
+    assert fit(None).global_step == 4

@@ -25,6 +25,7 @@ from tests.interop.recipe import (
     learnt,
     utterances,
 )
+from tests.recovery import toy
 
 both = pytest.mark.parametrize("checkpointer", CHECKPOINTERS)
 # After 6 batches the latest checkpoint is from an epoch's end, and after 10 from the middle of the second.
@@ -265,3 +266,15 @@ def test_a_retention_predicate_can_read_the_epoch_of_automatic_checkpoints(tmp_p
     metas = [checkpoint.meta for checkpoint in brain.checkpointer.list_checkpoints()]
     assert sorted(meta["epoch"] for meta in metas if "loss" in meta) == [2, 3]
     assert {meta["epoch"] for meta in metas if sb.core.INTRA_EPOCH_CKPT_FLAG in meta} == {2}
+
+
+def test_speechbrains_checkpointer_keeps_the_last_good_checkpoint_too(tmp_path):
+    def run(**settings):
+        checkpointer = sb.utils.checkpoints.Checkpointer(tmp_path)
+        guards = [brain_core.DivergenceGuard()]
+        return toy.fit(toy.toy(checkpointer=checkpointer, ckpt_interval_steps=13, guards=guards, **settings))
+
+    with pytest.raises(brain_core.TrainingDiverged, match="of step 200"):
+        run(before=toy.rate_from(205))
+    assert list(toy.saved_errors(tmp_path)) == [200]
+    assert toy.error_of(run().modules.model) < 0.1

@@ -430,7 +430,8 @@ def test_the_rerun_undoes_what_a_forward_pass_writes_outside_the_buffers():
     counting, norm = Counting(), nn.BatchNorm1d(4)
     brain = build(None, Outside, around(counting), features=norm, nonfinite_patience=0)
     assert "model.1 (Counting)" in diagnosis_of(brain, data_for(None))
-    assert counting.codebook == counting.calls == norm.num_batches_tracked == 1
+    assert counting.codebook == counting.calls == 1  # From the step itself, whose skip puts back only buffers.
+    assert norm.num_batches_tracked == 0
 
 
 class Centred(nn.Module):

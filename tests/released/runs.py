@@ -1,4 +1,6 @@
-"""The runs whose first parts release 0.1.0 wrote to tests/fixtures/run_format_1.
+"""The runs whose first parts are in tests/fixtures/run_format_1.
+
+Release 0.1.0 wrote all but ``with_settings``, whose checkpoint also says what its command built.
 
 The fixtures are never written again, so nothing that these runs compute may change. For the same reason they share
 no task code with other tests. To write a new case, give it a name of its own and run::
@@ -91,6 +93,7 @@ CASES = {
     "fp16": Case(stop=7, examples=70, faults={2: "overflow", 5: "nan", 13: "overflow"}, hparams=fp16),
     "rollback": Case(stop=73, examples=256, faults=TROUBLE, hparams=recovery),
     "step_limit": Case(stop=8, stop_by="optimizer_step_limit", hparams=lambda: {"optimizer_step_limit": 15}),
+    "with_settings": Case(stop=73, examples=256, faults=TROUBLE, hparams=recovery),
     "ddp": Case(stop=9, examples=96, ranks=2),
     "fully_shard": Case(stop=9, examples=96, ranks=2, hparams=lambda: {"parallel": FullyShard()}),
 }

@@ -153,14 +153,16 @@ def keys_of_brain_file(folder):
     return [set(state), *map(set, state["ranks"])]
 
 
-def test_brain_ckpt_has_the_documented_keys_now_as_in_the_release(tmp_path):
+def test_brain_ckpt_has_the_documented_keys(tmp_path):
     page = (FIXTURES.parents[2] / "docs" / "checkpoints.md").read_text("utf-8")
     tables = [
         page.partition(f"| {title} |")[2].partition("\n\n")[0] for title in ("`brain.ckpt` key", "key in `ranks`")
     ]
     documented = [set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) for table in tables]
     run("inside_epoch", tmp_path)
-    assert keys_of_brain_file(tmp_path) == documented == keys_of_brain_file(FIXTURES / "inside_epoch")
+    assert keys_of_brain_file(tmp_path) == documented
+    lacking = [now - then for now, then in zip(documented, keys_of_brain_file(FIXTURES / "inside_epoch"), strict=True)]
+    assert lacking == [{"built", "switches", "health"}, {"caches"}]
 
 
 def test_the_script_refuses_to_write_a_fixture_again(tmp_path, monkeypatch, capsys):

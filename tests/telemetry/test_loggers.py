@@ -39,7 +39,7 @@ def offline_loggers(folder=None):
     ]
 
 
-class Interruption(Exception):
+class Interruption(BaseException):
     pass
 
 

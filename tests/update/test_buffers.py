@@ -3,8 +3,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from brain_core import TrainingDiverged
 from tests.inside import private
-from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, warnings_in, with_fault
+from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, with_fault
 
 
 class Tracker(nn.Module):
@@ -138,8 +139,8 @@ def test_a_large_buffer_that_keeps_changing_is_not_sent_to_the_host(how):
     assert [slot.copied_each_step for slot in private(brain, "state").updater.buffers._slots] == [True]
 
 
-def test_statistics_that_overflow_under_a_finite_loss_are_warned_of(caplog):
+def test_statistics_that_overflow_under_a_finite_loss_are_an_alarm():
     batches = make_batches(4)
     batches[1][0][0, 0] = 1e21
-    train(batches)
-    assert any("statistics of model.1 are not finite" in line for line in warnings_in(caplog))
+    with pytest.raises(TrainingDiverged, match=r"'model\.1\.running_var' has come to hold inf"):
+        train(batches)

@@ -268,6 +268,16 @@ def test_a_hand_written_fit_batch_is_guarded_in_a_loop_of_the_users_own(bad_at):
     assert_same(brain.modules.model, plain_loop(batches)[0])
 
 
+@pytest.mark.parametrize("bad_at", [0, 2])
+def test_backward_and_optimizers_step_are_guarded_in_a_loop_of_the_users_own(bad_at):
+    batches, brain = make_batches(4), make_brain(max_grad_norm=None)
+    brain.on_fit_start()
+    for batch in [*batches[:bad_at], with_fault(batches[0], "nan input"), *batches[bad_at:]]:
+        brain.backward(faulty_loss(brain.modules.model(batch[0]), batch))
+        brain.optimizers_step()
+    assert_same(brain.modules.model, plain_loop(batches)[0])
+
+
 def test_a_skip_leaves_an_earlier_update_of_the_same_batch_whole():
     class Chunked(Guarded):
         def fit_batch(self, chunks):

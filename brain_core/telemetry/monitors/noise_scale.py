@@ -21,6 +21,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
 from brain_core.logs import logger
+from brain_core.optim import model_parameters_of
 from brain_core.protocols import Run
 from brain_core.records import Update
 from brain_core.spans import NOTHING, Context
@@ -28,7 +29,6 @@ from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes
 from brain_core.telemetry.monitors.totals import squared_norms
 from brain_core.update.gradients import tensor_norms
 from brain_core.update.hand_written import HandDriver
-from brain_core.update.masters import model_parameters_of
 from brain_core.update.reading import to_host
 from brain_core.update.window import Window
 

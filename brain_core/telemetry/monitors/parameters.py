@@ -9,13 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from brain_core.checkpoints.wrappers import plain_names
+from brain_core.optim import model_parameters_of, parameters_of
 from brain_core.protocols import Run
 from brain_core.records import Update
 from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes
 from brain_core.telemetry.monitors.totals import nonzero_counts, squared_norms
-from brain_core.torch_private import CHECKPOINTED
-from brain_core.update.gradients import parameters_of
-from brain_core.update.masters import model_parameters_of
 
 
 class ParameterMonitor(Monitor):
@@ -38,12 +36,12 @@ class _ParameterMeter(Meter):
     def on_fit_start(self, run: Run) -> None:
         super().on_fit_start(run)
         # FSDP swaps other tensors into a module between its forward and backward passes, so look now as well.
-        self._first_names = _names(run.modules)
+        self._first_names = plain_names(run.modules)
 
     def on_update(self, run: Run, update: Update) -> None:
         for name in update.parameters:
             if self._serve(name):
-                self._outlets.write(self._measure(name, _names(run.modules) | self._first_names))
+                self._outlets.write(self._measure(name, plain_names(run.modules) | self._first_names))
 
     def _measure(self, optimizer_name: str, names: dict[Tensor, str]) -> dict[str, float]:
         optimizer = self._optimizers[optimizer_name]
@@ -77,8 +75,3 @@ def _statistics(state: Mapping[str, Any], parameter: Tensor) -> Iterator[tuple[s
         is_measure = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
         if is_measure and key != "step" and (value.ndim or not parameter.ndim):
             yield key, value
-
-
-def _names(modules: nn.Module) -> dict[Tensor, str]:
-    """Each parameter's first name, as it was before DDP, compilation or checkpointing wrapped anything."""
-    return {parameter: name.replace(f"{CHECKPOINTED}.", "") for parameter, name in plain_names(modules).items()}

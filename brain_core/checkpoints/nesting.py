@@ -1,0 +1,42 @@
+"""A state dict that holds a scheduler or an optimizer, as that of a warm-up may hold the scheduler which follows it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.optim import is_optimizer, is_schedule
+from brain_core.trees import is_container, leaves, replaced, spell
+
+_HELD = "__brain_core_held__"
+
+
+def flat_state(obj: Any, above: tuple[int, ...] = ()) -> Any:
+    """The object's state dict, with each object's state in its place. An optimizer is saved by itself."""
+    state, above = obj.state_dict(), (*above, id(obj))
+    held = {
+        address: {_HELD: None if is_optimizer(leaf) or id(leaf) in above else flat_state(leaf, above)}
+        for address, leaf in leaves(state)
+        if _has_state(leaf)
+    }
+    return replaced(state, held)
+
+
+def load_flat_state(obj: Any, state: Any) -> None:
+    """Undo :func:`flat_state`. The object keeps those that it holds, and they are loaded in place."""
+    held = {address: leaf[_HELD] for address, leaf in leaves(state, _is_plain_container) if isinstance(leaf, dict)}
+    current = dict(leaves(obj.state_dict())) if held else {}
+    for address, inner in held.items():
+        if not _has_state(current.get(address)):
+            raise CheckpointError(f"its state holds an object under {spell(address)!r}, where it now has none")
+        if inner is not None:
+            load_flat_state(current[address], inner)
+    obj.load_state_dict(replaced(state, {address: current[address] for address in held}))
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(type(value), "load_state_dict") and (is_schedule(value) or is_optimizer(value))
+
+
+def _is_plain_container(value: Any) -> bool:
+    return is_container(value) and not (isinstance(value, dict) and _HELD in value)

@@ -1,0 +1,101 @@
+"""A record of the optimizers and schedulers as a command has built them, and what differs between two such."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from brain_core.checkpoints.optimizers import names_in, names_of
+from brain_core.optim import is_optimizer
+from brain_core.state.schedules import FUNCTION, UNKNOWN, plain, settings_of
+
+#: By the name of each part: its ``class``, and an optimizer's ``groups`` and their ``members`` or else its ``values``.
+Built = dict[str, dict[str, Any]]
+Groups = list[dict[str, Any]]
+
+
+class Change(NamedTuple):
+    """One setting that differs, with the name of its ``owner`` for a reader."""
+
+    owner: str
+    setting: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.setting} of {self.owner} from {self.old} to {self.new}"
+
+
+def record_of(part: Any, modules: nn.Module) -> dict[str, Any]:
+    """The entry for an optimizer or a scheduler as it is now."""
+    if not is_optimizer(part):
+        return {"class": type(part).__name__, "values": settings_of(part)}
+    names = iter(names_of(part, names_in({"": modules})))
+    members = [[next(names) for _ in group["params"]] for group in part.param_groups]
+    return {"class": type(part).__name__, "groups": groups_of(part), "members": members}
+
+
+def groups_of(optimizer: Any) -> Groups:
+    """The plain settings of each of its groups."""
+    groups = (
+        {key: plain(group[key]) for key in group if not key.startswith("param")} for group in optimizer.param_groups
+    )
+    return [{key: value for key, value in group.items() if value is not UNKNOWN} for group in groups]
+
+
+def matching_places(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[int]:
+    """For each group of ``now``, the place of the one of ``then`` that held its first parameter, or else its own."""
+    holders = {member: place for place, members in enumerate(then["members"]) for member in members}
+    return [holders.get(next(iter(members), ""), place) for place, members in enumerate(now["members"])]
+
+
+def matching_groups(then: Mapping[str, Any], now: Mapping[str, Any]) -> Groups:
+    """The groups in those places. One that ``then`` lacks stands for itself."""
+    groups = [*then["groups"], *now["groups"][len(then["groups"]) :]]
+    return [groups[place] for place in matching_places(then, now)]
+
+
+def changes_between(then: Built, now: Built) -> list[Change]:
+    """Each setting that differs, less those that only follow from another."""
+    changes = []
+    for name in (name for name in now if name in then):
+        old, new = _by_name(then[name], now[name]), _by_name(now[name], now[name])
+        changes += [Change(title(name) + key[0], key[1], old[key], new[key]) for key in new if differs(old, new, key)]
+        if lost_its_scheduler(name, then, now):
+            changes.append(Change(title(name), "scheduler", then[_scheduler_of(name)]["class"], None))
+    return changes
+
+
+def differs(old: Mapping[Any, Any], new: Mapping[Any, Any], key: Any) -> bool:
+    """Whether both have the key, with other values. NaN is no change from NaN."""
+    return key in old and old[key] != new[key] and repr(old[key]) != repr(new[key])
+
+
+def lost_its_scheduler(name: str, then: Built, now: Built) -> bool:
+    """Whether this is an optimizer for which ``scheduler_factory`` no longer makes one."""
+    return name.startswith("optimizer ") and _scheduler_of(name) in then.keys() - now.keys()
+
+
+def title(name: str) -> str:
+    """What the log calls a part."""
+    kind, _, own = name.partition(" ")
+    return own if kind == "recoverable" else f"the {kind}" if own == "opt_class" else f"the {kind} {own}"
+
+
+def _scheduler_of(name: str) -> str:
+    return name.replace("optimizer", "scheduler", 1)
+
+
+def _by_name(part: Mapping[str, Any], now: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    settings = {("", "class"): part["class"]}
+    for address, value in part.get("values", {}).items():
+        if address[-1] != "base_lrs":
+            settings["", ".".join(str(key).lstrip("_") for key in address if key != FUNCTION)] = value
+    groups = matching_groups(part, now) if "groups" in part else []
+    for index, group in enumerate(groups):
+        where = f"'s group {index}" if len(groups) > 1 else ""
+        settings |= {(where, key): group[key] for key in group if key not in ("initial_lr", "max_lr", "min_lr")}
+        settings[where, "lr"] = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+    return settings

@@ -1,0 +1,48 @@
+"""Which checkpoint is the last good one, and getting those after it out of a resume's way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from brain_core.checkpoints.checksums import sync
+from brain_core.checkpoints.encoding import read_state
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.manifest import BRAIN
+
+# SpeechBrain's key for the same thing, which its users' retention predicates test for.
+AUTOMATIC = "brain_intra_epoch_ckpt"
+SET_ASIDE = "set_aside"
+
+
+def after_the_last_good(checkpoints: Sequence[Any], doubt_at: Callable[[int], int]) -> tuple[Any, list[Any]]:
+    """The last checkpoint from before any trouble, or else the first in doubt, or ``None``; and the later ones."""
+    ordered = sorted(checkpoints, key=lambda checkpoint: checkpoint.meta["unixtime"])
+    good = -1
+    for index in reversed(range(len(ordered))):
+        doubt = doubt_at(step_of(ordered[index]))
+        good = index if doubt < 2 else good
+        if not doubt:
+            break
+    return ordered[good] if good >= 0 else None, ordered[good + 1 :]
+
+
+def step_of(checkpoint: Any) -> int:
+    """The ``global_step`` at which it was saved. One that no Brain of ours has written is from before any."""
+    if AUTOMATIC in checkpoint.meta and "step" in checkpoint.meta:
+        return int(checkpoint.meta["step"])
+    try:
+        return int(read_state(Path(checkpoint.paramfiles[BRAIN]))["counters"]["global_step"])
+    except (CheckpointError, OSError, LookupError):
+        return -1
+
+
+def set_aside(checkpoints: Sequence[Any], folder: Path) -> None:
+    """Move them, oldest first, to where no resume and no retention rule looks."""
+    for checkpoint in checkpoints:
+        (folder / SET_ASIDE).mkdir(exist_ok=True)
+        names = (f"{checkpoint.path.name}{'+' * count}" for count in itertools.count())
+        checkpoint.path.rename(next(path for name in names if not (path := folder / SET_ASIDE / name).exists()))
+        sync(folder)

@@ -1,0 +1,152 @@
+"""A fit that returns is a success, or says in its last lines that it is not."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from brain_core import Checkpointer, Rollback, SpikeGuard, Stage, TrainingDiverged
+from tests.recovery.test_rollback import AlarmAt
+from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, rate_from, saved_errors, toy
+from tests.tasks import INF, NAN, assert_same, warnings_in
+
+
+def huge_input(at):
+    return Data(lambda index, inputs, target: index == at and inputs.fill_(1e20))
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("step", [5, 95, 100])
+def test_a_fill_value_under_batch_norm_is_repaired_or_raises(step, saves, tmp_path):
+    brain = toy(tmp_path if saves else None, net=model(norm=True), recovery=Rollback(), ckpt_interval_steps=10 * saves)
+    try:
+        fit(brain, data=huge_input(step * BATCH - 1))
+    except TrainingDiverged as alarm:
+        assert "running_var" in str(alarm) or "have undone" in str(alarm)
+    else:
+        assert error_of(brain.modules.model) < 0.1
+
+
+def test_rollbacks_that_leave_nothing_learnt_are_a_failure_again_when_the_command_is_rerun(tmp_path):
+    def before(brain, batch):
+        if brain.global_step % 100 == 2:
+            brain.modules.model[1].running_var.fill_(INF)
+
+    for _ in range(2):
+        with pytest.raises(TrainingDiverged, match=r"3 rollback\(s\) have undone 300 of the run's 300 updates"):
+            fit(toy(tmp_path, before, net=model(norm=True), recovery=Rollback()))
+
+
+def test_a_run_that_has_lost_most_of_its_updates_says_so(caplog):
+    fit(toy(guards=[AlarmAt({250: 90})], recovery=Rollback(keep=20)))
+    assert warnings_in(caplog)[-2].startswith("The model may be undertrained: 1 rollback(s) have undone 169 of")
+
+
+def with_dead_unit():
+    net = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1))
+    net[0].bias.data[0] = -1e3
+    return net
+
+
+@pytest.mark.parametrize(
+    "ending", [{"optimizer_step_limit": 1}, {"debug": True, "debug_batches": 1, "debug_epochs": 1}]
+)
+def test_a_last_update_that_makes_a_weight_nan_raises(ending):
+    brain = toy(net=with_dead_unit(), optimizer=partial(torch.optim.Adam, eps=0), **ending)
+    with pytest.raises(TrainingDiverged, match=r"'model.0.weight' has come to hold NaN.*eps"):
+        fit(brain)
+
+
+def test_a_weight_that_the_last_hook_spoils_raises():
+    class Spoiling(Toy):
+        def on_stage_end(self, stage, stage_loss, epoch):
+            if stage is Stage.VALID:
+                self.modules.model[0].bias.data[0] = INF
+
+    with pytest.raises(TrainingDiverged, match=r"'model.0.bias' has come to hold inf"):
+        fit(toy(cls=Spoiling), epochs=1, valid=Data())
+
+
+def test_a_mask_of_minus_infinity_is_no_fault():
+    net = model()
+    net.register_buffer("mask", torch.tensor([0.0, -INF]))
+    assert error_of(fit(toy(net=net)).modules.model) < 0.1
+
+
+class SavesItself(Toy):
+    """Spoils a buffer once, just before the hook that saves."""
+
+    spoilt = False
+
+    def save(self, hook):
+        if hook == self.hparams.hook and self.global_step % 100 == 0:
+            if self.global_step == 200 and not self.spoilt:
+                type(self).spoilt = True
+                self.modules.model[1].running_mean.fill_(INF)
+            self.checkpointer.save_and_keep_only(meta={"loss": 1.0}, min_keys=["loss"])
+
+    def on_fit_batch_end(self, batch, outputs, loss, should_step):
+        self.save("batch")
+
+    def on_stage_end(self, stage, stage_loss, epoch):
+        self.save(stage)
+
+
+@pytest.mark.parametrize("hook", ["batch", Stage.TRAIN, Stage.VALID])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_hook_whose_save_finds_bad_state_raises_the_alarm(hook, rolls_back, tmp_path, caplog):
+    recovery = Rollback() if rolls_back else None
+    brain = toy(tmp_path, net=model(norm=True), cls=type("Once", (SavesItself,), {}), hook=hook, recovery=recovery)
+    if rolls_back:
+        assert error_of(fit(brain, epochs=5, valid=Data()).modules.model) < 0.15
+        assert "running_mean" in caplog.text and "Rolled back" in caplog.text
+    else:
+        with pytest.raises(TrainingDiverged, match=r"(?s)running_mean.*last good checkpoint.*Diagnosis"):
+            fit(brain, valid=Data())
+        assert list(saved_errors(tmp_path, norm=True)) == [100]
+
+
+def huge_target(step):
+    return Data(lambda index, inputs, target: index == step * BATCH - 1 and target.fill_(1e15))
+
+
+@pytest.mark.parametrize("step", [1, 7, 50])
+def test_a_giant_gradient_is_named_at_once_and_at_the_end(step, caplog):
+    fit(toy(max_grad_norm=0), epochs=1, data=huge_target(step))
+    named = [text for text in warnings_in(caplog) if text.startswith(f"Step {step} applied a gradient of norm")]
+    assert len(named) == 2 and "max_grad_norm" in named[0]
+
+
+@pytest.mark.parametrize("cure", [{"max_grad_norm": 5.0}, {"max_grad_norm": 0, "guards": [SpikeGuard()]}])
+def test_the_cures_for_a_giant_gradient_work(cure, caplog):
+    assert error_of(fit(toy(**cure), data=huge_target(90)).modules.model) < 0.1
+    assert "gradient of norm" not in caplog.text and "far worse" not in caplog.text
+
+
+def test_without_a_checkpointer_a_run_that_ends_badly_says_so(caplog):
+    fit(toy(None, rate_from(205)))
+    assert warnings_in(caplog)[-1].startswith("This run ends far worse than its best: the loss")
+    assert "DivergenceGuard" in warnings_in(caplog)[-1]
+
+
+class Student(Toy):
+    def compute_objectives(self, predictions, batch, stage):
+        with torch.no_grad():
+            hint = self.hparams.find(self)(batch[0])
+        return super().compute_objectives(predictions, batch, stage) + 0.1 * (predictions - hint).square().mean()
+
+
+@pytest.mark.parametrize("where", ["hparams", "attribute", "checkpointer"])
+def test_a_skip_leaves_no_trace_in_a_teacher(where, tmp_path):
+    teacher, reference = model(norm=True), model(norm=True)
+    known = {"teacher": teacher} if where == "hparams" else {}
+    checkpointer = Checkpointer(tmp_path, {"teacher": teacher} if where != "attribute" else {})
+    brain = toy(cls=Student, find=lambda brain: teacher, checkpointer=checkpointer, ckpt_interval_steps=10, **known)
+    if where == "attribute":
+        brain.teacher = teacher
+    fit(brain, epochs=1, data=Data(lambda index, inputs, target: index == 20 * BATCH and inputs.fill_(NAN)))
+    for step, inputs in enumerate(Data().inputs.split(BATCH)):
+        if step != 20:
+            reference(inputs)
+    assert_same(teacher, reference)
