@@ -19,6 +19,7 @@ from brain_core.guards.scale import ScaleGuard
 from brain_core.guards.spike import SpikeGuard
 from brain_core.records import StepRecord, Verdict
 from brain_core.recovery.rollback import Rollback
+from brain_core.recovery.salvage.salvager import Salvage
 from brain_core.rng import seed_everything
 from brain_core.stage import Stage
 from brain_core.telemetry.loggers import CometLogger, TensorBoardLogger, WandbLogger
@@ -59,6 +60,7 @@ __all__ = [
     "PaddedBatch",
     "ParameterMonitor",
     "Rollback",
+    "Salvage",
     "ScaleGuard",
     "SpikeGuard",
     "Stage",

@@ -19,6 +19,7 @@ from brain_core.callbacks.autosave import Autosave
 from brain_core.data.batches import count_examples, to_device
 from brain_core.data.feed import Feed
 from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
+from brain_core.data.selection import select_examples
 from brain_core.distributed.group import ddp_init_group, launched, select_device
 from brain_core.distributed.layout import Layout
 from brain_core.guards.health import Health
@@ -32,9 +33,10 @@ from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS, RunOptions
 from brain_core.parts import listed, read_parts
 from brain_core.recovery.outcome import LastWords
+from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying
-from brain_core.recovery.rerun import Scene
 from brain_core.recovery.response import ALARMS, AlarmResponse
+from brain_core.recovery.runner import Passes, Runner, Score
 from brain_core.spans import NOTHING, Spans
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
@@ -86,8 +88,8 @@ class Brain(SpeechBrainNames):
         modules: The modules by name. They become ``self.modules``, on the device.
         opt_class: Builds the optimizer from the parameters.
         hparams: Anything that the hooks need, as ``self.hparams``. Run options and the keys
-            ``scaler_factory``, ``scheduler_factory``, ``guards``, ``recovery``, ``loggers``, ``monitors`` and
-            ``parallel`` are read from it.
+            ``scaler_factory``, ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``loggers``,
+            ``monitors`` and ``parallel`` are read from it.
         run_opts: Run options, which win over those in ``hparams``.
         checkpointer: Saves the run, and resumes it.
 
@@ -253,6 +255,14 @@ class Brain(SpeechBrainNames):
         """
         return count_examples(batch, self.__progress.current.batch_size)
 
+    def select_examples(self, batch: Any, indices: list[int]) -> Any:
+        """Return a batch of the examples at these places, which may repeat. ``Salvage`` calls it before the transfer.
+
+        It cuts tensors and arrays along their first dimension, in nested containers, a ``PaddedBatch`` or a
+        tokenizer's batch.
+        """
+        return select_examples(batch, indices, count_examples(batch, self.__progress.current.batch_size))
+
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
         """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
         limit = self.__options.max_grad_norm
@@ -387,12 +397,12 @@ class Brain(SpeechBrainNames):
                 window = self.__driver.add(batch, *self.__weigh(batch), self.__options.grad_accumulation_factor)
                 is_last = self.__progress.count_batch()
                 ends_window = self.should_step = is_last or len(window.batches) >= window.size
-                window.returned.append(self.__fit_batch(self.transfer_batch_to_device(batch)))
+                self.__runner.train(window)  # It calls __fit_batch: once, unless it has something to salvage.
                 if ends_window:
                     break
             if window is not None:
                 if not window.updates:
-                    self.__make_owed_update(window)
+                    self.__runner.finish(window)
                 self.__driver.close(window)
                 self.__callbacks.on_step_end(window.result(self.__mesh.ranks))
         except ALARMS as alarm:
@@ -413,10 +423,19 @@ class Brain(SpeechBrainNames):
             ):
                 for batch in batches:
                     self.__progress.count_batch()
-                    weight = checked_amount(self.batch_weight(batch), "batch_weight")
-                    loss = self.evaluate_batch(self.transfer_batch_to_device(batch), stage)
-                    self.__metrics.note_evaluation(as_number(loss, "The loss"), weight)
+                    for loss, weight in self.__runner.evaluate(batch, loader):
+                        self.__metrics.note_evaluation(loss, weight)
             return self.__end_stage(stage, epoch)
+
+    def __fit_batch(self, batch: Any) -> Tensor | float:
+        batch = self.transfer_batch_to_device(batch)
+        with self.__spans.span("batch"):
+            return as_number(self.fit_batch(batch), "What fit_batch returns")
+
+    def __evaluate_batch(self, batch: Any) -> Score:
+        weight = checked_amount(self.batch_weight(batch), "batch_weight")
+        loss = self.evaluate_batch(self.transfer_batch_to_device(batch), self.__progress.current.stage)
+        return as_number(loss, "The loss"), weight
 
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         self.__bookmark.start_stage(stage, epoch, loader)
@@ -527,6 +546,7 @@ class Brain(SpeechBrainNames):
             health=Health(self.__clip_level, skips.warn),
             skips=skips,
             callbacks=self.__callbacks,
+            review=lambda window, record: self.__runner.review(window, record),
         )
         driver = self.__driver = HandDriver(updater) if is_hand_written(self) else Driver(updater)
 
@@ -537,7 +557,11 @@ class Brain(SpeechBrainNames):
         rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
         scene = Scene(self, state, driver, self.__driven_by)
         self.__alarms = AlarmResponse(scene, rewinder, self.__saves, folder, options, spans, outlets.event)
+        passes = Passes(self.__weigh, self.__fit_batch, self.__evaluate_batch, self.__make_owed_update, metrics.logged)
+        salvager = parts.salvage and parts.salvage._runner(passes, scene, folder, spans, outlets.event)
+        self.__runner: Runner = salvager or Runner(passes)
         state.include("recovery", self.__alarms)
+        state.include("salvage", self.__runner)
         self.__answering = [each for each in (rewinder, self.__alarms, self.__autosave) if each is not None]
 
     @contextlib.contextmanager
@@ -575,7 +599,8 @@ class Brain(SpeechBrainNames):
             self.__driver = real
 
     def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
-        return [self.__metrics, *meters, Bars(self.__progress, bar, self.__metrics.describe), *self.__users_callbacks]
+        bars = Bars(self.__progress, bar, self.__metrics.describe)
+        return [self.__metrics, *meters, bars, *self.__users_callbacks, self.__runner]
 
     # Details
 
@@ -601,7 +626,7 @@ class Brain(SpeechBrainNames):
         """Have a skip put back every module that the Brain knows of, such as a teacher in hparams."""
         holders = (vars(self), vars(self.hparams), getattr(self.__saves.checkpointer, "recoverables", {}))
         known = nn.ModuleList([self.modules, *(module for holder in holders for _, module in modules_in(holder))])
-        self.__state.updater.buffers.watch(known, statistics.statistics_savers(known))
+        self.__state.updater.buffers.watch(known, statistics.normalizers_in(known))
 
     def __clip_level(self) -> float:
         """Clipping of the user's own is taken to be enough."""
@@ -626,10 +651,6 @@ class Brain(SpeechBrainNames):
             self.optimizers_step()  # An override written for SpeechBrain takes no names.
         else:
             Brain.optimizers_step(self, names)
-
-    def __fit_batch(self, batch: Any) -> Tensor | float:
-        with self.__spans.span("batch"):
-            return as_number(self.fit_batch(batch), "What fit_batch returns")
 
     def __weigh(self, batch: Any) -> tuple[float, float]:
         """The batch's weight, and its number of examples."""

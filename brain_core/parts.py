@@ -33,6 +33,11 @@ def _many(key: str, value: Any, example: str, *methods: str) -> list[Any]:
     return [_one(key, item, example, *methods) for item in listed(value)]
 
 
+def _if_ours(key: str, value: Any, example: str, method: str) -> Any:
+    """For a key that programs may have a use of their own for."""
+    return _one(key, value, example, method) if hasattr(getattr(value, "func", value), method) else None
+
+
 def listed(value: Any) -> list[Any]:
     """The objects under a key that takes several, or one alone."""
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
@@ -55,12 +60,15 @@ _KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
     "scheduler_factory": (_factory, "torch.optim.lr_scheduler.StepLR", ()),
     "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
     "recovery": (_one, "Rollback", ("_rewinder",)),
+    "salvage": (_if_ours, "Salvage", ("_runner",)),
     "loggers": (_many, "TensorBoardLogger", ("log_metrics",)),
     "monitors": (_many, "TimerMonitor", ("_meter",)),
     "parallel": (_one, "FullyShard", ("_spread",)),
 }
-#: The keys, each with the kind of value that it takes.
-OBJECT_KEYS: dict[str, type] = {key: list if read is _many else object for key, (read, _, _) in _KEYS.items()}
+#: The keys, each with the kind of value that it takes, unless that may be anything.
+OBJECT_KEYS: dict[str, type | None] = {
+    key: {_many: list, _if_ours: None}.get(read, object) for key, (read, _, _) in _KEYS.items()
+}
 
 
 def read_parts(hparams: Mapping[str, Any]) -> types.SimpleNamespace:

@@ -98,6 +98,8 @@ class Reading(NamedTuple):
         scale: The loss scale, if the scaler is on.
         weights: Each micro-batch's weight.
         heaviest: The largest weight of a micro-batch on any one rank.
+        dropped: How many examples were left out of the micro-batches.
+        growth: The most that the statistics of a normalisation layer have grown by, if there is one.
         signal: The number of a signal that any rank has caught, or 0.
         save: Whether any rank's clock asks for a checkpoint.
         bad_ranks: The ranks whose own numbers are not finite, unless that is all of them.
@@ -111,6 +113,8 @@ class Reading(NamedTuple):
     weights: Sequence[float]
     examples: float
     heaviest: float
+    dropped: int = 0
+    growth: float | None = None
     signal: int = 0
     save: bool = False
     bad_ranks: Sequence[int] = ()

@@ -30,14 +30,13 @@ def derive_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def capture_rng(device: torch.device | None = None) -> dict[str, Any]:
+def capture_rng(device: torch.device | None = None, *, torch_only: bool = False) -> dict[str, Any]:
     """The state of every generator, in a form that ``torch.load(weights_only=True)`` accepts."""
-    numpy_state: Any = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
-        "cpu": torch.get_rng_state(),
-    }
+    state: dict[str, Any] = {}
+    if not torch_only:
+        numpy_state: Any = np.random.get_state()
+        state = {"python": random.getstate(), "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])}
+    state["cpu"] = torch.get_rng_state()
     if device is not None and device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
@@ -45,8 +44,9 @@ def capture_rng(device: torch.device | None = None) -> dict[str, Any]:
 
 def restore_rng(state: Mapping[str, Any], device: torch.device | None = None) -> None:
     """Put back what :func:`capture_rng` returned."""
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    if "python" in state:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
     if device is not None and device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)

@@ -31,6 +31,8 @@ is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 # What BatchNorm and InstanceNorm, lazy or not, have in common: running statistics.
 NormLayer = nn.modules.batchnorm._NormBase
+# BatchNorm's own forward pass, which runs a SyncBatchNorm on one rank.
+plain_batch_norm: Callable[[Any, Tensor], Tensor] = nn.modules.batchnorm._BatchNorm.forward
 
 # The attribute in which a state dict keeps its modules' version numbers, which loading needs.
 VERSIONS = "_metadata"
@@ -151,6 +153,12 @@ def run_through(ddp: nn.Module, forward: Callable[[], Tensor]) -> Any:
     """Have DDP prepare for the backward pass of ``forward``, in place of its module's, whose inputs are unknown."""
     with intercepting(ddp, "_run_ddp_forward", lambda _: forward()):
         return ddp()
+
+
+def share_buffers(ddp: Any) -> None:
+    """Give every rank the buffers of rank 0 in one call, as DDP does before a forward pass that goes through it."""
+    if ddp.modules_buffers:
+        ddp._sync_buffers()
 
 
 def is_fsdp_root(module: Any) -> bool:

@@ -67,7 +67,7 @@ def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container
     """A copy of the tree, with ``convert`` applied to each leaf."""
     if not enter(tree):
         return convert(tree)
-    return _rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
+    return rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
 
 
 def replaced(tree: Any, new: Mapping[Address, Any], address: Address = ()) -> Any:
@@ -76,7 +76,7 @@ def replaced(tree: Any, new: Mapping[Address, Any], address: Address = ()) -> An
         return new.get(address, tree)
     before = dict(children(tree))
     after = {key: replaced(child, new, (*address, key)) for key, child in before.items()}
-    return tree if all(after[key] is before[key] for key in before) else _rebuilt(tree, after)
+    return tree if all(after[key] is before[key] for key in before) else rebuilt(tree, after)
 
 
 def spell(address: Address) -> str:
@@ -84,7 +84,12 @@ def spell(address: Address) -> str:
     return "/".join(map(str, address))
 
 
-def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
+def expression(root: str, address: Address) -> str:
+    """The Python code that reaches an address from a value called ``root``."""
+    return root + "".join(f".{key}" if type(key) is Field else f"[{key!r}]" for key in address)
+
+
+def rebuilt(value: Any, items: dict[Any, Any]) -> Any:
     """A value like this one with other children. A mapping that cannot be written to becomes a dict."""
     if isinstance(value, list | tuple):
         return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())

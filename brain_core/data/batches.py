@@ -34,7 +34,7 @@ def count_examples(batch: Any, batch_size: int | None = None) -> int:
 
     A list may hold fields or examples. The fields beside it tell which, or else the loader's ``batch_size`` does.
     """
-    size = _leading_size(batch)
+    size = leading_size(batch)
     if batch_size and not 0 < size <= batch_size and _could_be_examples(batch, batch_size):
         return len(batch)
     return size or 1
@@ -51,8 +51,8 @@ def example_ids(batch: Any) -> list[Any]:
     return []
 
 
-def _leading_size(value: Any) -> int:
-    """Zero stands for none."""
+def leading_size(value: Any) -> int:
+    """The number of examples that the value's own shape suggests. Zero stands for none."""
     if isinstance(value, (list, tuple)):
         size = 0
         for field in value:
@@ -69,12 +69,12 @@ def _leading_size(value: Any) -> int:
         return value.shape[0] if value.ndim else 0
     if isinstance(declared := getattr(value, "batchsize", None), int):
         return declared
-    return _vote(field for _, field in children(value)) if isinstance(value, Mapping) or _is_record(value) else 0
+    return _vote(field for _, field in children(value)) if isinstance(value, Mapping) or is_record(value) else 0
 
 
 def _vote(fields: Iterable[Any]) -> int:
     """Each field votes for its size, and a list of like items for its length too. A tie goes to a size."""
-    ballots = [(_leading_size(field), len(field) if _could_be_examples(field) else 0) for field in fields]
+    ballots = [(leading_size(field), len(field) if _could_be_examples(field) else 0) for field in fields]
     ballots = [ballot for ballot in ballots if any(ballot)]
     sizes = [size for size, _ in ballots if size]
     votes = collections.Counter(sizes + [length for size, length in ballots if length not in (0, size)])
@@ -102,8 +102,9 @@ def _moves_itself(value: object) -> bool:
 
 
 def _is_moved_by_parts(value: object) -> bool:
-    return not _moves_itself(value) and (is_container(value) or _is_record(value))
+    return not _moves_itself(value) and (is_container(value) or is_record(value))
 
 
-def _is_record(value: object) -> bool:
+def is_record(value: object) -> bool:
+    """Whether the value is a dataclass or a namespace."""
     return isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))

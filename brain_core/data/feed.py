@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
 from brain_core.logs import logger
@@ -58,6 +58,7 @@ class Feed:
         self._epoch_start: dict[str, Any] | None = None
         self._has_started = self._is_exhausted = self._may_be_spent = False
         self._finished: tuple[int, dict[str, Any] | None] = (0, None)
+        self._order: tuple[object, list[Any]] = (None, [])
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
     @property
@@ -90,6 +91,24 @@ class Feed:
     def reopen(self, *, is_exhausted: bool) -> None:
         """Undo :meth:`finish`, for a checkpoint that is to resume just before it."""
         (self.taken, self._epoch_start), self._is_exhausted = self._finished, is_exhausted
+
+    def indices_of(self, number: int) -> list[int] | None:
+        """Those of a batch of this epoch, from 1, if the loader is torch's own. Its order is drawn again for this."""
+        loader, start = self.loader, self._epoch_start
+        is_torchs = all(type(each).__module__.startswith("torch.utils.") for each in (loader, *samplers_of(loader)))
+        if not (is_torchs and start and isinstance(loader.batch_sampler, Sized) and length_of(loader.sampler)):
+            return None
+        if loader.persistent_workers or not loader.in_order:
+            return None
+        if self._order[0] is not start:
+            now = self._random_sources()
+            with preserved_rng():
+                restore_rng(start["rng"])
+                self._restore_random_sources(start["sources"])
+                arguments = {"batch_sampler": loader.batch_sampler, "generator": loader.generator, "collate_fn": list}
+                self._order = start, list(DataLoader(_Indices(), **arguments))
+            self._restore_random_sources(now)
+        return self._order[1][number - 1] if number <= len(self._order[1]) else None
 
     def check_workers(self, saved: Mapping[str, Any]) -> None:
         """Warn if the loader's random draws, or a stream's order, will not be what they were."""
@@ -244,6 +263,11 @@ class Feed:
                         generator.setstate(state)
                     case int():
                         setattr(holders[role], name, state)
+
+
+class _Indices(Dataset[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        return index
 
 
 def _of_datasets(sources: Mapping[str, Any]) -> dict[str, Any]:

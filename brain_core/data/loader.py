@@ -50,12 +50,14 @@ class ResumableLoader(SteerableLoader):
         self.requests.pending = self._issue(numbered, seed + self.data_rank)
         return super().__iter__()
 
+    def request(self, number: int) -> Any:
+        """What the sampler gave for a recent batch, counted from 1, or else ``None``."""
+        return next((indices for issued, indices in reversed(self._issued) if issued == number), None)
+
     def fingerprint(self, number: int) -> int | None:
-        """A checksum of the indices in a recent batch, counted from 1."""
-        for issued, indices in self._issued:
-            if issued == number:
-                return zlib.crc32(repr(indices).encode())
-        return None
+        """A checksum of that."""
+        indices = self.request(number)
+        return None if indices is None else zlib.crc32(repr(indices).encode())
 
     def _issue(self, numbered: Iterator[tuple[int, Any]], seed: int) -> Iterator[Any]:
         for entry in numbered:
@@ -130,6 +132,12 @@ def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int]
     loader = ResumableLoader(dataset, **arguments)
     loader.data_rank = shard[0] if shard else 0
     return loader
+
+
+def recent_indices(loader: Any, number: int) -> list[Any] | None:
+    """The places in the data set of a recent batch's examples, if the loader is one that remembers them."""
+    remembers = isinstance(loader, ResumableLoader) and loader.in_order
+    return indices if remembers and isinstance(indices := loader.request(number), list) else None
 
 
 def samplers_of(loader: Any) -> list[Any]:

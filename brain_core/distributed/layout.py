@@ -15,16 +15,22 @@ from brain_core.distributed.replica import Replica
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import intercepting
 from brain_core.spans import NOTHING, Context, all_of
-from brain_core.torch_private import buffer_slots
+from brain_core.torch_private import buffer_slots, share_buffers
 
 
 class Layout:
-    """Applies the ``parallel`` plan, and keeps the ranks' copies the same."""
+    """Applies the ``parallel`` plan, and keeps the ranks' copies the same.
+
+    Attributes:
+        averages_late: Whether the training passes go past DDP, and leave all traffic to the start of a window and to
+            its update. Then a rank whose pass fails halfway can run it again, with no other rank waiting inside it.
+    """
 
     def __init__(self, modules: nn.ModuleDict, device: torch.device, plan: Plan | None) -> None:
         self.modules = modules
         self._plan = plan or DataParallel()
         self.mesh = self._plan._mesh(device)
+        self.averages_late = False
         self._spread = False
         self._compiled = False
         self._replicas: list[Replica] = []
@@ -78,9 +84,21 @@ class Layout:
 
     def no_sync(self, use: bool) -> Context:
         """Hold back DDP's gradient traffic inside the block."""
+        if self.averages_late:
+            return all_of(replica._bypassing_ddp() for replica in self._replicas)
         if not (use and self._replicas):
             return NOTHING
         return all_of(replica._ddp.no_sync() for replica in self._replicas)
+
+    def share_buffers(self) -> None:
+        """Do what DDP would before a window's first forward pass."""
+        for replica in self._replicas:
+            share_buffers(replica._ddp)
+
+    def average_late(self, stepped: Sequence[Tensor]) -> None:
+        """Do what DDP would in a window's last backward pass. A hook may step more than these parameters."""
+        parameters = [*stepped, *self._averagers]
+        self.average_gradients(parameters, [True] * len(parameters))
 
     @contextlib.contextmanager
     def apart(self) -> Iterator[None]:

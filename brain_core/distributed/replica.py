@@ -64,11 +64,11 @@ class Replica(nn.Module):
 
     @contextlib.contextmanager
     def _bypassing_ddp(self) -> Iterator[None]:
-        self._bypassed = True
+        before, self._bypassed = self._bypassed, True
         try:
             yield
         finally:
-            self._bypassed = False
+            self._bypassed = before
 
     def _owner_of(self, name: str) -> Any:
         return self._ddp if not hasattr(self.module, name) and hasattr(self._ddp, name) else self.module

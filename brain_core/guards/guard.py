@@ -34,10 +34,13 @@ class Alarm(TrainingDiverged):
     """Unwinds to the loop, which recovers from it or explains it. So nothing is restored under a live graph.
 
     Attributes:
-        record: The update that was refused, or ``None`` if the alarm came from a save.
+        record: The update that was refused, or ``None`` if the alarm came from anywhere else.
         since: The step at which the trouble began, if that is known.
+        blames_data: Whether the trouble is known to lie in non-finite data, and not in the weights.
     """
 
-    def __init__(self, message: str, record: StepRecord | None = None, since: int | None = None) -> None:
+    def __init__(
+        self, message: str, record: StepRecord | None = None, since: int | None = None, *, blames_data: bool = False
+    ) -> None:
         super().__init__(message)
-        self.record, self.since = record, since
+        self.record, self.since, self.blames_data = record, since, blames_data

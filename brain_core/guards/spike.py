@@ -104,7 +104,8 @@ class SpikeGuard(Guard):
 
     Non-finite values and skipped outliers stay out of its statistics, so neither can blind it. Outliers that
     last, or that make up a fifth of the updates, become the new normal, and those that come at a fixed period
-    are let through, so it cannot skip for ever.
+    are let through, so it cannot skip for ever. With it, a batch that would ruin the running variance of a
+    normalisation layer is skipped too.
 
     Args:
         threshold: How many spreads above the median an outlier lies. The spread is the distance from the median

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,10 +19,9 @@ def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, 
     return {name: m for m, name in found.items() if find_save_hook(m) and next(m.parameters(), None) is None}
 
 
-def statistics_savers(modules: nn.Module) -> list[Callable[[], Callable[[], None]]]:
-    """For each normalizer, which one NaN batch would ruin, a function that saves it and returns the undo."""
-    normalizers = (m for m in modules.modules() if is_from_speechbrain(m, "InputNormalization", "GlobalNorm"))
-    return [functools.partial(_save, m) for m in normalizers]
+def normalizers_in(modules: nn.Module) -> list[nn.Module]:
+    """Those that one bad batch would ruin. An update binds new tensors to their attributes, and writes into none."""
+    return [module for module in modules.modules() if is_from_speechbrain(module, "InputNormalization", "GlobalNorm")]
 
 
 def place_statistics(modules: nn.Module, device: torch.device) -> None:
@@ -40,9 +38,3 @@ def _named_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[nn.Mo
         for name, module in holder.named_modules(prefix=prefix):
             found.setdefault(module, name)
     return found
-
-
-def _save(module: nn.Module) -> Callable[[], None]:
-    # An update binds new tensors and writes into none, so there is nothing to copy.
-    saved = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}
-    return lambda: vars(module).update(saved)

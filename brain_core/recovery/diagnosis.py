@@ -14,7 +14,8 @@ from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.optim import model_parameters_of, parameters_of
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
-from brain_core.recovery.rerun import FailedStep, Outcome, Scene, rerun
+from brain_core.recovery.rehearsal import Scene
+from brain_core.recovery.rerun import FailedStep, Outcome, rerun
 from brain_core.recovery.tracing import Origin
 from brain_core.trees import spell, tensors
 

@@ -26,7 +26,8 @@ from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded
 from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
-from brain_core.recovery.rerun import FailedStep, Scene
+from brain_core.recovery.rehearsal import Scene
+from brain_core.recovery.rerun import FailedStep
 from brain_core.recovery.values import copy_of
 from brain_core.state.run import RunState
 from brain_core.state.snapshots import take_snapshot

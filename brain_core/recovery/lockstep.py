@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from brain_core.distributed.mesh import Mesh
@@ -40,19 +41,26 @@ def in_lockstep(mesh: Mesh) -> Iterator[None]:
         roll_call.answer(leaving=True)
 
 
+@contextlib.contextmanager
+def without_collectives() -> Iterator[None]:
+    """Raise :class:`Abandoned` from any collective in the block, which only this rank is running."""
+    with _RollCall(None), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 class _RollCall(DispatchMode):
     """Asks before each collective, whether FSDP's, a DTensor's or the user's, if every rank has come to one."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._mesh = mesh
         self._over = False
 
     def answer(self, *, leaving: bool) -> None:
         if not self._over:
-            self._over = bool(self._mesh.largest(leaving)[0])
+            self._over = self._mesh is None or bool(self._mesh.largest(leaving)[0])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_subclasses(types):

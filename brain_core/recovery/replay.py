@@ -21,7 +21,8 @@ from brain_core.checkpoints.manifest import PREFIX
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key
 from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
 from brain_core.recovery.incidents import BUNDLE, STEP, WEIGHTS, how_to_replay_by_hand, read_index, self_saving_modules
-from brain_core.recovery.rerun import FailedStep, Scene, rerun
+from brain_core.recovery.rehearsal import Scene
+from brain_core.recovery.rerun import FailedStep, rerun
 from brain_core.stage import Stage
 from brain_core.state.snapshots import restore_snapshot
 

@@ -8,56 +8,32 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from brain_core.checkpoints.finiteness import numbers_of
 from brain_core.checkpoints.wrappers import plain_key, plain_names, unwrap
-from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
 from brain_core.extras import imported
-from brain_core.interception import attribute_restorer, intercept, intercepting, is_users
+from brain_core.interception import attribute_restorer, intercepting, is_users
 from brain_core.optim import model_parameters_of
 from brain_core.protocols import Run
 from brain_core.records import StepRecord
+from brain_core.recovery.rehearsal import Reached, Rehearsal, Scene, disarmed
 from brain_core.recovery.tracing import LOSS, Origin, Tracer
 from brain_core.recovery.values import copy_of, fields_of
 from brain_core.rng import preserved_rng, restore_rng
-from brain_core.spans import NOTHING, Context
-from brain_core.state.run import RunState
+from brain_core.spans import NOTHING
 from brain_core.state.snapshots import restore_snapshot, take_snapshot
 from brain_core.torch_private import is_fsdp_root, version_of
-from brain_core.update.driver import Driver
-from brain_core.update.gradients import clear_gradients
 from brain_core.update.hand_written import is_hand_written
-from brain_core.update.precision import LossScaling
 from brain_core.update.updater import Updater
 from brain_core.update.window import Window
-
-
-@dataclasses.dataclass(frozen=True)
-class Scene:
-    """What it takes to run a step again.
-
-    Attributes:
-        driven_by: A context in which the Brain's steps go to another driver, and what they log is dropped.
-    """
-
-    run: Run
-    state: RunState
-    driver: Driver
-    driven_by: Callable[[Driver], Context]
-
-    @property
-    def mesh(self) -> Mesh:
-        """That of the run."""
-        return self.state.layout.mesh
 
 
 @dataclasses.dataclass
@@ -105,7 +81,7 @@ class Outcome:
 def rerun(scene: Scene, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
     """Trace the step up to the update that was refused. Every rank must call this."""
     run, tracer = scene.run, Tracer()
-    driver = _Rehearsal(scene.driver, step, None if in_fp32 else step.record.loss_scale)
+    driver = Rehearsal(scene.driver, step.updates, None if in_fp32 else step.record.loss_scale)
     window = driver.window = Window(step.size, step.divisor)
     versions: list[tuple[Tensor, int]] = []
     modules = _named_modules(run)
@@ -114,14 +90,15 @@ def rerun(scene: Scene, step: FailedStep, *, in_fp32: bool = False) -> Outcome:
 
     with (
         _undone(scene, modules),
-        _disarmed(scene, driver),
+        disarmed(scene, driver),
+        intercepting(run, "on_fit_batch_end", lambda *args, **kwargs: None),
         intercepting(run, "compute_forward", functools.partial(tracer.call, "compute_forward, outside any module")),
         intercepting(run, "compute_objectives", functools.partial(tracer.call, LOSS)),
     ):
         if in_fp32:
             run.training_ctx = NOTHING
         run.step -= len(step.batches)
-        with contextlib.suppress(_Reached), tracer.watching(modules):
+        with contextlib.suppress(Reached), tracer.watching(modules):
             for index, batch in enumerate(map(copy_of, step.batches)):
                 tracer.batch = index
                 window.add(batch, step.weights[index], 0.0)
@@ -170,45 +147,6 @@ def _attributes(run: Run) -> dict[str, Any]:
     return {f"{prefix}.{name}": value for prefix, owner in owners.items() for name, value in vars(owner).items()}
 
 
-class _Reached(BaseException):
-    """Ends the rerun where the alarm ended the step. No ``except Exception`` in a ``fit_batch`` catches it."""
-
-
-class _Rehearsal(Driver):
-    """Weights and scales losses as the run's driver does, but applies nothing and has a scaler of its own.
-
-    Attributes:
-        stepping: The parameters of the refused update, once that has been reached.
-    """
-
-    def __init__(self, real: Driver, step: FailedStep, scale: float | None) -> None:
-        super().__init__(real.updater)
-        device = real.updater.layout.mesh.device
-        scaler = GradScaler(device.type, init_scale=1.0 if scale is None else scale, enabled=scale is not None)
-        self.scaling = LossScaling(scaler, device)
-        self._real, self._updates_left = real, step.updates
-        self.stepping: list[Tensor] = []
-
-    @property
-    def checked(self) -> list[Tensor]:
-        """What was given to ``check_loss_isfinite`` for the refused update."""
-        return [*self.window.checked] if self.window and self.stepping else self._checked
-
-    def weighted(self, loss: Tensor, window: Window) -> Tensor:
-        return self._real.weighted(loss, window)
-
-    def step(self, optimizers: Mapping[str, Optimizer], *, partial: bool) -> bool:
-        self._claim(partial)
-        parameters = [parameter for each in optimizers.values() for parameter in model_parameters_of(each)]
-        self._updates_left -= bool(optimizers)
-        if optimizers and not self._updates_left:
-            self.stepping = parameters
-            raise _Reached
-        # An earlier update of the window, such as a discriminator's, is in the weights already.
-        clear_gradients([parameters])
-        return bool(optimizers)
-
-
 def _loss_origin(tracer: Tracer, losses: list[Tensor]) -> Origin | None:
     origin = next(filter(None, map(tracer.origin_of, losses)), None)
     if origin is not None and origin.intended and origin.place != LOSS:
@@ -229,23 +167,6 @@ def _gradient_origin(tracer: Tracer, parameters: list[Tensor], modules: nn.Modul
     name = plain_names(modules).get(largest, "a parameter outside the modules")
     detail = f"every gradient is finite, but that of {name} reaches {sizes[largest]:.3g}, which is too large to square"
     return Origin("backward", "the gradient norm", detail, sys.maxsize)
-
-
-@contextlib.contextmanager
-def _disarmed(scene: Scene, driver: _Rehearsal) -> Iterator[None]:
-    """Cut off all that would step, log, or average gradients."""
-    with contextlib.ExitStack() as stack:
-        for hook in ("log", "on_fit_batch_end"):
-            stack.enter_context(intercepting(scene.run, hook, lambda *args, **kwargs: None))
-        for optimizer in scene.state.optimizers.named.values():
-            stack.callback(attribute_restorer(optimizer))
-            intercept(optimizer, "step", lambda step, closure=None, **_: closure and closure())
-        stack.enter_context(scene.state.layout.apart())
-        stack.enter_context(scene.driven_by(driver))
-        stack.enter_context(driver.scaling.watching(driver.note))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 @contextlib.contextmanager

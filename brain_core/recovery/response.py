@@ -20,8 +20,9 @@ from brain_core.protocols import EventSink, Run
 from brain_core.records import StepRecord
 from brain_core.recovery.diagnosis import Failure, attempt, diagnose_state, diagnose_step, nonfinite_optimizer_state
 from brain_core.recovery.incidents import Incidents
+from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying, take_over
-from brain_core.recovery.rerun import FailedStep, Scene
+from brain_core.recovery.rerun import FailedStep
 from brain_core.recovery.rollback import Rewinder
 from brain_core.recovery.values import copy_of, holds_bad_data
 from brain_core.rng import capture_rng, preserved_rng
@@ -107,7 +108,9 @@ class AlarmResponse(Callback):
             message, incident = explained
             self._event("alarm", message + incident)
             was_finite = alarm.record is None or alarm.record.is_finite
-            data_is_bad = window is not None and not was_finite and holds_bad_data(window.batches)
+            data_is_bad = alarm.blames_data or (
+                window is not None and not was_finite and holds_bad_data(window.batches)
+            )
             self._health.blame(now if alarm.since is None else alarm.since, now, data_is_bad=data_is_bad)
             if self._rewinder is not None:
                 outcome = self._rewinder.recover(alarm, bad_data=data_is_bad)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.finiteness import kinds_in, numbers_of
 from brain_core.data.batches import count_examples, example_ids
 from brain_core.distributed.collectives import gather_from_ranks
-from brain_core.trees import Field, leaves
+from brain_core.trees import expression, leaves
 
 _EXAMPLES_SHOWN = 16
 _DEPTH = 6
@@ -32,7 +32,7 @@ def fields_of(value: Any, name: str = "batch") -> Iterator[tuple[str, Any]]:
     """Each tensor, array and float in a batch, with the expression that reaches it."""
     for address, leaf in leaves(value, lambda each: not isinstance(each, _FIELD | _CODE), _DEPTH):
         if isinstance(leaf, _FIELD):
-            yield name + "".join(f".{key}" if type(key) is Field else f"[{key!r}]" for key in address), leaf
+            yield expression(name, address), leaf
 
 
 def as_tensor(field: Any) -> Tensor:

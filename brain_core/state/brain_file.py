@@ -14,7 +14,7 @@ from brain_core.state.built import Built
 from brain_core.state.run import RunState
 from brain_core.update.driver import Driver
 
-_PARTS = ("updater", "skips", "recovery", "health", "switches")
+_PARTS = ("updater", "skips", "recovery", "salvage", "health", "switches")
 
 
 class BrainFile:

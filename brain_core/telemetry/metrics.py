@@ -62,6 +62,9 @@ class Metrics(Callback):
 
     Args:
         wanted: Whether to keep logged values even if the outlets have no readers.
+
+    Attributes:
+        logged: The user's values that do not count yet.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Metrics(Callback):
         self._optimizers, self._outlets, self._spans = optimizers, outlets, spans
         self._wants_rows = wanted or outlets.has_readers
         self._means = Means()
-        self._logged: list[tuple[str, float | Tensor]] = []
+        self.logged: list[tuple[str, float | Tensor]] = []
         self._renamed: set[str] = set()
         self._summary: dict[str, float] = {}
         self._last_norm: float | None = None
@@ -101,16 +104,16 @@ class Metrics(Callback):
         else:
             raise TypeError(f"The value of {name!r} must be a number or a scalar tensor, but is {value!r}.")
         if self._wants_rows or not self._outlets.is_open:
-            self._logged.append((self._full_name(name), number))
+            self.logged.append((self._full_name(name), number))
 
     @contextlib.contextmanager
     def ignoring_logs(self) -> Iterator[None]:
         """Drop what is logged inside the block."""
-        count = len(self._logged)
+        count = len(self.logged)
         try:
             yield
         finally:
-            del self._logged[count:]
+            del self.logged[count:]
 
     def note_evaluation(self, loss: float | Tensor, weight: float) -> None:
         """Take in the loss of a validation or test batch. A non-finite one is not hidden."""
@@ -191,7 +194,7 @@ class Metrics(Callback):
     def on_step_end(self, run: Run, step: Step) -> None:
         """Take in the step, and write a row if one is due."""
         if step.skipped:
-            self._logged.clear()
+            self.logged.clear()
         for loss, weight in step.losses:
             self._means.add(_TRAIN_LOSS, loss, weight, finite_only=True)
             if self._wants_rows:
@@ -230,9 +233,9 @@ class Metrics(Callback):
         return "test/in_fit/" if self._progress.current.inside_fit else _PREFIXES[self._stage]
 
     def _keep_logged(self) -> None:
-        for name, value in self._logged:
+        for name, value in self.logged:
             self._means.add(name, value)
-        self._logged.clear()
+        self.logged.clear()
 
     def _write_training_row(self) -> None:
         with self._spans.span("logging"):

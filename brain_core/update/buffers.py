@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from brain_core.logs import logger
 from brain_core.optim import model_parameters_of
 from brain_core.torch_private import BufferSlot, NormLayer, buffer_slots, foreach_copy_, version_of
+from brain_core.update.spreads import Growth, statistics_in
 
 # Up to this many elements, copying a buffer at each step costs less than finding out whether it changed.
 _SMALL = 16_384
@@ -101,13 +102,13 @@ class BufferKeeper:
         self._saves_until_survey = 0
         #: Whether the last restore has left some buffers for later.
         self.has_spared = False
+        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self._owners: dict[object, set[nn.Module]] = {}
         self._index()
-        self._undo_extras: list[Callable[[], None]] = []
 
-    def watch(self, modules: nn.Module, extras: Sequence[Callable[[], Callable[[], None]]]) -> None:
-        """Keep these from the next survey on. For other state, each extra saves it and returns the undo."""
-        self._modules, self._extras = modules, extras
+    def watch(self, modules: nn.Module, normalizers: Sequence[nn.Module]) -> None:
+        """Keep these from the next survey on. The ``normalizers`` keep statistics in attributes, which they rebind."""
+        self._modules, self._normalizers = modules, normalizers
 
     def expect_changes(self) -> None:
         """Look for new and changing buffers at the next two saves: before a forward pass, and after one."""
@@ -115,8 +116,8 @@ class BufferKeeper:
 
     def save(self) -> None:
         """Remember every buffer."""
-        if self._extras:
-            self._undo_extras = [save() for save in self._extras]
+        if self._normalizers:
+            self._attributes = [(module, _plain_attributes(module)) for module in self._normalizers]
         if self._saves_until_survey:
             self._saves_until_survey -= 1
             self._survey()
@@ -126,6 +127,14 @@ class BufferKeeper:
                 changed = self._was_touched(slot)
                 slot.seen_changing, slot.changed_last_time = changed and slot.changed_last_time, changed
             self._save(self._slots)
+
+    def growth(self) -> Tensor | None:
+        """How far the statistics of normalisation layers have moved since the save, if there are any."""
+        if self._attributes:
+            held = [each for module, saved in self._attributes for each in statistics_in(vars(module), saved)]
+            if held:
+                return Growth(held + self._statistics).largest()
+        return None if self._growth is None else self._growth.largest()
 
     def keep(self, optimizers: Collection[Optimizer]) -> None:
         """Accept the present buffers of the modules that these optimizers train, as part of their update."""
@@ -140,8 +149,8 @@ class BufferKeeper:
         is still to come, and its graph may read them. A buffer that the window has made is kept if it is finite,
         unless there is reason to ``distrust`` it: ranks must not differ in which buffers they have.
         """
-        for undo in self._undo_extras:
-            undo()
+        for module, attributes in self._attributes:
+            vars(module).update(attributes)
         self._drop_newcomers(all_of_them=distrust and self._saves_until_survey == 1)
         waiting = self._trained_by(spared)
         slots = [slot for slot in self._slots if slot.place.owner not in waiting or not slot.is_finite()]
@@ -225,3 +234,13 @@ class BufferKeeper:
                 copies.append(slot.copy)
                 tensors.append(slot.tensor)
         self._batches = list(batches.values())
+        owners: dict[nn.Module, tuple[Any, dict[str, Any]]] = {}
+        for slot in self._slots:
+            if slot.copied_each_step:
+                owners.setdefault(slot.place.owner, (slot.place.table, {}))[1][slot.place.name] = slot.copy
+        self._statistics = [each for table, saved in owners.values() for each in statistics_in(table, saved)]
+        self._growth = Growth(self._statistics) if self._statistics else None
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "training"}

@@ -94,7 +94,9 @@ class Driver:
         (self.scaling.scale(loss) if self.scaling.scaler.is_enabled() else loss).backward()
 
     def weighted(self, loss: Tensor, window: Window) -> Tensor:
-        """The latest micro-batch's share of the window's loss."""
+        """The latest pass's share of the window's loss."""
+        if window.share != 1.0:
+            loss = loss * window.share
         if window.divisor is None or (weight := window.weights[-1]) == window.divisor:
             return loss
         return loss / (window.divisor / weight) if weight else loss * 0.0
@@ -102,7 +104,7 @@ class Driver:
     def note(self, loss: Tensor) -> Window:
         """Keep the loss for the next update's read."""
         window = self.window or self._stand_in()
-        self._losses.append(Loss(as_scalar(loss, "The loss"), window.weights[-1], window.turns))
+        self._losses.append(Loss(as_scalar(loss, "The loss"), window.weights[-1] * window.share, window.turns))
         window.turns += 1
         return window
 
@@ -170,6 +172,14 @@ class Driver:
             unfinished = len(window.batches)
         self.drop()
         return unfinished
+
+    def restart(self) -> None:
+        """Leave no trace of the passes of the window in progress, which has had no update, but keep it open."""
+        window = self.window
+        self.drop()
+        self.window = window
+        self.updater.buffers.restore()
+        self.scaling.hold()
 
     def drop(self) -> None:
         """Forget all that is pending: the window, its losses, and every optimizer's gradients."""

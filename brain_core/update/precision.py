@@ -112,11 +112,15 @@ class LossScaling:
             hold = overflowed and not self._last_overflowed and (records[-1].loss_scale or 0.0) <= 1
             self._last_overflowed = overflowed
         if hold:
-            self.scaler.update(self.current())
+            self.hold()
         else:
             self._probe.grad = torch.full_like(self._probe, torch.inf if overflowed else 0.0)
             self.scaler.unscale_(self._probe_optimizer)
             self.scaler.update()
+
+    def hold(self) -> None:
+        """Begin anew with the same scale and count of clean steps. The scaler forgets what has been unscaled."""
+        self.scaler.update(self.current())
 
     def watching(self, note: Callable[[Tensor], object]) -> contextlib.AbstractContextManager[None]:
         """Show ``note`` each loss that user code passes to ``scaler.scale``.

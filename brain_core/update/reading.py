@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,30 +24,38 @@ from brain_core.update.window import Loss, Window
 Groups = Mapping[str, list[Tensor]]
 
 
+class Extras(NamedTuple):
+    """The numbers on the device that are read with the losses and norms, where a run has them."""
+
+    scale: Tensor | None
+    growth: Tensor | None
+
+
 class Gauge:
     """Scans an update's gradients, and reads their norms together with its losses and the ranks' requests."""
 
     def __init__(self, layout: Layout, spans: Spans, requests: Requests) -> None:
         self._layout, self._mesh, self._spans, self._requests = layout, layout.mesh, spans, requests
 
-    def read(
-        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, scale: Tensor | None
-    ) -> Reading:
+    def read(self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras) -> Reading:
         """Every rank must call this."""
         if self._mesh.ranks == 1:
             with self._spans.span("grad_norm"):
-                return _read_alone(parameters, window, scale, self._mesh)
+                return _read_alone(parameters, window, extras, self._mesh)
         with self._spans.span("all_reduce"):
-            return self._read_with_others(window, optimizers, parameters, scale)
+            return self._read_with_others(window, optimizers, parameters, extras)
 
     def _read_with_others(
-        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, scale: Tensor | None
+        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras
     ) -> Reading:
         def read(unsynced: bool) -> Reading:
-            return _read_together(parameters, window, scale, (*self._requests(), unsynced), self._mesh)
+            return _read_together(parameters, window, extras, (*self._requests(), unsynced), self._mesh)
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
+        if self._layout.averages_late:
+            self._layout.average_late(stepped)
+            return read(False)
         own = [each for name, group in parameters.items() for each in in_model(optimizers[name], group)]
         unsynced = self._layout.take_unsynced(stepped, own)
         reading = read(any(unsynced))
@@ -64,7 +73,7 @@ def to_host(scalars: list[Tensor]) -> list[float]:
     return _stack(scalars).tolist() if scalars else []
 
 
-def _read_alone(parameters: Groups, window: Window, scale: Tensor | None, mesh: Mesh) -> Reading:
+def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh) -> Reading:
     """Read one process's numbers. The host adds them up: that is quicker than more kernels."""
     losses, scalars, places = window.judged, [], {}
     for loss in losses:
@@ -74,7 +83,12 @@ def _read_alone(parameters: Groups, window: Window, scale: Tensor | None, mesh: 
         start, (whole, shards) = len(scalars), gradient_norms(group, mesh)
         scalars += whole + shards
         places[name] = slice(start, len(scalars))
-    values = to_host(scalars if scale is None else [*scalars, scale])
+    for extra in extras:
+        if extra is not None:
+            scalars.append(extra)
+    values = to_host(scalars)
+    growth = None if extras.growth is None else values.pop() or None
+    scale = None if extras.scale is None else values.pop()
 
     mean = values[0] if len(losses) == 1 else _weighted_mean(values, losses)
     if window.checked:
@@ -84,11 +98,11 @@ def _read_alone(parameters: Groups, window: Window, scale: Tensor | None, mesh: 
     for name, place in places.items():
         norms[name] = math.hypot(*values[place])
     weights = tuple(window.weights)
-    return Reading(mean, norms, None if scale is None else values[-1], weights, window.examples, max(weights))
+    return Reading(mean, norms, scale, weights, window.examples, max(weights), window.dropped, growth)
 
 
 def _read_together(
-    parameters: Groups, window: Window, scale: Tensor | None, votes: tuple[int, bool, bool], mesh: Mesh
+    parameters: Groups, window: Window, extras: Extras, votes: tuple[int, bool, bool], mesh: Mesh
 ) -> Reading:
     """Read every rank's numbers.
 
@@ -101,9 +115,9 @@ def _read_together(
         *(torch.linalg.vector_norm(_stack(part).double()) if part else zero for part in parts),
         sum((loss.value.double() * loss.weight for loss in losses if loss.weight), zero),
         _stack(checked).double().sum() if checked else zero,
-        zero if scale is None else scale,
+        *(zero if extra is None else extra for extra in extras),
     ]
-    known = [*votes, len(losses), _weight(losses), window.examples, *window.weights]
+    known = [*votes, len(losses), _weight(losses), window.examples, window.dropped, *window.weights]
     table = torch.zeros(mesh.ranks, len(scalars) + len(known), dtype=torch.float64, device=mesh.device)
     row = table[mesh.rank]
     row[: len(scalars)] = _stack(scalars)
@@ -111,7 +125,8 @@ def _read_together(
     columns = mesh.sum_(table).T.tolist()
 
     whole, shards = columns[: len(parts) : 2], columns[1 : len(parts) : 2]
-    sums, checks, scales, signals, saves, unsynced, counts, loss_weights, examples, *weights = columns[len(parts) :]
+    sums, checks, scales, growths = columns[len(parts) : len(scalars)]
+    signals, saves, unsynced, counts, loss_weights, examples, dropped, *weights = columns[len(scalars) :]
     mean = _mean(sum(sums), sum(loss_weights)) if any(counts) else None
     totals = {
         name: math.hypot(math.hypot(*copies) / math.sqrt(len(copies)), *pieces)
@@ -120,10 +135,12 @@ def _read_together(
     return Reading(
         loss=mean if math.isfinite(sum(checks)) else sum(checks),
         norms=totals,
-        scale=None if scale is None else scales[0],
+        scale=None if extras.scale is None else scales[0],
         weights=[sum(column) for column in weights],
         examples=sum(examples),
         heaviest=max(map(max, weights)),
+        dropped=int(sum(dropped)),
+        growth=(sum(growths) if math.isnan(sum(growths)) else max(growths)) or None,
         signal=int(max(signals)),
         save=any(saves),
         bad_ranks=_bad_ranks([sums, checks]) or _bad_ranks(whole),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -23,7 +23,7 @@ from brain_core.update.buffers import BufferKeeper
 from brain_core.update.gradients import clear_gradients, scale_gradients
 from brain_core.update.optimizers import Optimizers, has_gradients
 from brain_core.update.precision import LossScaling
-from brain_core.update.reading import Gauge
+from brain_core.update.reading import Extras, Gauge
 from brain_core.update.skips import SkipLog
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window
@@ -34,6 +34,7 @@ class Updater:
     """Makes one update from the gradients that a window has accumulated. A driver says when.
 
     Attributes:
+        review: Sees a spoilt update before the guards do, and may raise to have its window run again.
         has_updated: Whether any optimizer's update has been judged.
     """
 
@@ -49,6 +50,7 @@ class Updater:
     health: Health
     skips: SkipLog
     callbacks: Callbacks
+    review: Callable[[Window, StepRecord], None]
     has_updated: bool = False
 
     def update(self, window: Window, optimizers: Mapping[str, Optimizer], spared: Collection[Optimizer] = ()) -> bool:
@@ -57,7 +59,8 @@ class Updater:
         With no optimizers, patience and the buffers are still kept. The ``spared`` ones have their turn later.
         """
         parameters = self.optimizers.gather(optimizers)
-        reading = self.gauge.read(window, optimizers, parameters, self.scaling.current())  # The one host read.
+        extras = Extras(self.scaling.current(), self.buffers.growth())
+        reading = self.gauge.read(window, optimizers, parameters, extras)  # The one host read.
         norms, factors = reading.norms, {}
         if window.divisor is not None or reading.scale is not None:
             factors = {name: self._correction(window, reading, name, each) for name, each in optimizers.items()}
@@ -71,7 +74,9 @@ class Updater:
             optimizers=tuple(sorted(optimizers)),
             epoch=self.counters.epochs,
         )
-        verdict, judge = self.guards.judge(record, self.skips.warn)
+        if not record.is_finite or (reading.growth and self.guards.statistics.refuses(reading.growth)):
+            self.review(window, record)
+        verdict, judge = self.guards.judge(record, self.skips.warn, reading.growth)
         self.health.note(record, verdict)
         update = Update(record, verdict, judge, reading, parameters, norms)
         window.updates.append(update)

@@ -36,6 +36,8 @@ class Window:
         weights: Their ``batch_weight``.
         returned: What ``fit_batch`` returned for each.
         examples: Their number of examples, on this rank.
+        dropped: How many more they had when they were loaded.
+        share: How much of the latest is in the pass that is running.
         turns: How many losses the latest has given.
         weighted: Whether ``backward`` has made gradients, which the update must then correct.
         marks: For each optimizer, how many micro-batches its earlier updates have used.
@@ -50,12 +52,12 @@ class Window:
         self.batches: list[Any] = []
         self.weights: list[float] = []
         self.returned: list[Tensor | float] = []
-        self.examples, self.turns = 0.0, 0
+        self.examples, self.dropped, self.share, self.turns = 0.0, 0, 1.0, 0
         self.marks: dict[str, int] = {}
         self.judged: Sequence[Loss] = ()
         self.checked: Sequence[Tensor] = ()
         self.updates: list[Update] = []
-        self.weighted = self.applied = self.skipped = self.is_torn = self.has_ended = False
+        self.weighted = self.applied = self.skipped = self.is_torn = self.has_ended = self.is_rerun = False
         self.guarded = True
 
     def add(self, batch: Any, weight: float, examples: float) -> None:
@@ -63,7 +65,11 @@ class Window:
         self.batches.append(batch)
         self.weights.append(weight)
         self.examples += examples
-        self.turns = 0
+        self.share, self.turns = 1.0, 0
+
+    def clear(self) -> None:
+        """Forget the micro-batches, in order to run them again."""
+        vars(self).update(vars(Window(self.size, self.divisor)), is_rerun=True)
 
     def result(self, ranks: int, *, alarmed: bool = False) -> Step:
         """What has become of the window, once it has ended."""

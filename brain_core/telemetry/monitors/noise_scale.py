@@ -141,7 +141,7 @@ class _Estimator(Meter):
 
     def _against_parts(self, name: str, window: Window, update: Update, size: float) -> _Sample | None:
         norms, square = self._parts.pop(name, []), update.norms[name] ** 2
-        if len(norms) != len(window.weights):
+        if len(norms) != len(window.weights) or window.is_rerun:
             return None
         # DDP's parts are each rank's own. Sharded gradients are averaged over the ranks in every backward pass.
         weights = window.weights if self._replicated else [total / self._mesh.ranks for total in update.reading.weights]

@@ -1,0 +1,61 @@
+"""Who runs a batch for the loop. This one runs it once, as it is; Salvage's may run it again, or in parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from brain_core.callback import Callback
+from brain_core.records import StepRecord
+from brain_core.update.window import Window
+
+#: A loss, and its weight in the stage's mean.
+Score = tuple[Tensor | float, float]
+
+
+class Passes(NamedTuple):
+    """The Brain's ways with a batch as it was loaded.
+
+    Attributes:
+        weigh: Gives its weight, and its number of examples.
+        train: Moves it to the device, trains on it, and returns its loss.
+        evaluate: Likewise in the present stage of evaluation.
+        finish: Makes any update that a window still owes.
+        logged: The values that the passes have logged, until their step or batch has ended.
+    """
+
+    weigh: Callable[[Any], tuple[float, float]]
+    train: Callable[[Any], Tensor | float]
+    evaluate: Callable[[Any], Score]
+    finish: Callable[[Window], None]
+    logged: list[Any]
+
+
+class Runner(Callback):
+    """Runs each pass once."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+
+    def train(self, window: Window) -> None:
+        """Train on the window's latest batch."""
+        window.returned.append(self._passes.train(window.batches[-1]))
+
+    def finish(self, window: Window) -> None:
+        """End a window that has had no update."""
+        self._passes.finish(window)
+
+    def evaluate(self, batch: Any, loader: Any) -> list[Score]:
+        """Score a batch of the loader's."""
+        return [self._passes.evaluate(batch)]
+
+    def review(self, window: Window, record: StepRecord) -> None:
+        """See an update before the guards do, if it is not finite or would ruin normalisation statistics."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A run may drop Salvage when it resumes."""

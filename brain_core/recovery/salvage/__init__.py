@@ -1,0 +1,1 @@
+"""Saving the good part of a batch: without its bad examples, or in parts that fit in memory."""

@@ -1,0 +1,187 @@
+"""A batch that is kept for further passes, and cutting it through the user's hook."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+import types
+from collections.abc import Callable, Sized
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from brain_core.data.batches import count_examples, example_ids
+from brain_core.interception import is_users
+from brain_core.protocols import Run
+from brain_core.recovery.salvage.search import Rows
+from brain_core.recovery.values import copy_of
+from brain_core.torch_private import version_of
+from brain_core.trees import Address, leaves
+
+#: Gives a batch's weight, and its number of examples.
+Weigh = Callable[[Any], tuple[float, float]]
+
+_PLAIN = (str, bytes, int, float)
+_CLOSED = (Tensor, np.ndarray, nn.Module, type, types.ModuleType, *_PLAIN)
+
+
+class Uncuttable(Exception):
+    """Says why a batch cannot be cut."""
+
+
+def arrays_in(batch: Any) -> list[tuple[Address, Any]]:
+    """Each tensor and array in the batch, with its address."""
+    if type(batch) in (list, tuple) and all(type(field) is Tensor for field in batch):  # Without the cost of a walk.
+        return [((index,), field) for index, field in enumerate(batch)]
+    return [
+        (address, leaf) for address, leaf in leaves(batch, _may_hold_arrays, 6) if isinstance(leaf, Tensor | np.ndarray)
+    ]
+
+
+def _may_hold_arrays(value: Any) -> bool:
+    """A list of ids is not worth a walk."""
+    return not (isinstance(value, _CLOSED) or (type(value) is list and set(map(type, value)) <= set(_PLAIN)))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Kept:
+    """A batch as it was loaded, and what is to become of its examples.
+
+    Attributes:
+        number: The Brain's ``step`` for it.
+        indices: Its examples' places in the data set, if the loader has told them.
+        versions: Its tensors, each with its count of writes.
+        rng: The random state before its first pass.
+        count: Its number of examples, once that has been needed.
+        dropped: The cause for each row that is left out.
+        parts: The rows of each pass, if it is split.
+        flags: The rows that hold each kind of non-finite value in each field, if anything has looked.
+    """
+
+    batch: Any
+    number: int
+    indices: list[int] | None
+    versions: list[tuple[Tensor, int]]
+    rng: dict[str, Any] = dataclasses.field(default_factory=dict)
+    count: int = 0
+    dropped: dict[int, str] = dataclasses.field(default_factory=dict)
+    parts: list[Rows] | None = None
+    flags: dict[tuple[str, str], Rows] | None = None
+
+    @property
+    def rows(self) -> Rows:
+        """Those that are left. It must have been counted."""
+        return [row for row in range(self.count) if row not in self.dropped]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has lost all its examples."""
+        return 0 < self.count == len(self.dropped)
+
+    @property
+    def was_written_to(self) -> bool:
+        """Whether a pass has changed its tensors."""
+        return any(version_of(tensor) != version for tensor, version in self.versions)
+
+    def drop(self, causes: dict[int, str]) -> None:
+        """Leave these rows out. The rest may now fit whole."""
+        if causes:
+            self.dropped, self.parts = self.dropped | causes, None
+
+
+class Cutter:
+    """Keeps batches safe from the passes that they go through, and makes parts of them.
+
+    On the CPU the transfer makes no copy. So a stage's first batch is copied, and if the step turns out to write to
+    its batch, so is every other.
+    """
+
+    def __init__(self, run: Run, weigh: Weigh) -> None:
+        self._run, self._weigh = run, weigh
+        self._copies = False
+        self._batch_size: int | None = None
+        self._first: Kept | None = None
+        self._has_seen_a_batch = False
+
+    def start_stage(self, batch_size: int | None) -> None:
+        """Begin with a loader that has this ``batch_size``."""
+        self._batch_size, self._first, self._has_seen_a_batch = batch_size, None, False
+
+    def keep(self, batch: Any, number: int, indices: list[int] | None) -> Kept:
+        """Called before the batch's first pass."""
+        if self._first is not None:
+            self._copies, self._first = self._copies or self._first.was_written_to, None
+        arrays = arrays_in(batch)
+        versions = [(array, version_of(array)) for _, array in arrays if isinstance(array, Tensor)]
+        kept = Kept(_shell_of(batch), number, indices, versions)
+        if self._has_seen_a_batch and not self._copies and len(versions) == len(arrays):  # NumPy counts no writes.
+            return kept
+        self._first, self._has_seen_a_batch = kept, True
+        return Kept(copy_of(batch), number, indices, [])
+
+    def count(self, kept: Kept) -> int:
+        """Its number of examples, having made sure that it can be cut along them."""
+        if kept.was_written_to:
+            self._copies = True
+            raise Uncuttable("the step has written to the batch. From now on each is copied first")
+        if not kept.count:
+            try:
+                kept.count = self._by_trying(kept) if is_users(self._run, "select_examples") else self._by_shape(kept)
+            except Exception as error:
+                raise Uncuttable(f"{error}. Override select_examples(batch, indices) to cut such a batch") from error
+        return kept.count
+
+    def part(self, kept: Kept, rows: Rows | None = None) -> Any:
+        """A batch of these rows, or else of all that are left, that a pass may do anything to."""
+        if rows is None and not kept.dropped:
+            return copy_of(kept.batch)
+        part = self._run.select_examples(_shell_of(kept.batch), kept.rows if rows is None else rows)
+        return copy_of(part) if self._copies else part
+
+    def shares(self, whole: Any, parts: list[Any], sizes: list[int]) -> list[float]:
+        """What each part counts for: by ``batch_weight`` if that adds up over them, and else by its examples."""
+        weights: list[float] = [self._weigh(part)[0] for part in parts]
+        if not (any(weights) and math.isclose(sum(weights), self._weigh(whole)[0], rel_tol=1e-5)):
+            weights = [*sizes]
+        return [weight / sum(weights) for weight in weights]
+
+    def _by_shape(self, kept: Kept) -> int:
+        batch, weight = kept.batch, self._weigh(kept.batch)[0]
+        count, known = count_examples(batch, self._batch_size), len(example_ids(batch) or kept.indices or ())
+        first = self._run.select_examples(_shell_of(batch), [0])
+        # A weight that the cut leaves as it is, and that is the size of a second dimension, counts along that one.
+        is_time_first = count > 1 < weight == self._weigh(first)[0] and any(
+            array.shape[1:2] == (weight,) for _, array in arrays_in(batch)
+        )
+        if is_time_first or (count != known if known else count > (self._batch_size or count)):
+            raise ValueError(f"the batch's first dimension, of size {count}, does not seem to be its examples")
+        return count
+
+    def _by_trying(self, kept: Kept) -> int:
+        """The user's batch may be anything. Its count is the number of indices that gives all of it back."""
+        batch, failure = kept.batch, "select_examples does not give the batch back, if asked for all its examples"
+        weight, examples = self._weigh(batch)
+        size = len(batch) if isinstance(batch, Sized) else 0
+        shapes = [array.shape for _, array in arrays_in(batch)]
+        guesses = {size, int(examples), int(weight), *(length for shape in shapes for length in shape[:2])} - {1}
+        for count in filter(None, [len(example_ids(batch)), len(kept.indices or ()), *sorted(guesses), 1]):
+            try:
+                whole = self._run.select_examples(_shell_of(batch), list(range(count)))
+            except Exception as error:
+                failure = f"select_examples has raised {error!r}"
+                continue
+            if [array.shape for _, array in arrays_in(whole)] == shapes and self._weigh(whole) == (weight, examples):
+                return count
+            if is_users(self._run, "batch_weight") and self._weigh(whole)[0] == weight > 1:  # It may trim padding.
+                return count
+        raise ValueError(failure)
+
+
+def _shell_of(batch: Any) -> Any:
+    """Some batches move to the device in place, and hooks assign to their fields."""
+    with contextlib.suppress(Exception):
+        return copy.copy(batch)
+    return batch

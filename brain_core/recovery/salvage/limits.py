@@ -1,0 +1,44 @@
+"""What a run's plan and step let Salvage do, which is said at the start."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import nn
+
+from brain_core.distributed.shards import is_sharded
+from brain_core.interception import is_users
+from brain_core.logs import logger
+from brain_core.recovery.rehearsal import Scene
+from brain_core.update.hand_written import is_hand_written
+
+
+class Limits(NamedTuple):
+    """Whether training batches may be searched for bad examples, and whether they may be split."""
+
+    searches: bool = False
+    splits: bool = False
+    is_hand_written: bool = False
+
+
+def find_limits(scene: Scene, *, split: bool) -> Limits:
+    """A rank can run passes of its own only if no other rank waits for it inside one."""
+    run, mesh = scene.run, scene.mesh
+    by_hand, together = is_hand_written(run), mesh.ranks > 1
+    if together and (mesh.data_ranks < mesh.ranks or any(map(is_sharded, run.modules.parameters()))):
+        logger.warning(
+            "Salvage does nothing in training, since the model is sharded and each pass needs every rank. A bad batch "
+            "is skipped whole, and running out of memory ends the run."
+        )
+        return Limits()
+
+    communicating = (nn.SyncBatchNorm, nn.parallel.DistributedDataParallel) if together else ()
+    obstacle = next((type(each).__name__ for each in run.modules.modules() if isinstance(each, communicating)), "")
+    obstacle = obstacle and f"{obstacle} has the other ranks wait inside each pass"
+    if is_users(run, "fit_batch") or (by_hand and together):
+        obstacle = "the step is hand-written, and may not add up the gradients of parts"
+    if split and obstacle:
+        logger.warning(f"Salvage cannot split a training batch that runs out of memory, since {obstacle}.")
+    if by_hand:
+        logger.info("Salvage drops bad examples only if a window's first update fails, in self.optimizers_step().")
+    return Limits(searches=True, splits=split and not obstacle, is_hand_written=by_hand)

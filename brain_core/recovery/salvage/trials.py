@@ -1,0 +1,123 @@
+"""One pass over some examples, on this rank alone, to see whether it is finite and whether it fits."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import gc
+import math
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from brain_core.interception import intercepting
+from brain_core.recovery.lockstep import without_collectives
+from brain_core.recovery.rehearsal import Reached, Rehearsal, Scene, disarmed
+from brain_core.recovery.salvage.search import Fault
+from brain_core.torch_private import plain_batch_norm
+from brain_core.update.gradients import gradient_norms
+from brain_core.update.reading import to_host
+from brain_core.update.window import Window
+
+# Only some of torch's allocators raise its OutOfMemoryError.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
+# In fp16 nothing overflows at this loss scale, the lowest that a run may reach, unless it would at any.
+_LOW_SCALE = 1e-4
+
+
+class Question(enum.Enum):
+    """What a trial is to show.
+
+    ``FITS`` runs it as an early batch of a window, with all hooks. The others run it up to the update, and ask if that
+    is finite; ``STATISTICS`` also asks what it does to those of the normalisation layers.
+    """
+
+    FITS, FINITE, STATISTICS = range(3)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed, on any device."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None)
+
+
+def release(error: BaseException | None, *, collect: bool = True) -> None:
+    """Free the failed pass's tensors, which the error's frames hold. Its traceback can still be printed."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    if collect:
+        gc.collect(2 if gc.isenabled() else 0)  # Nothing grows old while the collector is off.
+
+
+@contextlib.contextmanager
+def collecting_by_hand() -> Iterator[None]:
+    """Spare each :func:`release` in the block a full collection, which can take longer than a pass."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Trial(Rehearsal):
+    """Spares itself the backward pass of a loss that is not finite."""
+
+    def backward(self, loss: Tensor) -> None:
+        if not math.isfinite(sum(to_host([loss.detach().sum()]))):
+            self.check(loss)
+            raise Reached
+        super().backward(loss)
+
+
+def try_batch(scene: Scene, batch: Any, share: float, question: Question) -> Fault | None:
+    """What is wrong with the batch, if anything. The caller undoes the pass.
+
+    Args:
+        share: Its share of the whole batch, so that each example's gradient is as large as it was there.
+
+    Raises:
+        Abandoned: The pass needs the other ranks.
+    """
+    run, updater, to_update = scene.run, scene.state.updater, question is not Question.FITS
+    scale = _LOW_SCALE if scene.driver.scaling.scaler.is_enabled() else None
+    driver = (_Trial if to_update else Rehearsal)(scene.driver, 1, scale)
+    window = driver.window = Window(1, 1.0)
+    window.add(batch, share, 0.0)
+    try:
+        with contextlib.suppress(Reached), disarmed(scene, driver), _on_this_rank(scene):
+            run.should_step = to_update
+            run.fit_batch(run.transfer_batch_to_device(batch))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        release(error)
+        return Fault.MEMORY
+    if not math.isfinite(sum(to_host([*(loss.value for loss in window.judged), *driver.checked]))):
+        return Fault.LOSS
+    if not math.isfinite(math.hypot(*to_host(gradient_norms(driver.stepping, scene.mesh)[0]))):
+        return Fault.GRADIENT
+    growth = updater.buffers.growth() if question is Question.STATISTICS else None
+    return Fault.STATISTICS if growth is not None and updater.guards.statistics.refuses(growth.item()) else None
+
+
+@contextlib.contextmanager
+def _on_this_rank(scene: Scene) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if scene.mesh.ranks > 1:
+            stack.enter_context(without_collectives())
+            for module in scene.run.modules.modules():
+                if isinstance(module, nn.SyncBatchNorm):
+                    stack.enter_context(intercepting(module, "forward", functools.partial(_unsynced, module)))
+        yield
+
+
+def _unsynced(module: nn.Module, forward: object, inputs: Tensor) -> Tensor:
+    return plain_batch_norm(module, inputs)

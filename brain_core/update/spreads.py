@@ -1,0 +1,68 @@
+"""Measuring how far a window has moved the statistics of normalisation layers, without a host read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from brain_core.torch_private import flattened
+
+_SPREAD = re.compile(r"(^|_)(var|variance|std)$")
+
+
+class Statistics(NamedTuple):
+    """A layer's running variance or standard deviation, and its running mean, or else the former again.
+
+    Attributes:
+        table: Holds both under their names.
+        saved: Their values when the window opened.
+    """
+
+    table: Any
+    spread: str
+    mean: str
+    saved: tuple[Tensor, Tensor]
+
+
+def statistics_in(table: Any, saved: Mapping[str, Any]) -> list[Statistics]:
+    """Those among a module's buffers or attributes, going by their names."""
+    found = []
+    for name, spread in saved.items():
+        is_dense = type(spread) is Tensor and spread.is_floating_point() and spread.layout == torch.strided
+        if is_dense and spread.numel() and _SPREAD.search(name):
+            mean = _SPREAD.sub(r"\1mean", name)
+            mean = mean if getattr(saved.get(mean), "shape", None) == spread.shape else name
+            found.append(Statistics(table, name, mean, (spread, saved[mean])))
+    return found
+
+
+class Growth:
+    """Compares each layer's statistics, summed over its channels, in a few kernels however many layers there are."""
+
+    def __init__(self, layers: list[Statistics]) -> None:
+        device = layers[0].saved[0].device  # Of a model that spans devices, the first part sees the input.
+        self._layers = layers = [each for each in layers if each.saved[0].device == device]
+        self._saved = [each.saved[0] for each in layers] + [each.saved[1] for each in layers]
+        self._places = [(each.table, each.spread) for each in layers] + [(each.table, each.mean) for each in layers]
+        sizes = torch.tensor([each.saved[0].numel() for each in layers])
+        self._owners, self._ones = torch.repeat_interleave(sizes).to(device), sizes.to(device, torch.float32)
+
+    def largest(self) -> Tensor | None:
+        """The most that a layer's spread has grown by, plus the squared shift of its mean as a share of its size.
+
+        A layer that still held its first ones or zeros counts only if it is no longer finite.
+        """
+        try:
+            values = flattened([*self._saved, *(table[name] for table, name in self._places)]).detach().float()
+            values = values.view(4, len(self._owners))
+        except (KeyError, RuntimeError, TypeError):  # One has been deleted, moved or resized.
+            return None
+        values[3].sub_(values[1])
+        values[1::2].square_()
+        spread, size, grown, shift = values.new_zeros(4, len(self._layers)).index_add_(1, self._owners, values)
+        spread.masked_fill_((spread == self._ones).logical_or_(spread == 0), torch.inf)
+        return torch.max(grown.div_(spread).addcdiv_(shift, size.add_(spread)))
