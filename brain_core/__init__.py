@@ -4,6 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from brain_core.brain import Brain
+from brain_core.callback import Callback
+from brain_core.callbacks.early_stopping import EarlyStopping
+from brain_core.callbacks.ema import EMA
+from brain_core.callbacks.freeze import Freeze
+from brain_core.callbacks.keep_best import KeepBest
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.config.errors import HparamsError
@@ -28,6 +33,7 @@ from brain_core.telemetry.monitors.noise_scale import NoiseScaleMonitor
 from brain_core.telemetry.monitors.parameters import ParameterMonitor
 from brain_core.telemetry.monitors.timers import TimerMonitor
 from brain_core.update.masters import MasterWeights
+from brain_core.update.schedules import TotalSteps
 
 if TYPE_CHECKING:
     from brain_core.config.experiment import start_experiment
@@ -43,18 +49,23 @@ else:
 
 
 __all__ = [
+    "EMA",
     "Brain",
     "BucketBatchSampler",
+    "Callback",
     "CheckpointError",
     "Checkpointer",
     "CometLogger",
     "DataParallel",
     "DivergenceGuard",
+    "EarlyStopping",
     "EpochCounter",
     "FlopsMonitor",
+    "Freeze",
     "FullyShard",
     "Guard",
     "HparamsError",
+    "KeepBest",
     "MasterWeights",
     "NoiseScaleMonitor",
     "PaddedBatch",
@@ -68,6 +79,7 @@ __all__ = [
     "TensorBoardLogger",
     "TensorParallel",
     "TimerMonitor",
+    "TotalSteps",
     "TrainingDiverged",
     "Verdict",
     "WandbLogger",

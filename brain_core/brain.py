@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,11 +17,15 @@ from torch.optim import Optimizer
 
 from brain_core.callback import Batches, Callback, Callbacks
 from brain_core.callbacks.autosave import Autosave
-from brain_core.data.batches import count_examples, to_device
-from brain_core.data.feed import Feed
+from brain_core.callbacks.keep_best import KeepBest
+from brain_core.callbacks.modes import Modes, ModeWarning
+from brain_core.data.batches import to_device
+from brain_core.data.dealing import deal, in_order
+from brain_core.data.feed import Feed, batches_of, length_of
+from brain_core.data.gaps import Gap
 from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
 from brain_core.data.selection import select_examples
-from brain_core.distributed.group import ddp_init_group, launched, select_device
+from brain_core.distributed.group import ddp_init_group, launched, select_device, working_alone
 from brain_core.distributed.layout import Layout
 from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
@@ -30,18 +35,20 @@ from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
-from brain_core.options import OPTION_FIELDS, RunOptions
-from brain_core.parts import listed, read_parts
+from brain_core.optim import sparing_vectors
+from brain_core.options import LATER_OPTIONS, OPTION_FIELDS, RunOptions
+from brain_core.parts import read_parts
 from brain_core.recovery.outcome import LastWords
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying
 from brain_core.recovery.response import ALARMS, AlarmResponse
 from brain_core.recovery.runner import Passes, Runner, Score
-from brain_core.spans import NOTHING, Spans
+from brain_core.spans import NOTHING, Spans, all_of
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.brain_file import BrainFile
+from brain_core.state.plan import Plan
 from brain_core.state.progress import Progress
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
@@ -57,14 +64,15 @@ from brain_core.update.hand_written import HandDriver, is_hand_written
 from brain_core.update.optimizers import Optimizers, choose_optimizers
 from brain_core.update.precision import LossScaling, autocast_context, build_scaler
 from brain_core.update.reading import Gauge
+from brain_core.update.schedules import step_on_validation, with_total_steps
 from brain_core.update.skips import SkipLog
-from brain_core.update.updater import Updater
+from brain_core.update.updater import Overrun, Updater
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window, as_number, checked_amount
 
 
-class _Shown:
-    """Shows a run option or a count as an attribute of the Brain."""
+class _Default:
+    """Shows a run option as an attribute of the Brain, until a subclass assigns one of its own."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name, self._holder = name, "_Brain__options" if name in OPTION_FIELDS else "_Brain__counters"
@@ -72,11 +80,16 @@ class _Shown:
     def __get__(self, brain: object, owner: type | None = None) -> Any:
         return self if brain is None else getattr(getattr(brain, self._holder), self._name)
 
+
+class _Shown(_Default):
+    """Shows a run option or a count as an attribute of the Brain, and sets it too."""
+
     def __set__(self, brain: object, value: Any) -> None:
         setattr(getattr(brain, self._holder), self._name, value)
 
 
 _shown: Callable[[], Any] = _Shown  # As with dataclasses.field, the attribute's annotation gives its type.
+_default: Callable[[], Any] = _Default
 
 
 class Brain(SpeechBrainNames):
@@ -87,9 +100,9 @@ class Brain(SpeechBrainNames):
     Args:
         modules: The modules by name. They become ``self.modules``, on the device.
         opt_class: Builds the optimizer from the parameters.
-        hparams: Anything that the hooks need, as ``self.hparams``. Run options and the keys
-            ``scaler_factory``, ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``loggers``,
-            ``monitors`` and ``parallel`` are read from it.
+        hparams: Anything that the hooks need, as ``self.hparams``. Run options and the keys ``scaler_factory``,
+            ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``callbacks``, ``loggers``, ``monitors`` and
+            ``parallel`` are read from it.
         run_opts: Run options, which win over those in ``hparams``.
         checkpointer: Saves the run, and resumes it.
 
@@ -126,6 +139,8 @@ class Brain(SpeechBrainNames):
     compile: bool = _shown()
     distributed_backend: str | None = _shown()
     find_unused_parameters: bool = _shown()
+    valid_interval_steps: int | None = _default()
+    remove_vector_weight_decay: bool = _default()
 
     step: int = _shown()  #: Batches in this stage, the current one included.
     global_step: int = _shown()  #: Accumulation windows, the current one included. It is the axis of all logs.
@@ -147,7 +162,7 @@ class Brain(SpeechBrainNames):
                 f"opt_class must build an optimizer from parameters, but is a {type(opt_class).__name__}. Use "
                 "functools.partial(torch.optim.Adam, lr=1e-3), which is !name:torch.optim.Adam in YAML."
             )
-        if shadowed := [name for name in OPTION_FIELDS if is_users(self, name)]:
+        if shadowed := [name for name in OPTION_FIELDS.keys() - LATER_OPTIONS if is_users(self, name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
         warn_of_uncalled_overrides(type(self))
         settings = vars(hparams) if hasattr(hparams, "__dict__") and not isinstance(hparams, Mapping) else hparams
@@ -165,6 +180,7 @@ class Brain(SpeechBrainNames):
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
         self.__optimizer_origin: object = None
+        self.__prediction: contextlib.ExitStack | None = None
         self.__watch_buffers()
 
     # The task
@@ -214,11 +230,11 @@ class Brain(SpeechBrainNames):
         origin = (self.opt_class, [id(parameter) for parameter in self.modules.parameters()])
         if self.opt_class is not None and origin != self.__optimizer_origin:  # A second fit keeps the first's.
             self.__optimizer_origin = origin
-            self.optimizer = self.opt_class(self.modules.parameters())
+            self.optimizer = self.opt_class(self.__parameter_groups())
             self.optimizers_dict = {"opt_class": self.optimizer}
         elif self.opt_class is not None and self.__bookmark.feed is not None:
             # A hook wants a fresh one. Resetting in place lets a resume or a rollback undo it.
-            self.optimizer.load_state_dict(self.opt_class(self.modules.parameters()).state_dict())
+            self.optimizer.load_state_dict(self.opt_class(self.__parameter_groups()).state_dict())
 
     def freeze_optimizers(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
         """Return the optimizers that should step now. The gradients of the others are dropped."""
@@ -253,7 +269,7 @@ class Brain(SpeechBrainNames):
 
         It is called before the transfer. Return the number of tokens if the loss is a mean over tokens.
         """
-        return count_examples(batch, self.__progress.current.batch_size)
+        return self.__progress.current.count(batch)
 
     def select_examples(self, batch: Any, indices: list[int]) -> Any:
         """Return a batch of the examples at these places, which may repeat. ``Salvage`` calls it before the transfer.
@@ -261,7 +277,7 @@ class Brain(SpeechBrainNames):
         It cuts tensors and arrays along their first dimension, in nested containers, a ``PaddedBatch`` or a
         tokenizer's batch.
         """
-        return select_examples(batch, indices, count_examples(batch, self.__progress.current.batch_size))
+        return select_examples(batch, indices, self.__progress.current.count(batch))
 
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
         """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
@@ -294,6 +310,11 @@ class Brain(SpeechBrainNames):
         with torch.no_grad(), self.evaluation_ctx:
             return self.compute_objectives(self.compute_forward(batch, stage), batch, stage)
 
+    def predict_batch(self, batch: Any) -> Any:
+        """Return the predictions for one batch, which needs no labels."""
+        with self.evaluation_ctx:
+            return self.compute_forward(batch, Stage.TEST)
+
     # Building blocks for hooks and for a hand-written fit_batch
 
     def backward(self, loss: Tensor) -> None:
@@ -321,9 +342,17 @@ class Brain(SpeechBrainNames):
         """Have the next update skipped, at the cost of patience, if this value is not finite."""
         self.__driver.check(loss)
 
-    def log(self, name: str, value: float | Tensor) -> None:
-        """Add a value to the next row of metrics, as ``<stage>/<name>``. Values under one name are averaged."""
-        self.__metrics.log(name, value)
+    def log(self, name: str, value: Any, weight: float | Tensor | None = None) -> None:
+        """Add a number, a scalar tensor or a metric of torchmetrics to the metrics, as ``<stage>/<name>``.
+
+        Values under one name are averaged, over ranks too. In validation and test each counts by its batch's weight,
+        unless it is given one.
+        """
+        self.__metrics.log(name, value, weight)
+
+    def stop_training(self, reason: str) -> None:
+        """End the run after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
+        self.__progress.ask_to_stop(str(reason).rstrip("."))
 
     # The loop
 
@@ -336,7 +365,7 @@ class Brain(SpeechBrainNames):
         train_loader_kwargs: Mapping[str, Any] | None = None,
         valid_loader_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Train for each epoch that ``epoch_counter`` yields, and validate after each.
+        """Train for each epoch that ``epoch_counter`` yields, and validate after each and by ``valid_interval_steps``.
 
         A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`.
 
@@ -355,8 +384,8 @@ class Brain(SpeechBrainNames):
         with self.__fitting(train, epoch_counter, progressbar) as feed:
             for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
                 if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
-                    self.__train(feed, epoch)
-                if valid is not None:
+                    self.__train(feed, valid, epoch)
+                if valid is not None and self.__progress.position.remaining == "valid":
                     self.__evaluate(valid, Stage.VALID, epoch)
 
     def evaluate(
@@ -375,17 +404,50 @@ class Brain(SpeechBrainNames):
             with self.__outlets.recording(training=False):
                 return self.__evaluate(loader, Stage.TEST, None)
 
-    def __train(self, feed: Feed, epoch: Any) -> None:
+    def predict(
+        self,
+        data: Any,
+        loader_kwargs: Mapping[str, Any] | None = None,
+        max_key: str | None = None,
+        min_key: str | None = None,
+        progressbar: bool | None = None,
+    ) -> Iterator[Any]:
+        """Yield what :meth:`predict_batch` gives for each batch, on the CPU and in the data's order.
+
+        The checkpoint is chosen as in :meth:`evaluate`. Ranks share the work of a data set, and each yields it all.
+        """
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.__testing(progressbar))
+            self.__prediction = stack
+            with working_alone():
+                loader = self.__loader(data, Stage.TEST, loader_kwargs)
+            self.on_evaluate_start(max_key=max_key, min_key=min_key)
+            logger.info(f"Predicting with {self.__saves.describe_weights()}.")
+            is_dealt = deal(loader, self.__mesh)
+            results = self.__predictions(stack.enter_context(self.__predicting(loader)))
+            for predictions in itertools.chain.from_iterable(in_order(results) if is_dealt else results):
+                yield predictions
+                if self.__prediction is not stack:
+                    raise RuntimeError("The Brain was put to other work before this prediction had ended.")
+            self.__prediction = None
+
+    def __train(self, feed: Feed, valid: Any, epoch: Any) -> None:
+        progress = self.__progress
         self.__start_stage(Stage.TRAIN, epoch, feed.loader)
-        self.modules.train()
+        self.__mode_warning.look(self.modules)
         self.zero_grad()
         with (
+            self.__modes.training(),
             self.__bookmark.training_batches(feed) as data,
             self.__callbacks.around_batches(Stage.TRAIN, data) as batches,
             self.__driver.epoch(),
         ):
-            while not self.__progress.limit_reached and self.__step(batches):
-                pass
+            while True:
+                if progress.is_validation_due:
+                    with self.__modes.paused(), self.__bookmark.interlude(Stage.VALID), self.__metrics.set_aside():
+                        self.__evaluate(valid, Stage.VALID, epoch)
+                if progress.has_ended or not self.__step(batches):
+                    break
         self.zero_grad(set_to_none=True)
         self.__end_stage(Stage.TRAIN, epoch)
 
@@ -409,6 +471,10 @@ class Brain(SpeechBrainNames):
             if window is not None and not window.has_ended:
                 self.__callbacks.on_step_end(window.result(self.__mesh.ranks, alarmed=True))
             self.__alarms.answer(alarm, window)
+        except Overrun:
+            self.__bookmark.step_back(self.__driver.give_up())
+            self.__metrics.logged.clear()
+            self.__progress.agree_on_stop()
         return window is not None
 
     def __evaluate(self, loader: Any, stage: Stage, epoch: Any) -> float:
@@ -428,30 +494,53 @@ class Brain(SpeechBrainNames):
             return self.__end_stage(stage, epoch)
 
     def __fit_batch(self, batch: Any) -> Tensor | float:
-        batch = self.transfer_batch_to_device(batch)
+        if type(batch) is Gap:
+            return self.__pass_over(batch.stand_in)
+        moved = self.transfer_batch_to_device(batch)
         with self.__spans.span("batch"):
-            return as_number(self.fit_batch(batch), "What fit_batch returns")
+            loss: Tensor | None = self.fit_batch(moved)
+        if loss is None and self.__driver.pass_over():
+            return self.__pass_over(self.__driver.stand_in())
+        return as_number(loss, "What fit_batch returns")
 
     def __evaluate_batch(self, batch: Any) -> Score:
-        weight = checked_amount(self.batch_weight(batch), "batch_weight")
+        weight = self.__metrics.weight = self.__weigh(batch)[0]
+        batch, is_gap = (batch.stand_in, True) if type(batch) is Gap else (batch, False)
+        self.__progress.current.passed_over += is_gap
+        if is_gap and batch is None:
+            return 0.0, 0.0
         loss = self.evaluate_batch(self.transfer_batch_to_device(batch), self.__progress.current.stage)
         return as_number(loss, "The loss"), weight
 
+    def __predictions(self, batches: Batches) -> Iterator[list[Any]]:
+        for batch in batches:
+            self.__progress.count_batch()
+            if type(batch) is Gap:
+                yield []
+                continue
+            with torch.no_grad(), self.__metrics.ignoring_logs():
+                predictions = self.predict_batch(self.transfer_batch_to_device(batch))
+            yield [to_device(predictions, torch.device("cpu"))]
+
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         self.__bookmark.start_stage(stage, epoch, loader)
-        has_hooks = self.__users_callbacks or is_users(self, "on_stage_start")
-        with self.__alarms.answering(), self.__state.repeatable() if has_hooks and stage is not Stage.TEST else NOTHING:
-            self.__callbacks.on_stage_start(stage)
+        has_hooks = (self.__users_callbacks or is_users(self, "on_stage_start")) and self.__bookmark.is_in_turn
+        with self.__alarms.answering(), self.__state.repeatable() if has_hooks else NOTHING:
+            self.__callbacks.on_stage_start(stage, epoch)
             self.on_stage_start(stage, epoch)
 
     def __end_stage(self, stage: Stage, epoch: Any) -> float:
+        self.__progress.agree_on_stop()
         self.__bookmark.finish_stage()
         loss = self.__metrics.stage_loss()
         with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
+            if stage is Stage.VALID:
+                step_on_validation(self.__state.optimizers.schedulers, loss)
             self.on_stage_end(stage, loss, epoch)
         self.__bookmark.leave_stage()
+        self.__progress.agree_on_stop()
         with self.__alarms.answering():
-            self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss))
+            self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss), epoch, self.__after_turn)
         return loss
 
     # State
@@ -513,24 +602,26 @@ class Brain(SpeechBrainNames):
     def __assemble(self, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
         options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
         parts = read_parts(hparams)
+        if is_users(self, "valid_interval_steps"):
+            options.valid_interval_steps = None
         ddp_init_group(vars(options))
         device = select_device(options.device)
         options = self.__options = dataclasses.replace(options, device=str(device))
         layout = self.__layout = Layout(modules, device, parts.parallel)
         statistics.place_statistics(modules, device)
         mesh = self.__mesh = layout.mesh
-        progress = self.__progress = Progress(options, mesh)
+        progress = self.__progress = Progress(options, mesh, self.__doubt_weights)
         counters = self.__counters = progress.counters
         spans = self.__spans = Spans()
         self.__callbacks = Callbacks(self)
-        users = self.__users_callbacks = [
-            each for each in listed(hparams.get("callbacks")) if isinstance(each, Callback)
-        ]
+        users = self.__users_callbacks = sorted(parts.callbacks, key=lambda each: isinstance(each, KeepBest))
+        self.__doubts_weights = not is_users(self, "batch_weight")
         self.__monitors = parts.monitors
 
         folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
         outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
-        optimizers = Optimizers(parts.scheduler_factory, spans)
+        optimizers = Optimizers(with_total_steps(parts.scheduler_factory, lambda: progress.plan.total_steps()), spans)
+        self.__modes, self.__mode_warning = Modes(modules, optimizers, spans), ModeWarning()
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
         skips = SkipLog(outlets.event)
         updater = Updater(
@@ -541,7 +632,7 @@ class Brain(SpeechBrainNames):
             scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
             weighting=Weighting(mesh),
             buffers=BufferKeeper(),
-            gauge=Gauge(layout, spans, lambda: self.__autosave.requests()),
+            gauge=Gauge(layout, spans, self.__votes),
             guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
             health=Health(self.__clip_level, skips.warn),
             skips=skips,
@@ -567,27 +658,58 @@ class Brain(SpeechBrainNames):
     @contextlib.contextmanager
     def __fitting(self, loader: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
         """Load any checkpoint, go to its place in the run, and start the callbacks."""
-        with self.__autosave.standing_by():
+        self.__end_prediction()
+        with contextlib.ExitStack() as stack:
+            enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
+            enter(self.__autosave.standing_by())
+            stack.callback(setattr, progress, "plan", progress.plan)
+            progress.plan = Plan(epoch_counter, length_of(loader), self.__options)
             self.__start_fit()
+            self.__saves.catch_up()
+            enter(callbacks.fitting(self.__users_callbacks))  # What they set up is part of what the command builds.
             feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
-            with self.__saves.fitting() as resume, self.__bookmark.fitting(feed, epoch_counter, resume=resume):
-                self.__saves.announce_changes(is_finished=self.__progress.has_finished(epoch_counter))
-                meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
-                last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
-                # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
-                turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
-                with self.__driver.fitting(), self.__outlets.recording(training=True), self.__callbacks.fitting(turns):
-                    yield feed
+            enter(self.__bookmark.fitting(feed, epoch_counter, resume=enter(self.__saves.fitting())))
+            self.__saves.announce_changes(is_finished=progress.has_finished(epoch_counter))
+            meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
+            last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
+            # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
+            turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
+            enter(self.__driver.fitting())
+            enter(self.__outlets.recording(training=True))
+            enter(callbacks.using(turns))
+            enter(callbacks.fitting([each for each in turns if each not in self.__users_callbacks]))
+            yield feed
 
     @contextlib.contextmanager
     def __testing(self, bar: bool | None) -> Iterator[None]:
         """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
+        self.__end_prediction()
         inside_fit = self.__bookmark.feed is not None
-        modes = {module: module.training for module in self.modules.modules()} if inside_fit else {}
-        with self.__progress.testing(inside_fit=inside_fit), self.__callbacks.using(self.__watchers(bar, [])):
+        with (
+            all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
+            self.__progress.interlude(Stage.TEST, inside_fit=inside_fit),
+            self.__callbacks.using(self.__watchers(bar, [])),
+        ):
             yield
-        for module, training in modes.items():
-            module.training = training
+
+    @contextlib.contextmanager
+    def __predicting(self, loader: Any) -> Iterator[Batches]:
+        """A test stage for the callbacks alone. It ends in good order if the caller has had enough."""
+        self.__progress.start_stage(Stage.TEST, None, loader)
+        self.__callbacks.on_stage_start(Stage.TEST, None)
+        self.modules.eval()
+        try:
+            batches = self.__progress.measured(batches_of(loader, used_before=False), loader)
+            with self.__layout.evaluating(), self.__callbacks.around_batches(Stage.TEST, batches) as batches:
+                yield batches
+        finally:
+            self.__callbacks.on_stage_end(Stage.TEST, {}, None, lambda _: {})
+
+    def __end_prediction(self) -> None:
+        """One that the caller has neither finished nor let go of still has the modules in its stage."""
+        prediction, self.__prediction = self.__prediction, None
+        if prediction is not None:
+            prediction.close()
 
     @contextlib.contextmanager
     def __driven_by(self, driver: Driver) -> Iterator[None]:
@@ -600,7 +722,21 @@ class Brain(SpeechBrainNames):
 
     def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
         bars = Bars(self.__progress, bar, self.__metrics.describe)
-        return [self.__metrics, *meters, bars, *self.__users_callbacks, self.__runner]
+        users = [*self.__users_callbacks, *self.__metrics.row_writers()]
+        return [self.__metrics, *meters, bars, self.__mode_warning, *users, self.__runner]
+
+    def __after_turn(self, callback: Callback) -> Mapping[str, float]:
+        """What a user's callback has done at a stage's end is known to those after it."""
+        if callback not in self.__users_callbacks:
+            return {}
+        if hasattr(callback, "state_dict"):
+            self.__saves.outdate()
+        self.__progress.agree_on_stop()
+        return self.__metrics.flush()
+
+    def __votes(self) -> tuple[int, bool, int, bool]:
+        wish = self.__progress.wish
+        return *self.__autosave.requests(), wish[0] if wish else 0, self.__metrics.has_logged
 
     # Details
 
@@ -615,6 +751,10 @@ class Brain(SpeechBrainNames):
         if self.optimizers_dict:
             return self.optimizers_dict
         return {} if self._sole_optimizer is None else {"opt_class": self._sole_optimizer}
+
+    def __parameter_groups(self) -> Any:
+        parameters = self.modules.parameters()
+        return sparing_vectors(parameters) if self.__options.remove_vector_weight_decay else parameters
 
     def __start_fit(self) -> None:
         with self.__saves.before_each_load(self.__adopt_optimizers):
@@ -654,10 +794,23 @@ class Brain(SpeechBrainNames):
 
     def __weigh(self, batch: Any) -> tuple[float, float]:
         """The batch's weight, and its number of examples."""
+        if type(batch) is Gap:
+            return 0.0, 0.0
         weight = checked_amount(self.batch_weight(batch), "batch_weight")
         if type(self).batch_weight is Brain.batch_weight:
             return weight, weight
         return weight, Brain.batch_weight(self, batch)
+
+    def __doubt_weights(self, doubt: str) -> None:
+        if self.__doubts_weights and self.__prediction is None:
+            self.__doubts_weights = False
+            logger.warning(doubt)
+
+    def __pass_over(self, stand_in: Any) -> float:
+        self.__progress.current.passed_over += 1
+        if stand_in is not None:
+            self.fit_batch(self.transfer_batch_to_device(stand_in))
+        return 0.0
 
     def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
         if is_loader(data) or loaders.is_looped(data):

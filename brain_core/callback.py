@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from brain_core.protocols import Run
@@ -12,35 +12,37 @@ from brain_core.records import Step, Update
 from brain_core.stage import Stage
 
 Batches = Iterator[Any]
+AnyBrain = Any  # So that an override may name its own class of Brain.
 
 
 class Callback:
-    """Override the events that you need. They come on every rank, and a stage's surround the Brain's own hooks.
+    """Watches a run, or answers it. List it under ``callbacks`` in hparams, and override the events that you need.
 
-    One that has ``state_dict`` and ``load_state_dict`` is checkpointed, and rewound by a rollback.
+    Each event comes on every rank. One that has ``state_dict`` and ``load_state_dict`` is checkpointed, and rewound
+    by a rollback.
     """
 
-    def on_fit_start(self, run: Run) -> None:
+    def on_fit_start(self, brain: AnyBrain, /) -> None:
         """The optimizers are built, and any checkpoint is loaded."""
 
-    def on_stage_start(self, run: Run, stage: Stage) -> None:
-        """A stage begins, or a run resumes inside it."""
+    def on_stage_start(self, brain: AnyBrain, stage: Stage, epoch: Any, /) -> None:
+        """A stage begins, or a run resumes inside it. The Brain's own hook comes next."""
 
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    def on_step_end(self, brain: AnyBrain, step: Step, /) -> None:
+        """A window has ended. ``step.applied`` says if it made an update, and ``step.skipped`` if one was refused."""
+
+    def on_stage_end(self, brain: AnyBrain, stage: Stage, metrics: Mapping[str, float], epoch: Any, /) -> None:
+        """A stage has ended, after the Brain's own hook. ``metrics`` has its ``loss``, and what was logged in it."""
+
+    def on_fit_end(self, brain: AnyBrain, error: BaseException | None, /) -> None:
+        """The fit has finished, or else ``error`` is on its way out of it."""
+
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         """A context that lasts while the stage's batches run, and gives the loop those batches."""
         return contextlib.nullcontext(batches)
 
-    def on_update(self, run: Run, update: Update) -> None:
+    def _on_update(self, run: Run, update: Update) -> None:
         """An update is about to be applied. Its gradients are unscaled, and not yet clipped."""
-
-    def on_step_end(self, run: Run, step: Step) -> None:
-        """A window has ended, applied or not."""
-
-    def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float]) -> None:
-        """A stage has ended, with its ``loss`` and what was logged in it."""
-
-    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        """The fit has finished, or else ``error`` is on its way out of it."""
 
 
 class Callbacks:
@@ -62,42 +64,46 @@ class Callbacks:
 
     @contextlib.contextmanager
     def fitting(self, members: Sequence[Callback]) -> Iterator[None]:
-        """Likewise, for a block that is a fit. Each that has seen it start sees it end."""
+        """Tell these that the block is a fit. Each that has seen it start sees it end."""
 
         def end(callback: Callback, kind: object, error: BaseException | None, trace: object) -> None:
             callback.on_fit_end(self._run, error)
 
-        with self.using(members), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             for callback in members:
                 callback.on_fit_start(self._run)
                 stack.push(functools.partial(end, callback))
             yield
 
-    def on_stage_start(self, stage: Stage) -> None:
+    def on_stage_start(self, stage: Stage, epoch: Any) -> None:
         for callback in self._members:
-            callback.on_stage_start(self._run, stage)
+            callback.on_stage_start(self._run, stage, epoch)
 
     @contextlib.contextmanager
     def around_batches(self, stage: Stage, batches: Batches) -> Iterator[Batches]:
         with contextlib.ExitStack() as stack:
             for callback in self._members:
-                batches = stack.enter_context(callback.around_batches(self._run, stage, batches))
+                batches = stack.enter_context(callback._around_batches(self._run, stage, batches))
             yield batches
 
     def on_update(self, update: Update) -> None:
         for callback in self._for_updates:
-            callback.on_update(self._run, update)
+            callback._on_update(self._run, update)
 
     def on_step_end(self, step: Step) -> None:
         for callback in self._for_steps:
             callback.on_step_end(self._run, step)
 
-    def on_stage_end(self, stage: Stage, metrics: Mapping[str, float]) -> None:
+    def on_stage_end(
+        self, stage: Stage, metrics: dict[str, float], epoch: Any, after: Callable[[Callback], Mapping[str, float]]
+    ) -> None:
+        """``after`` follows each turn, and returns what that has added to the metrics."""
         for callback in self._members:
-            callback.on_stage_end(self._run, stage, metrics)
+            callback.on_stage_end(self._run, stage, metrics, epoch)
+            metrics = {**metrics, **after(callback)}
 
     def _take(self, members: Sequence[Callback]) -> None:
         self._members = members
         # On a tiny model even a call that does nothing shows.
-        self._for_updates = [each for each in members if type(each).on_update is not Callback.on_update]
+        self._for_updates = [each for each in members if type(each)._on_update is not Callback._on_update]
         self._for_steps = [each for each in members if type(each).on_step_end is not Callback.on_step_end]

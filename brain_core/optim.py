@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
 
@@ -27,6 +29,15 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     for group in optimizer.param_groups:
         parameters += group["params"]
     return parameters
+
+
+def sparing_vectors(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
+    """Parameter groups in which biases and the weights of norms have no weight decay."""
+    vectors: list[Tensor] = []
+    others: list[Tensor] = []
+    for parameter in parameters:
+        (vectors if not is_lazy(parameter) and parameter.ndim == 1 else others).append(parameter)
+    return [group for group in ({"params": vectors, "weight_decay": 0.0}, {"params": others}) if group["params"]]
 
 
 def masters_of(optimizer: Any) -> Any:

@@ -20,6 +20,8 @@ _SCALER_SETTINGS = frozenset(
 )
 # The parts are built for these.
 _FIXED = frozenset({"device", "precision", "eval_precision", "output_folder", "debug", "distributed_backend"})
+#: Options that came after the first release. A subclass that has an attribute of such a name keeps it for itself.
+LATER_OPTIONS = frozenset({"valid_interval_steps", "remove_vector_weight_decay"})
 
 
 class OptionError(ValueError):
@@ -103,11 +105,13 @@ class RunOptions:
         5.0, _clip_level, float, "clip each optimizer's gradients to this norm; None, inf or 0 for off",
         nullable=True,
     )  # fmt: skip
+    remove_vector_weight_decay: bool = _option(False, _flag, bool, "spare biases and norms from weight decay")
     grad_accumulation_factor: int = _option(1, _count(1), int, "batches in one update")
     nonfinite_patience: int = _option(3, _count(0), int, "non-finite updates in a row that are skipped")
     output_folder: str | None = _option(None, _text, str, "folder for the run's record, metrics and log")
     log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
+    valid_interval_steps: int | None = _option(None, _count(0), int, "steps between validations; 0 for off")
     ckpt_interval_steps: int | None = _option(None, _count(0), int, "steps between checkpoints; 0 for off")
     ckpt_interval_minutes: float | None = _option(None, _amount, float, "minutes between checkpoints; 0 for off")
     test_only: bool = _option(False, _flag, bool, "skip training")

@@ -38,6 +38,10 @@ def _if_ours(key: str, value: Any, example: str, method: str) -> Any:
     return _one(key, value, example, method) if hasattr(getattr(value, "func", value), method) else None
 
 
+def _those_of_ours(key: str, value: Any, example: str, method: str) -> list[Any]:
+    return [each for each in listed(value) if _if_ours(key, each, example, method) is not None]
+
+
 def listed(value: Any) -> list[Any]:
     """The objects under a key that takes several, or one alone."""
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
@@ -61,13 +65,14 @@ _KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
     "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
     "recovery": (_one, "Rollback", ("_rewinder",)),
     "salvage": (_if_ours, "Salvage", ("_runner",)),
+    "callbacks": (_those_of_ours, "EarlyStopping", ("_on_update",)),
     "loggers": (_many, "TensorBoardLogger", ("log_metrics",)),
     "monitors": (_many, "TimerMonitor", ("_meter",)),
     "parallel": (_one, "FullyShard", ("_spread",)),
 }
 #: The keys, each with the kind of value that it takes, unless that may be anything.
 OBJECT_KEYS: dict[str, type | None] = {
-    key: {_many: list, _if_ours: None}.get(read, object) for key, (read, _, _) in _KEYS.items()
+    key: {_many: list, _factory: object, _one: object}.get(read) for key, (read, _, _) in _KEYS.items()
 }
 
 

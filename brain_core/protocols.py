@@ -12,6 +12,8 @@ from brain_core.stage import Stage
 
 #: Returns this rank's caught signal or 0, and whether its clock asks for a save.
 Requests = Callable[[], tuple[int, bool]]
+#: Returns those two, one more than the step at which it has asked to stop or 0, and whether it has logged a value.
+Votes = Callable[[], tuple[int, bool, int, bool]]
 #: Records something that has happened at this step, given its kind, a message and any details.
 EventSink = Callable[..., None]
 
@@ -46,6 +48,7 @@ class Run(Task, Protocol):
     @property
     def checkpointer(self) -> Any: ...
     def log(self, name: str, value: float | Tensor) -> None: ...
+    def stop_training(self, reason: str) -> None: ...
 
 
 class Stateful(Protocol):

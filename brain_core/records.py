@@ -102,6 +102,8 @@ class Reading(NamedTuple):
         growth: The most that the statistics of a normalisation layer have grown by, if there is one.
         signal: The number of a signal that any rank has caught, or 0.
         save: Whether any rank's clock asks for a checkpoint.
+        stop: The first step that some rank has asked not to be made, or 0.
+        has_logged: Whether any rank has given a value to ``log`` in training.
         bad_ranks: The ranks whose own numbers are not finite, unless that is all of them.
         unsynced: Whether some rank knows of gradients that were not averaged.
         drifted: Whether gradients that should be the same on every rank are not.
@@ -117,6 +119,8 @@ class Reading(NamedTuple):
     growth: float | None = None
     signal: int = 0
     save: bool = False
+    stop: int = 0
+    has_logged: bool = False
     bad_ranks: Sequence[int] = ()
     unsynced: bool = False
     drifted: bool = False

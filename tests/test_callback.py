@@ -55,7 +55,7 @@ class Averaging(Callback):
             self.average = [old.lerp(new, 1 - DECAY) for old, new in zip(self.average or weights, weights, strict=True)]
 
     @contextlib.contextmanager
-    def around_batches(self, run, stage, batches):
+    def _around_batches(self, run, stage, batches):
         self.swap(run, stage)
         try:
             yield batches
@@ -211,7 +211,7 @@ class Noting(Callback):
     def on_stage_start(self, run, stage):
         self.note(stage.name)
 
-    def on_update(self, run, update):
+    def _on_update(self, run, update):
         assert all(each.grad is not None for each in update.parameters["opt_class"])
         self.note("update")
 

@@ -73,7 +73,7 @@ class Autosave(Callback):
         self._note_weights()
 
     @contextlib.contextmanager
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         yield self._interruptible(batches) if self._saves.checkpointer is not None and stage is Stage.VALID else batches
         if self._saves.checkpointer is not None:
             self._saves.take_stock()
@@ -90,18 +90,25 @@ class Autosave(Callback):
             caught, timed = step.updates[-1].reading.signal, step.updates[-1].reading.save
         else:
             return
+        if self._state.callbacks:
+            self._saves.outdate()
         if caught:
             self._stop(caught)
         steps = self._options.ckpt_interval_steps
+        if self._state.bookmark.progress.is_validation_due:
+            self._note_weights()
         if timed or (steps and self._counters.global_step // steps > self._last_step // steps):
             self._save()
 
-    def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float]) -> None:
+    def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         """After an epoch, save unless a hook just has, and obey any signal."""
         if self._saves.checkpointer is None:
             return
         self._note_weights()
         if self._state.bookmark.progress.position.remaining is not None:
+            # A resume takes the latest checkpoint, so that must not lack what the callbacks have made of this stage.
+            if stage is Stage.VALID and self._saves.has_new() and not self._saves.is_saved():
+                self._save()
             return
         if not self._saves.is_saved():
             self._save()

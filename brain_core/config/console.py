@@ -47,11 +47,22 @@ def _console_handlers() -> list[Any]:
 
 
 def set_up_logging() -> None:
-    """Show every logger's INFO messages. A console handler or a lower level that is set already stays."""
+    """Show INFO messages, other than those of other libraries. A console handler or a lower level that is set stays."""
     root = logging.root
     if not _console_handlers() and not any(isinstance(handler, _ConsoleHandler) for handler in root.handlers):
         root.addHandler(_ConsoleHandler())
-    root.setLevel(min(root.level, logging.INFO))
+    if root.level > logging.INFO:
+        root.setLevel(logging.INFO)
+        for handler in root.handlers:
+            handler.addFilter(_is_wanted)
+
+
+def _is_wanted(record: logging.LogRecord) -> bool:
+    """SpeechBrain's recipes print their results through its logger, and a level that is set on one is meant."""
+    package = record.name.partition(".")[0]
+    if record.levelno != logging.INFO or package in ("brain_core", "speechbrain") or logging.getLogger(package).level:
+        return True
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(record.pathname).parts)
 
 
 class ConsoleCopy:

@@ -6,7 +6,10 @@ import collections
 import dataclasses
 import functools
 import math
+import numbers
+import os
 import types
+import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +19,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from brain_core.trees import children, is_container, mapped
+
+_NAMES = (str, bytes, numbers.Integral, os.PathLike, uuid.UUID)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -34,8 +39,8 @@ def count_examples(batch: Any, batch_size: int | None = None) -> int:
 
     A list may hold fields or examples. The fields beside it tell which, or else the loader's ``batch_size`` does.
     """
-    size = leading_size(batch)
-    if batch_size and not 0 < size <= batch_size and _could_be_examples(batch, batch_size):
+    size = leading_size(batch) or size_of_object(batch)
+    if batch_size and not 0 < size <= batch_size and could_be_examples(batch, batch_size):
         return len(batch)
     return size or 1
 
@@ -46,8 +51,8 @@ def example_ids(batch: Any) -> list[Any]:
         ids = batch.get(name) if isinstance(batch, Mapping) else getattr(batch, name, None)
         if isinstance(ids, Tensor | np.ndarray) and ids.ndim == 1:
             return list(ids.tolist())
-        if isinstance(ids, list | tuple) and all(isinstance(item, str | int) for item in ids):
-            return list(ids)
+        if isinstance(ids, list | tuple) and all(isinstance(item, _NAMES) for item in ids):
+            return [int(item) if isinstance(item, numbers.Integral) else str(item) for item in ids]
     return []
 
 
@@ -72,9 +77,17 @@ def leading_size(value: Any) -> int:
     return _vote(field for _, field in children(value)) if isinstance(value, Mapping) or is_record(value) else 0
 
 
+def size_of_object(batch: Any) -> int:
+    """The same for a batch of the user's own class: what it declares, or else what its fields suggest."""
+    for name in ("num_graphs", "batch_size"):
+        if type(declared := getattr(batch, name, None)) is int:
+            return declared
+    return 0 if is_container(batch) else _vote(field for _, field in children(batch))
+
+
 def _vote(fields: Iterable[Any]) -> int:
     """Each field votes for its size, and a list of like items for its length too. A tie goes to a size."""
-    ballots = [(leading_size(field), len(field) if _could_be_examples(field) else 0) for field in fields]
+    ballots = [(leading_size(field), len(field) if could_be_examples(field) else 0) for field in fields]
     ballots = [ballot for ballot in ballots if any(ballot)]
     sizes = [size for size, _ in ballots if size]
     votes = collections.Counter(sizes + [length for size, length in ballots if length not in (0, size)])
@@ -82,7 +95,7 @@ def _vote(fields: Iterable[Any]) -> int:
     return size if 2 * count > len(ballots) else 0
 
 
-def _could_be_examples(value: Any, most: float = math.inf) -> bool:
+def could_be_examples(value: Any, most: float = math.inf) -> bool:
     """Whether this is a plain list or tuple whose items are all of one kind."""
     if type(value) not in (list, tuple) or len(value) > most:
         return False

@@ -6,7 +6,7 @@ import collections
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,7 +58,7 @@ class Feed:
         self._epoch_start: dict[str, Any] | None = None
         self._has_started = self._is_exhausted = self._may_be_spent = False
         self._finished: tuple[int, dict[str, Any] | None] = (0, None)
-        self._order: tuple[object, list[Any]] = (None, [])
+        self._order = _Order(None, iter(()), 0, {}, {})
         self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
     @property
@@ -71,6 +71,8 @@ class Feed:
         for part in (*samplers_of(self.loader), *datasets_of(self.loader)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
+        if not self._has_started:
+            self._warn_of_deaf_workers()
         self._has_started = True
         if saved is None or saved["epoch_start"] is None:
             self.taken = 0
@@ -100,15 +102,18 @@ class Feed:
             return None
         if loader.persistent_workers or not loader.in_order:
             return None
-        if self._order[0] is not start:
-            now = self._random_sources()
-            with preserved_rng():
-                restore_rng(start["rng"])
-                self._restore_random_sources(start["sources"])
-                arguments = {"batch_sampler": loader.batch_sampler, "generator": loader.generator, "collate_fn": list}
-                self._order = start, list(DataLoader(_Indices(), **arguments))
-            self._restore_random_sources(now)
-        return self._order[1][number - 1] if number <= len(self._order[1]) else None
+        if self._order.epoch is not start or self._order.taken >= number:
+            arguments = {"batch_sampler": loader.batch_sampler, "generator": loader.generator, "collate_fn": list}
+            batches = itertools.chain.from_iterable([DataLoader(_Indices(), **arguments)])  # Nothing is drawn yet.
+            self._order = _Order(start, batches, 0, start["rng"], start["sources"])
+        order, now = self._order, self._random_sources()
+        with preserved_rng():
+            restore_rng(order.rng)
+            self._restore_random_sources(order.sources)
+            indices = next(itertools.islice(order.batches, number - order.taken - 1, None), None)
+            self._order = _Order(start, order.batches, number, capture_rng(), self._random_sources())
+        self._restore_random_sources(now)
+        return indices
 
     def check_workers(self, saved: Mapping[str, Any]) -> None:
         """Warn if the loader's random draws, or a stream's order, will not be what they were."""
@@ -143,6 +148,17 @@ class Feed:
             # torchdata loads lazily, with a random draw that the uninterrupted run never made.
             with preserved_rng():
                 self.loader.state_dict()
+
+    def _warn_of_deaf_workers(self) -> None:
+        """Persistent workers keep their copies of a data set, unless that has its epoch in shared memory."""
+        for dataset in datasets_of(self.loader) if getattr(self.loader, "persistent_workers", False) else ():
+            held = getattr(dataset, "__dict__", {}).items()
+            shares = any("epoch" in name and (hasattr(each, "value") or _is_shared(each)) for name, each in held)
+            if hasattr(dataset, "set_epoch") and not shares:
+                logger.warning(
+                    f"{type(dataset).__name__}.set_epoch does not reach persistent workers, whose copies stay at the "
+                    "first epoch. Turn persistent_workers off, or keep the epoch in a tensor in shared memory."
+                )
 
     def _seek(self, taken: int) -> bool:
         """Have the loader begin its next epoch after ``taken`` batches by a way of its own. Return whether it will."""
@@ -263,6 +279,20 @@ class Feed:
                         generator.setstate(state)
                     case int():
                         setattr(holders[role], name, state)
+
+
+def _is_shared(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_shared()
+
+
+class _Order(NamedTuple):
+    """An epoch's order, as far as it has been drawn again, with the random state that goes on from there."""
+
+    epoch: object
+    batches: Iterator[list[int]]
+    taken: int
+    rng: Mapping[str, Any]
+    sources: Mapping[str, Any]
 
 
 class _Indices(Dataset[Any]):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from brain_core.data.batches import is_record, leading_size
+from brain_core.data.batches import could_be_examples, is_record, leading_size
 from brain_core.trees import children, expression, rebuilt
 
 _SHARED = (type(None), str, bytes, numbers.Number, np.generic, enum.Enum, os.PathLike, torch.dtype, torch.device)
@@ -36,8 +36,11 @@ def select_examples(batch: Any, indices: Sequence[int], count: int) -> Any:
             return _rows_of(value, rows) if value.ndim and len(value) == count else value
         if getattr(value, "_fields", None) == ("data", "lengths"):
             return _trimmed(type(value)(*(cut(part, name) for part in value)))
-        if type(value) in (list, tuple) and len(value) == count and not _holds_fields(value, count):
-            return type(value)(value[row] for row in rows)
+        if type(value) in (list, tuple) and len(value) == count:
+            if not _holds_fields(value, count):
+                return type(value)(value[row] for row in rows)
+            if value is not batch and count > 1 and could_be_examples(value):
+                raise TypeError(f"{name} may hold {count} examples or {count} fields")
         is_padded_batch = getattr(value, "batchsize", None) == count
         if not (is_padded_batch or isinstance(value, list | tuple | Mapping) or is_record(value)):
             raise TypeError(f"{name} is a {type(value).__name__}")
@@ -66,7 +69,7 @@ def _rows_of(array: Any, rows: list[int]) -> Any:
 
 def _holds_fields(items: Sequence[Any], count: int) -> bool:
     """A pair of inputs and targets is as long as a batch of two examples, but each of its items is that long too."""
-    sizes = [leading_size(item) for item in items]
+    sizes = [len(item) if could_be_examples(item) and len(item) == count else leading_size(item) for item in items]
     return count in sizes and set(sizes) <= {count, 0} and not all(type(item) is str for item in items)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,10 +66,18 @@ class Layout:
                 vars(parameter)["_replaced_by_shards"] = True
         self._mixes_tensor_types = len({is_sharded(parameter) for parameter in after}) > 1
         self._replicas = [module for module in self.modules.values() if isinstance(module, Replica)]
+        self._note_averagers()
+
+    def follow_freezing(self) -> None:
+        """Between windows, let DDP know of weights that were frozen or thawed. Every rank must call this."""
+        if sum(replica._follow_freezing() for replica in self._replicas):
+            self._note_averagers()
+
+    def _note_averagers(self) -> None:
+        self._averagers = {}
         for replica in self._replicas:
-            for parameter in replica.parameters():
-                if parameter.requires_grad:
-                    self._averagers.setdefault(parameter, []).append(replica)
+            for parameter in itertools.compress(replica._weights, replica._trained):
+                self._averagers.setdefault(parameter, []).append(replica)
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
         """Check a new optimizer's parameters, and align those that live outside the modules."""
@@ -89,6 +98,10 @@ class Layout:
         if not (use and self._replicas):
             return NOTHING
         return all_of(replica._ddp.no_sync() for replica in self._replicas)
+
+    def has_communication_hooks(self) -> bool:
+        """Whether the user has changed how DDP averages."""
+        return any(replica._has_communication_hook() for replica in self._replicas)
 
     def share_buffers(self) -> None:
         """Do what DDP would before a window's first forward pass."""

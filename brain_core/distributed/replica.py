@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +14,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from brain_core.torch_private import run_through
+
+# Code that freezes and thaws at every other step is not followed for ever.
+_WRAPS = 16
+_TRAINS = operator.attrgetter("requires_grad")
 
 
 class Replica(nn.Module):
@@ -27,13 +34,16 @@ class Replica(nn.Module):
         self.module = module
         self.training = module.training
         self._synced = self._bypassed = False
-        # As a submodule, it would list every parameter a second time.
-        vars(self)["_ddp"] = DistributedDataParallel(module, find_unused_parameters=find_unused_parameters)
-        self._fix_bucket_order()
+        self._find_unused, self._wraps_left = find_unused_parameters, _WRAPS
+        self._weights: list[Tensor] = []
+        self._trained: list[bool] = []
+        self._wrap()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._bypassed or not torch.is_grad_enabled():
             # DDP would broadcast buffers, which hangs when ranks evaluate unequal numbers of batches.
+            return self.module(*inputs, **kwargs)
+        if self._misses_weights():  # DDP would wait for their gradients. The update averages the others.
             return self.module(*inputs, **kwargs)
         vars(self)["_synced"] = self._ddp.require_backward_grad_sync
         return self._ddp(*inputs, **kwargs)
@@ -69,6 +79,32 @@ class Replica(nn.Module):
             yield
         finally:
             self._bypassed = before
+
+    def _follow_freezing(self) -> bool:
+        """Wrap the module anew if other weights train now than DDP knows of, and return whether it did."""
+        trained = [*map(_TRAINS, self._weights)]
+        if trained == self._trained or not (any(trained) and self._wraps_left):
+            return False
+        if self._has_communication_hook() or any(weight.grad is not None for weight in self._weights):
+            return False
+        self._wraps_left -= 1
+        del vars(self)["_ddp"]
+        gc.collect()  # With it go its hooks on the weights.
+        self._wrap()
+        return True
+
+    def _has_communication_hook(self) -> bool:
+        return bool(vars(self._ddp).get("_comm_hooks"))
+
+    def _misses_weights(self) -> bool:
+        return not all(map(_TRAINS, itertools.compress(self._weights, self._trained)))
+
+    def _wrap(self) -> None:
+        self._weights = list(self.module.parameters())
+        self._trained = [weight.requires_grad for weight in self._weights]
+        # As a submodule, it would list every parameter a second time.
+        vars(self)["_ddp"] = DistributedDataParallel(self.module, find_unused_parameters=self._find_unused)
+        self._fix_bucket_order()
 
     def _owner_of(self, name: str) -> Any:
         return self._ddp if not hasattr(self.module, name) and hasattr(self._ddp, name) else self.module

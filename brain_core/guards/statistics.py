@@ -13,9 +13,11 @@ from brain_core.records import APPLY, Verdict
 _LEAST_LEAP = 4.0
 # Where the statistics swing by themselves, a leap is this many times the largest of the latest swings.
 _SWINGS, _RECENT = 10.0, 20
+# The first batch may be on any scale. Pixels from 0 to 255 stay below this.
+_FIRST_LEAP = 1000.0
 _WARNINGS = 5
 
-_ADVICE = "Look for huge values in the data, such as fill values"
+_ADVICE = "Look for huge values in the data, such as fill values, and for too high a learning rate"
 
 
 class StatisticsGuard:
@@ -25,19 +27,30 @@ class StatisticsGuard:
 
     Args:
         patience: The most leaps in a row that are skipped, or ``None`` only to warn of them.
+
+    Attributes:
+        is_first: Whether it has yet to pass an update. That one sets the scale, so it is skipped only if it overflows.
     """
 
     def __init__(self, patience: int | None) -> None:
         self._patience = patience
         self._recent = collections.deque([1.0], maxlen=_RECENT)
         self._streak = self._warnings = 0
+        self.is_first = True
 
-    def refuses(self, growth: float) -> bool:
-        """Whether it would keep such growth out of the statistics."""
+    def suspects(self, growth: float) -> bool:
+        """Whether such growth is to be kept out of the statistics, if some examples can be blamed for it."""
         return self._patience is not None and self._is_leap(growth)
 
     def check(self, growth: float) -> Verdict:
         """The verdict on an update that is otherwise finite."""
+        if self.is_first and math.isfinite(growth):
+            self.is_first = False
+            warning = (
+                f"the first batch has grown a normalisation layer's running statistics {growth:.3g} times over. Unless "
+                "all the data is so large, look for fill values."
+            )
+            return Verdict.apply(warning if growth > _FIRST_LEAP else "")
         if not self._is_leap(growth):
             self._recent.append(growth)
             self._streak = 0
@@ -47,7 +60,7 @@ class StatisticsGuard:
         finding = f"a normalisation layer's running statistics have {change}"
         if self._patience is None:
             self._warnings += 1
-            harm = f"{finding}, which spoils evaluation until that has decayed. {_ADVICE}, or add SpikeGuard to guards."
+            harm = f"{finding}, which spoils evaluation for a while. {_ADVICE}. SpikeGuard would skip it."
             return Verdict.apply(harm if self._warnings <= _WARNINGS else "")
         if self._streak <= self._patience:
             return Verdict.skip(f"{finding}. {_ADVICE}")
@@ -60,8 +73,13 @@ class StatisticsGuard:
         return not (growth <= _LEAST_LEAP or growth - 1 <= _SWINGS * (max(self._recent) - 1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"recent": list(self._recent), "streak": self._streak, "warnings": self._warnings}
+        return {
+            "recent": list(self._recent),
+            "streak": self._streak,
+            "warnings": self._warnings,
+            "is_first": self.is_first,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._recent = collections.deque(state["recent"], maxlen=_RECENT)
-        self._streak, self._warnings = state["streak"], state["warnings"]
+        self._streak, self._warnings, self.is_first = state["streak"], state["warnings"], state["is_first"]

@@ -17,7 +17,6 @@ _INSTEAD = {
     "data_parallel_backend": "launch with torchrun",
     "jit": "set compile",
     "profile_training": "add a TimerMonitor to monitors",
-    "remove_vector_weight_decay": "build the parameter groups in init_optimizers",
 }
 
 

@@ -29,7 +29,7 @@ class SpeechBrainNames:
     """Attributes that SpeechBrain's recipes use, and that our own loop does not. A subclass may assign any."""
 
     auto_mix_prec = bfloat16_mix_prec = data_parallel_backend = False
-    remove_vector_weight_decay = skip_nonfinite_grads = False
+    skip_nonfinite_grads = False
 
     @functools.cached_property
     def rank(self) -> int:

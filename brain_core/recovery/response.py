@@ -70,7 +70,7 @@ class AlarmResponse(Callback):
         self._baseline.accept(plain_state(run.modules))
 
     @contextlib.contextmanager
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         yield self._keeping_evidence(batches) if stage is Stage.TRAIN else batches
         if stage is Stage.TRAIN:
             self._inspect_modules()

@@ -48,13 +48,16 @@ class Bookmark:
         # Where the run stood before the stage's last hook, while that is running.
         self._before_end: dict[str, Any] | None = None
         self.feed: Feed | None = None
-        self._epoch_counter: EpochCounter | None = None
+        self._epoch_counter: Any = None
+        self._first_limit: Any = None
         self._waiting: dict[str, Any] | None = None
         # Where optimizer_step_limit has cut an epoch short, so that a higher limit goes on from there.
         self._cut: dict[str, Any] | None = None
         # What a resume runs again must draw again what it first drew.
         self._hook_rng: dict[str, Any] | None = None
         self._validation_rng: dict[str, Any] | None = None
+        self._paused_rng: dict[str, Any] | None = None
+        self._is_validation_unfinished = False  # One inside an epoch.
 
     @contextlib.contextmanager
     def fitting(self, feed: Feed, epoch_counter: Iterable[Any], *, resume: bool) -> Iterator[None]:
@@ -64,23 +67,41 @@ class Bookmark:
             self._waiting = self._cut = None
         elif self._cut is not None and not self.progress.limit_reached:
             self.load_state_dict(self._cut)
-        self._epoch_counter = epoch_counter if isinstance(epoch_counter, EpochCounter) else None
+        self._epoch_counter, self._first_limit = epoch_counter, getattr(epoch_counter, "limit", None)
         self._caches.start()
-        self._before_end = self._validation_rng = None
+        self._before_end, self._validation_rng, self._is_validation_unfinished = None, None, False
         self.attributes.start_fit((self._waiting or {}).get("attributes", {}))
         if self._waiting is None:
             self._mesh.reseed()
         else:
             self._go_to(self._waiting, feed)
         self.feed = feed
+        self.progress.agree_on_stop()
         try:
             yield
         finally:
             self.feed = None  # With it go any workers.
 
+    @contextlib.contextmanager
+    def interlude(self, stage: Stage) -> Iterator[None]:
+        """For a validation inside an epoch, whose random draws the training does not feel."""
+        position, device = self.progress.position, self._mesh.device
+        self._paused_rng, self._is_validation_unfinished, before = capture_rng(device), True, position.validated_at
+        try:
+            with self.progress.interlude(stage, inside_fit=True):
+                yield
+            self._is_validation_unfinished = False
+        finally:
+            restore_rng(self._paused_rng, device)
+            self._paused_rng = None
+            if self._is_validation_unfinished:  # A save after the error resumes with it.
+                position.validated_at = before
+
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         """Begin a stage. Only training that is resumed has a use for the checkpoint's position in the data."""
         self.progress.start_stage(stage, epoch, loader)
+        if stage is Stage.VALID and self._hook_rng is None:  # The checkpoint is from before its first hook.
+            self.progress.current.resumed = False
         if stage is Stage.VALID or (stage is Stage.TRAIN and not self.progress.current.resumed):
             self._waiting = None
         if stage is Stage.TRAIN:
@@ -88,7 +109,7 @@ class Bookmark:
 
     def finish_stage(self) -> None:
         """Move past the stage, before its last hook."""
-        if self.progress.current.stage is not Stage.TEST:
+        if self.is_in_turn:
             self._before_end, self._hook_rng = {**self.progress.state_dict(), "hook_rng": self._hook_rng}, None
         if self.feed is not None and self.progress.current.stage is Stage.TRAIN:
             self.feed.finish()
@@ -98,14 +119,19 @@ class Bookmark:
         """End the stage, after its last hook."""
         if self.progress.current.stage is Stage.TRAIN:
             self.attributes.end_training()
-        if self.progress.current.stage is not Stage.TEST:
+        if self.is_in_turn:
             self._before_end = self._validation_rng = None
         self.progress.leave_stage()
 
     @property
+    def is_in_turn(self) -> bool:
+        """Whether the stage is an epoch's training, or the validation that follows it."""
+        return self.progress.current.stage is not Stage.TEST and not self.progress.is_paused
+
+    @property
     def is_among_batches(self) -> bool:
         """Whether training batches are under way. In any later part of an epoch, hooks may have swapped weights."""
-        return self.progress.position.remaining == "train"
+        return self.progress.position.remaining == "train" and not self._is_validation_unfinished
 
     def step_back(self, batches: int) -> None:
         """Go back before what an error has cut short: so many training batches, or a stage's last hook."""
@@ -113,7 +139,7 @@ class Bookmark:
             self.progress.load_state_dict(self._before_end)
             self._hook_rng = self._before_end["hook_rng"]
             if self.feed is not None and self.is_among_batches:
-                self.feed.reopen(is_exhausted=not self.progress.limit_reached)
+                self.feed.reopen(is_exhausted=not self.progress.has_ended)
         elif self.feed is not None and self.is_among_batches:
             self.feed.taken = self.progress.counters.step - batches
             self.progress.counters.load_state_dict({"step": self.feed.taken})
@@ -144,15 +170,16 @@ class Bookmark:
         if progress.limit_reached:
             if progress.counters.step != progress.current.length:
                 self._cut = self._places()
-        elif not all(gather_from_ranks(feed.taken)):
+        elif not progress.has_ended and not all(gather_from_ranks(feed.taken)):
             raise no_batches(Stage.TRAIN)
 
     @contextlib.contextmanager
     def evaluation_batches(self, loader: Any) -> Iterator[Iterator[Any]]:
         """Those of a validation or a test. A checkpoint from inside a validation resumes at its start."""
         progress, stage = self.progress, self.progress.current.stage
-        batches = batches_of(loader, used_before=stage is Stage.VALID and progress.position.finished > 0)
-        if stage is Stage.VALID:
+        has_validated = progress.position.finished > 0 or progress.position.validated_at > 0
+        batches = batches_of(loader, used_before=stage is Stage.VALID and has_validated)
+        if self.is_in_turn:
             self._validation_rng = capture_rng(self._mesh.device)
         yield progress.measured(kept_in_step(batches, loader, stage, self._mesh), loader)
         if not any(gather_from_ranks(progress.counters.step)):
@@ -183,14 +210,15 @@ class Bookmark:
         self._caches.put_back(places[0].get("caches", {}))
 
     def _places(self) -> dict[str, Any]:
+        self.progress.agree_on_stop()
         validating = self.progress.position.remaining == "valid"
         own = self._waiting or {
-            "rng": (validating and self._validation_rng) or capture_rng(self._mesh.device),
+            "rng": self._paused_rng or (validating and self._validation_rng) or capture_rng(self._mesh.device),
             "feed": self.feed and _savable(self.feed.state_dict()),
             "caches": self._caches.state_dict(),
             "metrics": {**self._metrics.state_dict(), **self._optimizers.state_dict()},
             "buffers": {name: buffer.cpu() for name, buffer in self._layout.own_buffers().items()},
-            "epoch_counter": self._epoch_counter and self._epoch_counter.state_dict(),
+            "epoch_counter": self._epoch_counter_state(),
             "hook_rng": self._hook_rng,
             "attributes": self.attributes.state_dict() if validating else {},
             "reseed": False,
@@ -212,10 +240,20 @@ class Bookmark:
         self._caches.load_state_dict(place.get("caches", {}))
         if saved is not None:
             feed.check_workers(saved)
-        if self._epoch_counter is not None and place.get("epoch_counter"):  # A hook may have lowered its limit.
-            self._epoch_counter.load_state_dict(place["epoch_counter"])
+        if counted := place.get("epoch_counter"):  # A hook may have lowered its limit.
+            if isinstance(self._epoch_counter, EpochCounter):
+                self._epoch_counter.load_state_dict({"current": self._epoch_counter.current, **counted})
+            elif self._first_limit is not None and counted.get("first_limit") == self._first_limit:
+                self._epoch_counter.limit = counted["limit"]
         if saved is not None and saved["epoch_start"] is None:
             feed.restore_between_epochs(saved)
+
+    def _epoch_counter_state(self) -> dict[str, Any] | None:
+        """Of another library's counter, only a limit that a hook has changed."""
+        if isinstance(self._epoch_counter, EpochCounter):
+            return self._epoch_counter.state_dict()
+        limit = getattr(self._epoch_counter, "limit", None)
+        return None if limit == self._first_limit else {"limit": limit, "first_limit": self._first_limit}
 
     def _move(self, saved_feed: dict[str, Any], taken: int) -> None:
         saved_feed["taken"] = taken

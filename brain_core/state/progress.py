@@ -6,15 +6,20 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from brain_core.counters import Counters
-from brain_core.data.lengths import checked_length
+from brain_core.data.batches import count_examples
+from brain_core.data.counting import Counting
+from brain_core.data.gaps import with_gaps
+from brain_core.data.lengths import checked_length, is_stream
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.stage import Stage
+from brain_core.state.plan import Plan
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,12 +31,16 @@ class Position:
         last_finished: The same for the latest finished epoch.
         finished: How many of the counter's values are finished.
         remaining: The stage that the latest epoch must go on with, or ``None`` if it is finished.
+        validated_at: The step of the last validation inside an epoch.
+        stopped: Why the run has been stopped for good, if it has.
     """
 
     epoch: int | None = None
     last_finished: int | None = None
     finished: int = 0
     remaining: Literal["train", "valid"] | None = None
+    validated_at: int = 0
+    stopped: str | None = None
 
     def epochs_left(self, epoch_counter: Iterable[Any]) -> Iterator[Any]:
         """Yield the counter's values, less those that are finished."""
@@ -55,19 +64,25 @@ class CurrentStage:
     Attributes:
         epoch: The epoch counter's value.
         resumed: Whether it had begun before the checkpoint.
+        count: Gives the number of examples in one of its batches.
         batch_size: That of its loader, if that has one.
-        length: The number of its last batch, if that is known.
-        inside_fit: Whether this is a test that a hook of a fit has asked for.
+        length: Its number of batches, if the loader says.
+        last: The number of its last batch, if that can be relied on.
+        inside_fit: Whether it has interrupted another stage of a fit.
+        passed_over: How many of its batches were.
     """
 
     stage: Stage
     epoch: Any = None
     resumed: bool = False
+    count: Callable[[Any], int] = count_examples
     batch_size: int | None = None
     length: int | None = None
+    last: int | None = None
     began: float = dataclasses.field(default_factory=time.perf_counter)
     seconds: float = 0.0
     inside_fit: bool = False
+    passed_over: int = 0
 
     def title(self, epoch: Any) -> str:
         """The stage's name for a reader, with the epoch unless that is ``None``."""
@@ -75,15 +90,57 @@ class CurrentStage:
 
 
 class Progress:
-    """Moves a run through its epochs and stages, and counts them and their batches."""
+    """Moves a run through its epochs and stages, and counts them and their batches.
 
-    def __init__(self, options: RunOptions, mesh: Mesh) -> None:
-        self._options, self._mesh = options, mesh
+    Args:
+        doubt: Is told why the count of a batch's examples may be wrong.
+
+    Attributes:
+        plan: The epochs and the training data of the fit, from before its first hook.
+        wish: The first step that this rank has asked not to be made, and why, until the ranks have agreed on it.
+    """
+
+    def __init__(self, options: RunOptions, mesh: Mesh, doubt: Callable[[str], None]) -> None:
+        self._options, self._mesh, self._doubt = options, mesh, doubt
         self.counters = Counters()
         self.position = Position()
         self.current = CurrentStage(Stage.TRAIN)
+        self.plan = Plan(None, None, options)
+        self.wish: tuple[int, str] | None = None
         self._resume_at: str | None = None
         self._last_stage = Stage.TRAIN
+        self._paused_step: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether no more updates are to be made."""
+        return self.position.stopped is not None or self.limit_reached
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether a stage has been interrupted by another."""
+        return self._paused_step is not None
+
+    @property
+    def is_validation_due(self) -> bool:
+        """Whether the last step asks for a validation, other than the one at its epoch's end."""
+        interval, step = self._options.valid_interval_steps, self.counters.global_step
+        if not interval or step % interval or step == self.position.validated_at or not self.counters.step:
+            return False
+        return self._last_stage is Stage.VALID and not (self.has_ended or self.counters.step == self.current.last)
+
+    def ask_to_stop(self, reason: str) -> None:
+        """End the run after this window."""
+        self.wish = self.wish or (self.counters.global_step + 1, reason)
+        if self._mesh.ranks == 1 and self.plan.epochs is not None:
+            self.agree_on_stop()
+
+    def agree_on_stop(self) -> None:
+        """Stop if any rank has asked to. Every rank must call this."""
+        wishes, self.wish = gather_from_ranks(self.wish), None
+        if any(wishes) and self.position.stopped is None:
+            self.position.stopped = min(filter(None, wishes))[1]
+            logger.info(f"Training stops after step {self.counters.global_step}: {self.position.stopped}.")
 
     @property
     def limit_reached(self) -> bool:
@@ -94,12 +151,12 @@ class Progress:
     @property
     def moment(self) -> tuple[Any, ...]:
         """Changes whenever the run moves on."""
-        return self.counters.global_step, self.position.finished, self.position.remaining
+        return self.counters.global_step, dataclasses.astuple(self.position), getattr(self.plan.epochs, "limit", None)
 
     def has_finished(self, epoch_counter: Any) -> bool:
         """Whether the run is known to stand just at the end of these epochs, or at its limit of updates."""
         position = self.position
-        if position.remaining is not None:
+        if position.remaining is not None or position.stopped is not None:
             return False
         if self.counters.optimizer_step == self._options.optimizer_step_limit:
             return True
@@ -113,6 +170,14 @@ class Progress:
         """Yield each epoch that is left. ``position.remaining`` then says which stage it begins with."""
         position, options, count = self.position, self._options, 0
         self._last_stage = Stage.VALID if validates else Stage.TRAIN
+        if options.valid_interval_steps and not validates:
+            logger.warning("valid_interval_steps is set, but fit has no valid_set, so nothing is validated.")
+        if position.stopped is not None and position.remaining is None:
+            logger.warning(
+                f"Nothing is trained, since this run was stopped for good at step {self.counters.global_step}: "
+                f"{position.stopped}. To train on, start a run in another output folder from its weights."
+            )
+            return
         for epoch in () if self.limit_reached and position.remaining is None else position.epochs_left(epoch_counter):
             self._resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), self._resume_at or "train"
@@ -120,7 +185,7 @@ class Progress:
             if position.remaining is not None:  # The checkpoint's run had a validation set, and this one has none.
                 self._finish_epoch()
             count += 1
-            if self.limit_reached or (options.debug and count >= options.debug_epochs):
+            if self.has_ended or (options.debug and count >= options.debug_epochs):
                 return
         if not count:
             logger.warning(
@@ -129,45 +194,54 @@ class Progress:
             )
 
     @contextlib.contextmanager
-    def testing(self, *, inside_fit: bool) -> Iterator[None]:
-        """Enter the test stage, and afterwards go back to any stage whose hook has asked for it."""
-        before, step = self.current, self.counters.step
-        self.current = CurrentStage(Stage.TEST, inside_fit=inside_fit)
+    def interlude(self, stage: Stage, *, inside_fit: bool) -> Iterator[None]:
+        """Enter a stage out of turn, and afterwards go back to any that it has interrupted."""
+        before, step, outer = self.current, self.counters.step, self._paused_step
+        self.current = CurrentStage(stage, inside_fit=inside_fit)
+        self._paused_step = step if inside_fit and outer is None else outer
         try:
             yield
         finally:
-            self.current = before if inside_fit else CurrentStage(Stage.TRAIN)
+            self.current, self._paused_step = before if inside_fit else CurrentStage(Stage.TRAIN), outer
             if inside_fit:
                 self.counters.step = step
 
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         """Begin a stage. Training that is resumed goes on counting."""
-        resumed = self._resume_at == stage.name.lower()
-        inside_fit = stage is Stage.TEST and self.current.inside_fit
-        self.current = CurrentStage(stage, epoch, resumed, getattr(loader, "batch_size", None), inside_fit=inside_fit)
+        resumed, counters = self._resume_at == stage.name.lower(), self.counters
+        count = Counting(loader, lambda: counters.step, self._doubt)
+        batch_size = getattr(loader, "batch_size", None)
+        self.current = CurrentStage(stage, epoch, resumed, count, batch_size, inside_fit=self.is_paused)
         if not (resumed and stage is Stage.TRAIN):
-            self.counters.step = 0
+            counters.step = 0
 
     def measured(self, batches: Iterator[Any], loader: Any) -> Iterator[Any]:
         """Note the stage's length, and return its batches. A debug run gets only the first few."""
-        length = self.current.length = checked_length(loader, self.current.stage, self._mesh)
+        current = self.current
+        current.length = checked_length(loader, current.stage, self._mesh)
+        # Each worker of a stream ends on a short batch of its own, which the stream's length leaves out.
+        current.last = None if is_stream(loader) and getattr(loader, "num_workers", 0) > 1 else current.length
+        batches = with_gaps(batches, loader, in_step=self._mesh.needs_every_rank(current.stage))
         if not self._options.debug:
             return batches
         most = self._options.debug_batches
-        self.current.length = min(length or most, most)
+        current.length = current.last = min(current.length or most, most)
         return itertools.islice(batches, most)
 
     def count_batch(self) -> bool:
         """Advance ``step``, and return whether this batch is known to be the stage's last."""
         self.counters.step += 1
-        return self.counters.step == self.current.length
+        return self.counters.step == self.current.last
 
     def finish_stage(self) -> None:
         """Move past the stage, so that a checkpoint from its ``on_stage_end`` resumes after it."""
-        self.current.seconds = time.perf_counter() - self.current.began
-        if self.current.stage is Stage.TRAIN:
-            self.position.remaining = "valid"
-        if self.current.stage is self._last_stage:
+        current, position, step = self.current, self.position, self.counters.global_step
+        current.seconds = time.perf_counter() - current.began
+        if current.stage is Stage.TRAIN:
+            position.remaining = "valid"
+        if current.stage is Stage.VALID and current.inside_fit:
+            position.validated_at = step
+        elif current.stage is self._last_stage or (current.stage is Stage.TRAIN and 0 < step == position.validated_at):
             self._finish_epoch()
 
     def leave_stage(self) -> None:
@@ -181,7 +255,8 @@ class Progress:
         self.counters.epochs += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {"counters": self.counters.state_dict(), "position": dataclasses.asdict(self.position)}
+        paused = {} if self._paused_step is None else {"step": self._paused_step}
+        return {"counters": self.counters.state_dict() | paused, "position": dataclasses.asdict(self.position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """An empty position is the start of the epoch counter."""

@@ -168,12 +168,14 @@ class Saves(Client):
                 run_on_main(probe, [self.checkpointer.checkpoints_dir])
             yield
 
+    def catch_up(self) -> None:
+        """An ``on_fit_start`` of the user's may have loaded a checkpoint before all that it holds was registered."""
+        if self.register() and self._file.was_loaded:
+            self._recover()
+
     @contextlib.contextmanager
     def fitting(self) -> Iterator[bool]:
         """Yield whether the fit goes on from an earlier one."""
-        # An on_fit_start of the user's may have loaded a checkpoint before all that it holds was registered.
-        if self.register() and self._file.was_loaded:
-            self._recover()
         resume = self.checkpointer is not None and (self._file.was_loaded or self._fit_finished)
         self._changes = (self._changes if self._file.was_loaded else []) + self._state.switches.start()
         if not self._file.was_loaded:
@@ -228,11 +230,17 @@ class Saves(Client):
         """Note the checkpoints that are there, to tell whether a hook leaves a new one."""
         self._earlier = self._listing()
 
+    def has_new(self) -> bool:
+        """Whether a hook or a callback has left one since. Its retention rule may have deleted what it has saved."""
+        return broadcast(bool(self._listing() - self._earlier))
+
     def is_saved(self) -> bool:
-        """Whether a checkpoint holds this moment. A hook's retention rule may have deleted what it has just saved."""
-        # A hook saves before the callbacks have had their turn.
-        is_this_moment = self._file.saved_at == self._state.bookmark.progress.moment and not self._state.callbacks
-        return broadcast(is_this_moment and bool(self._listing() - self._earlier))
+        """Whether a checkpoint holds this moment."""
+        return broadcast(self._file.saved_at == self._state.bookmark.progress.moment) and self.has_new()
+
+    def outdate(self) -> None:
+        """Called when a callback may have changed its state, with no step made."""
+        self._file.saved_at = self._file.saved_at and self._file.saved_at[:1]
 
     def has_saved(self, step: int) -> bool:
         """Whether the last save or load was at that step."""

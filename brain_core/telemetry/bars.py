@@ -30,14 +30,17 @@ class Bars(Callback):
 
     def __init__(self, progress: Progress, shown: bool | None, describe: Callable[[], str]) -> None:
         self._progress, self._shown, self._describe = progress, shown, describe
+        self._began: tuple[float, int] | None = None
 
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         if not (is_main() and (not run.noprogressbar if self._shown is None else self._shown)):
             return contextlib.nullcontext(batches)
         return contextlib.closing(self._with_bar(batches))
 
     def _with_bar(self, batches: Batches) -> Generator[Any, None, None]:
         current, done = self._progress.current, self._progress.counters.step
+        if current.stage is Stage.TRAIN and self._began is None:
+            self._began = time.monotonic(), self._progress.counters.global_step
         redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
         display, pause = (_bar, _REDRAW_SECONDS) if redraws else (_lines, _LINE_SECONDS)
         with display(current.title(current.epoch), done, current.length) as show:
@@ -47,10 +50,20 @@ class Bars(Callback):
                     done += 1
                     yield batch
                     if time.monotonic() >= due:
-                        show(done, self._describe())
+                        show(done, self._describe() + self._time_left())
                         due = time.monotonic() + pause
             finally:
                 show(done, self._describe())
+
+    def _time_left(self) -> str:
+        """For the whole run, at this fit's pace so far, validations and saves included."""
+        progress, counters = self._progress, self._progress.counters
+        if progress.current.stage is not Stage.TRAIN or self._began is None:
+            return ""
+        steps, left = counters.global_step - self._began[1], progress.plan.steps_left(counters, progress.current.epoch)
+        if not steps or left is None:
+            return ""
+        return f", run ends in {tqdm.format_interval((time.monotonic() - self._began[0]) / steps * left)}"
 
 
 @contextlib.contextmanager

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.update.reading import to_host
 
 _MOST_UNREAD = 1024
@@ -38,11 +38,14 @@ class Means:
         total, weight = self._sums.get(name, (0.0, 0.0))
         return total, weight
 
-    def take(self, prefix: str = "") -> dict[str, float]:
-        """The means whose names are text with this prefix. They start afresh."""
+    def take(self, prefix: str = "", *, together: bool = False) -> dict[str, float]:
+        """The means whose names are text with this prefix, over all ranks if ``together``. They start afresh."""
         self._read()
         names = [name for name in self._sums if isinstance(name, str) and name.startswith(prefix)]
-        return {name: operator.truediv(*self._sums.pop(name)) for name in names}
+        own = {name: self._sums.pop(name) for name in names}
+        by_rank = gather_from_ranks(own) if together else [own]
+        found = {name: [sums[name] for sums in by_rank if name in sums] for each in by_rank for name in each}
+        return {name: _mean(sums) for name, sums in found.items()}
 
     def clear(self, name: Any) -> None:
         """Start one mean afresh."""
@@ -61,3 +64,9 @@ class Means:
 
     def load_state_dict(self, state: Mapping[Any, list[float]]) -> None:
         self._sums, self._unread = {name: list(sums) for name, sums in state.items()}, []
+
+
+def _mean(sums: list[list[float]]) -> float:
+    """A value that the ranks agree on keeps its bits."""
+    total, weight = sums[0] if sums.count(sums[0]) == len(sums) else map(sum, zip(*sums, strict=True))
+    return total / weight

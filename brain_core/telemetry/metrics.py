@@ -8,7 +8,7 @@ import numbers
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,11 @@ from brain_core.records import Step, Update
 from brain_core.spans import Spans
 from brain_core.stage import Stage
 from brain_core.state.progress import Progress, whole_number
+from brain_core.telemetry.accumulators import Accumulators, is_accumulator
 from brain_core.telemetry.means import Means
 from brain_core.telemetry.outlets import Outlets
 from brain_core.update.optimizers import Optimizers
-from brain_core.update.window import as_scalar
+from brain_core.update.window import as_scalar, checked_amount
 
 _PREFIXES = {Stage.TRAIN: "train/", Stage.VALID: "valid/", Stage.TEST: "test/"}
 _BUILT_IN = frozenset(
@@ -65,6 +66,8 @@ class Metrics(Callback):
 
     Attributes:
         logged: The user's values that do not count yet.
+        weight: What such a value counts for, unless it is given a weight.
+        has_logged: Whether this rank has had one in training.
     """
 
     def __init__(
@@ -82,7 +85,9 @@ class Metrics(Callback):
         self._optimizers, self._outlets, self._spans = optimizers, outlets, spans
         self._wants_rows = wanted or outlets.has_readers
         self._means = Means()
-        self.logged: list[tuple[str, float | Tensor]] = []
+        self.logged: list[tuple[str, float | Tensor, float]] = []
+        self.weight, self.has_logged, self._any_has_logged = 1.0, False, True
+        self._accumulators = Accumulators(mesh)
         self._renamed: set[str] = set()
         self._summary: dict[str, float] = {}
         self._last_norm: float | None = None
@@ -92,7 +97,7 @@ class Metrics(Callback):
 
     # What the Brain asks for
 
-    def log(self, name: str, value: object) -> None:
+    def log(self, name: str, value: object, weight: object = None) -> None:
         """Take a user's value. It counts once its batch has turned out not to be skipped."""
         if not isinstance(name, str):
             raise TypeError(f"log takes a name and then a value, but the name is {name!r}.")
@@ -101,10 +106,28 @@ class Metrics(Callback):
             number: float | Tensor = as_scalar(value, f"The value of {name!r}").clone()
         elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and not value.ndim):
             number = float(value)
+        elif is_accumulator(value):
+            self._accumulators.add(self._stage, self._full_name(name), value)
+            return
         else:
-            raise TypeError(f"The value of {name!r} must be a number or a scalar tensor, but is {value!r}.")
+            raise TypeError(
+                f"The value of {name!r} must be a number or a scalar tensor, or else a metric of torchmetrics, but is "
+                f"{value!r}."
+            )
+        amount = self.weight if weight is None else checked_amount(weight, f"The weight of {name!r}", "be")
         if self._wants_rows or not self._outlets.is_open:
-            self.logged.append((self._full_name(name), number))
+            self.logged.append((self._full_name(name), number, amount))
+            self.has_logged = self.has_logged or self._stage is Stage.TRAIN
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For an evaluation in the midst of a stage, whose values and step time it must not touch."""
+        logged, weight, began = list(self.logged), self.weight, time.perf_counter()
+        summary, self.logged[:], self.weight = self._summary, [], 1.0
+        with self._accumulators.set_aside():
+            yield
+        self._summary, self.logged[:], self.weight = summary, logged, weight
+        self._clock += time.perf_counter() - began
 
     @contextlib.contextmanager
     def ignoring_logs(self) -> Iterator[None]:
@@ -139,22 +162,32 @@ class Metrics(Callback):
             self._write_training_row()
         totals, weights = zip(*gather_from_ranks(self._means.sums(stage.value)), strict=True)
         loss = float(sum(totals) / sum(weights)) if sum(weights) else math.nan
-        self._summary = self._means.take(self._prefix)
+        self._summary = self._means.take(self._prefix, together=True) | self._accumulators.compute(stage)
         self._write({**self._summary, "train/stage_loss" if stage is Stage.TRAIN else self._prefix + "loss": loss})
         return loss
+
+    def flush(self) -> dict[str, float]:
+        """Write what has been logged since the stage's batches ended, and return it. Every rank must call this."""
+        stage = self._stage
+        self._keep_logged()
+        logged = self._means.take("" if stage is Stage.TRAIN else self._prefix, together=True)
+        if logged := logged | self._accumulators.compute(stage):
+            self._write(logged)
+        self._accumulators.reset(stage)
+        return self._by_own_names(logged)
 
     def sum_up(self, loss: float) -> dict[str, float]:
         """Write what ``on_stage_end`` has logged. Return the stage's figures by name, and log them in one line."""
         stage, current = self._stage, self._progress.current
-        self._keep_logged()
-        if logged := self._means.take("" if stage is Stage.TRAIN else self._prefix):
-            self._write(logged)
-        skip = 2 if current.inside_fit else 1
-        figures = {"loss": loss} | {name.split("/", skip)[-1]: each for name, each in (self._summary | logged).items()}
+        figures = {"loss": loss} | self._by_own_names(self._summary) | self.flush()
         line = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
         if stage is Stage.TRAIN:
             line += f", step {self._counters.global_step}, {self._counters.skipped_steps} skipped so far"
-        say = logger.info if math.isfinite(loss) else logger.warning
+        elif stage is Stage.VALID and current.inside_fit:
+            line += f", step {self._counters.global_step}"
+        if passed_over := round(self._mesh.counted_once(sum(gather_from_ranks(current.passed_over)))):
+            line += f", {passed_over} batch(es) passed over"
+        say = logger.info if math.isfinite(loss) and not passed_over else logger.warning
         say("%s: %s (%.1f s)", current.title(whole_number(current.epoch)), line, current.seconds)
         return figures
 
@@ -170,20 +203,27 @@ class Metrics(Callback):
 
     # The events
 
-    def on_stage_start(self, run: Run, stage: Stage) -> None:
+    def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
         """Begin the stage's mean, unless a checkpoint has brought the first part of the training one."""
         if stage is not Stage.TRAIN:
             self._means.take(self._prefix)
         if stage is not Stage.TRAIN or not self._progress.current.resumed:
             self._means.clear(stage.value)
+        if stage is Stage.TRAIN and not self._progress.current.resumed:
+            self._accumulators.load_state_dict({})
 
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    @contextlib.contextmanager
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+        self._accumulators.start_batches(run, stage)
         if stage is Stage.TRAIN:
             self._keep_logged()
             self._restart_clock()
-        return contextlib.nullcontext(batches)
+        try:
+            yield batches
+        finally:
+            self.weight = 1.0
 
-    def on_update(self, run: Run, update: Update) -> None:
+    def _on_update(self, run: Run, update: Update) -> None:
         norm = self._last_norm = update.record.grad_norm
         if self._wants_rows:
             level = self._options.max_grad_norm
@@ -192,7 +232,8 @@ class Metrics(Callback):
             self._largest_norm = max(self._largest_norm, norm)
 
     def on_step_end(self, run: Run, step: Step) -> None:
-        """Take in the step, and write a row if one is due."""
+        """Take in the step. Its row waits for what the user's callbacks log."""
+        self._accumulators.end_step(skipped=step.skipped)
         if step.skipped:
             self.logged.clear()
         for loss, weight in step.losses:
@@ -205,19 +246,22 @@ class Metrics(Callback):
         self._steps += 1
         reading = step.updates[-1].reading if step.updates else None
         if reading is not None:
-            self._scale = reading.scale
+            self._scale, self._any_has_logged = reading.scale, self._any_has_logged or reading.has_logged
         if reading is not None and len(reading.weights) == len(step.weights):
             self._examples += self._mesh.counted_once(reading.examples)
             self._units += self._mesh.counted_once(sum(reading.weights))
         else:  # No update has told the ranks of all the batches.
             self._examples += step.examples * self._mesh.data_ranks
             self._units += sum(step.weights) * self._mesh.data_ranks
-        if self._counters.global_step >= self._next_row:
-            self._write_training_row()
+
+    def row_writers(self) -> list[Callback]:
+        """A callback that writes each row when it is due, if anything wants them."""
+        return [_RowWriter(self._write_due_row)] if self._wants_rows else []
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         if error is None:
-            self._outlets.event("end", f"Training finished at step {self._counters.global_step}.")
+            why = f": {stopped}" if (stopped := self._progress.position.stopped) else ""
+            self._outlets.event("end", f"Training finished at step {self._counters.global_step}{why}.")
         elif not isinstance(error, TrainingDiverged | SystemExit):  # Those have had an event of their own.
             self._outlets.event("crash", "".join(traceback.format_exception_only(error)).strip())
 
@@ -230,11 +274,21 @@ class Metrics(Callback):
     @property
     def _prefix(self) -> str:
         """A test that a hook asks for is not the run's own."""
-        return "test/in_fit/" if self._progress.current.inside_fit else _PREFIXES[self._stage]
+        is_inside = self._stage is Stage.TEST and self._progress.current.inside_fit
+        return "test/in_fit/" if is_inside else _PREFIXES[self._stage]
+
+    def _by_own_names(self, values: Mapping[str, float]) -> dict[str, float]:
+        return {name.split("/", self._prefix.count("/"))[-1]: value for name, value in values.items()}
+
+    def _write_due_row(self) -> None:
+        if self.logged:
+            self._keep_logged()
+        if self._counters.global_step >= self._next_row:
+            self._write_training_row()
 
     def _keep_logged(self) -> None:
-        for name, value in self.logged:
-            self._means.add(name, value)
+        for name, value, weight in self.logged:
+            self._means.add(name, value, weight)
         self.logged.clear()
 
     def _write_training_row(self) -> None:
@@ -244,7 +298,9 @@ class Metrics(Callback):
 
     def _take_training_row(self) -> dict[str, float]:
         steps, seconds = self._steps, max(time.perf_counter() - self._clock, 1e-9)
-        row = self._means.take() | self._learning_rates()
+        # The ranks agree on the built-in values already, so after the first row they meet only if a user has logged.
+        row = self._means.take(together=self._any_has_logged) | self._learning_rates()
+        self._any_has_logged = False
         if "train/grad_norm" in row:
             row["train/grad_norm_max"] = self._largest_norm
         if self._options.max_grad_norm is not None:
@@ -294,11 +350,24 @@ class Metrics(Callback):
         self._steps, self._examples, self._units = 0, 0.0, 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"means": self._means.state_dict(), "largest_norm": self._largest_norm}
+        return {
+            "means": self._means.state_dict(),
+            "largest_norm": self._largest_norm,
+            "accumulators": self._accumulators.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._means.load_state_dict(state["means"])
         self._largest_norm = state["largest_norm"]
+        self._accumulators.load_state_dict(state.get("accumulators", {}))
+
+
+class _RowWriter(Callback):
+    def __init__(self, write: Callable[[], None]) -> None:
+        self._write = write
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._write()
 
 
 def _peak_memory(device: torch.device) -> float | None:

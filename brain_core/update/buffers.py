@@ -128,13 +128,13 @@ class BufferKeeper:
                 slot.seen_changing, slot.changed_last_time = changed and slot.changed_last_time, changed
             self._save(self._slots)
 
-    def growth(self) -> Tensor | None:
+    def growth(self, *, is_first: bool) -> Tensor | None:
         """How far the statistics of normalisation layers have moved since the save, if there are any."""
         if self._attributes:
             held = [each for module, saved in self._attributes for each in statistics_in(vars(module), saved)]
             if held:
-                return Growth(held + self._statistics).largest()
-        return None if self._growth is None else self._growth.largest()
+                return Growth(held + self._statistics).largest(is_first=is_first)
+        return None if self._growth is None else self._growth.largest(is_first=is_first)
 
     def keep(self, optimizers: Collection[Optimizer]) -> None:
         """Accept the present buffers of the modules that these optimizers train, as part of their update."""

@@ -31,10 +31,12 @@ class Driver:
     def __init__(self, updater: Updater) -> None:
         self.updater = updater
         self.scaling = updater.scaling
+        self._has_peers = updater.layout.mesh.data_ranks > 1
         self.window: Window | None = None
         # What waits for an update. It outlasts a window that has none.
         self._losses: list[Loss] = []
         self._checked: list[Tensor] = []
+        self._latest: Any = None  # Under ranks, the last batch that gave a loss.
 
     # A fit
 
@@ -103,9 +105,11 @@ class Driver:
 
     def note(self, loss: Tensor) -> Window:
         """Keep the loss for the next update's read."""
-        window = self.window or self._stand_in()
+        window = self.window or self._lone_window()
         self._losses.append(Loss(as_scalar(loss, "The loss"), window.weights[-1] * window.share, window.turns))
         window.turns += 1
+        if self._has_peers and window.batches and window.weights[-1]:
+            self._latest = window.batches[-1]
         return window
 
     def check(self, loss: Tensor) -> None:
@@ -155,6 +159,23 @@ class Driver:
             ]
             self.updater.update(window, {})
 
+    def pass_over(self) -> bool:
+        """Take the weight of the latest batch away if it has had no backward pass and no update. Return whether so."""
+        window = self.window
+        if window is None or window.turns or window.updates or not self.is_between_updates():
+            return False
+        window.weights[-1] = 0.0
+        return True
+
+    def stand_in(self) -> Any:
+        """A batch to run in the place of one that is passed over, if other ranks wait for this one's passes."""
+        if self._has_peers and self._latest is None:
+            raise RuntimeError(
+                "fit_batch has returned None for its first batch, so this rank has none to keep in step with the "
+                "others. Have the collator return None instead."
+            )
+        return self._latest
+
     def is_between_updates(self) -> bool:
         """Whether the weights are those of whole steps: the window in progress has made all its updates, or none."""
         window = self.window
@@ -193,10 +214,10 @@ class Driver:
 
     def open_alone(self) -> None:
         """Begin a window for one call of ``fit_batch`` from a loop of the user's own."""
-        self._stand_in()
+        self._lone_window()
         self._remember_buffers()
 
-    def _stand_in(self) -> Window:
+    def _lone_window(self) -> Window:
         """Each update is then a window of its own, with no batches."""
         self.window = Window(1)
         self.window.weights.append(1.0)
@@ -217,13 +238,15 @@ class Driver:
     def _open(self, size: int, first_weight: float) -> Window:
         updater = self.updater
         updater.counters.global_step += 1
+        if updater.layout.mesh.ranks > 1:
+            updater.layout.follow_freezing()
         if not self._losses:  # Else earlier windows are part of this update, and a skip must go back further.
             updater.buffers.save()
         return Window(size, updater.weighting.divisor(size, first_weight))
 
     def _claim(self, partial: bool) -> Window:
         """Give an update its losses. Those of a later turn wait for the update that follows their turn."""
-        window = self.window or self._stand_in()
+        window = self.window or self._lone_window()
         losses, self._losses = self._losses, []
         if partial and window.turns:
             self._losses = [loss for loss in losses if loss.turn >= window.turns]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from brain_core.distributed.layout import Layout
 from brain_core.distributed.mesh import Mesh
 from brain_core.optim import in_model
-from brain_core.protocols import Requests
+from brain_core.protocols import Votes
 from brain_core.records import Reading
 from brain_core.spans import Spans
 from brain_core.torch_private import flattened
@@ -34,8 +34,8 @@ class Extras(NamedTuple):
 class Gauge:
     """Scans an update's gradients, and reads their norms together with its losses and the ranks' requests."""
 
-    def __init__(self, layout: Layout, spans: Spans, requests: Requests) -> None:
-        self._layout, self._mesh, self._spans, self._requests = layout, layout.mesh, spans, requests
+    def __init__(self, layout: Layout, spans: Spans, votes: Votes) -> None:
+        self._layout, self._mesh, self._spans, self._votes = layout, layout.mesh, spans, votes
 
     def read(self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras) -> Reading:
         """Every rank must call this."""
@@ -49,7 +49,7 @@ class Gauge:
         self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras
     ) -> Reading:
         def read(unsynced: bool) -> Reading:
-            return _read_together(parameters, window, extras, (*self._requests(), unsynced), self._mesh)
+            return _read_together(parameters, window, extras, (*self._votes(), unsynced), self._mesh)
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
@@ -101,9 +101,7 @@ def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh) 
     return Reading(mean, norms, scale, weights, window.examples, max(weights), window.dropped, growth)
 
 
-def _read_together(
-    parameters: Groups, window: Window, extras: Extras, votes: tuple[int, bool, bool], mesh: Mesh
-) -> Reading:
+def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tuple[int, ...], mesh: Mesh) -> Reading:
     """Read every rank's numbers.
 
     Each rank fills its own row of a table of zeros, and the all-reduce sums the tables. So all ranks work
@@ -126,7 +124,7 @@ def _read_together(
 
     whole, shards = columns[: len(parts) : 2], columns[1 : len(parts) : 2]
     sums, checks, scales, growths = columns[len(parts) : len(scalars)]
-    signals, saves, unsynced, counts, loss_weights, examples, dropped, *weights = columns[len(scalars) :]
+    signals, saves, stops, logs, unsynced, counts, loss_weights, examples, dropped, *weights = columns[len(scalars) :]
     mean = _mean(sum(sums), sum(loss_weights)) if any(counts) else None
     totals = {
         name: math.hypot(math.hypot(*copies) / math.sqrt(len(copies)), *pieces)
@@ -143,6 +141,8 @@ def _read_together(
         growth=(sum(growths) if math.isnan(sum(growths)) else max(growths)) or None,
         signal=int(max(signals)),
         save=any(saves),
+        stop=int(min(filter(None, stops), default=0)),
+        has_logged=any(logs),
         bad_ranks=_bad_ranks([sums, checks]) or _bad_ranks(whole),
         unsynced=any(unsynced),
         drifted=any(not math.isclose(min(copies), max(copies), rel_tol=1e-5) for copies in whole),

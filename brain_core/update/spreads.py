@@ -51,10 +51,10 @@ class Growth:
         sizes = torch.tensor([each.saved[0].numel() for each in layers])
         self._owners, self._ones = torch.repeat_interleave(sizes).to(device), sizes.to(device, torch.float32)
 
-    def largest(self) -> Tensor | None:
+    def largest(self, *, is_first: bool) -> Tensor | None:
         """The most that a layer's spread has grown by, plus the squared shift of its mean as a share of its size.
 
-        A layer that still held its first ones or zeros counts only if it is no longer finite.
+        A layer that still held zeros, or ones in any update but the run's first, counts only if it has overflowed.
         """
         try:
             values = flattened([*self._saved, *(table[name] for table, name in self._places)]).detach().float()
@@ -64,5 +64,5 @@ class Growth:
         values[3].sub_(values[1])
         values[1::2].square_()
         spread, size, grown, shift = values.new_zeros(4, len(self._layers)).index_add_(1, self._owners, values)
-        spread.masked_fill_((spread == self._ones).logical_or_(spread == 0), torch.inf)
+        spread.masked_fill_(spread == 0 if is_first else (spread == self._ones).logical_or_(spread == 0), torch.inf)
         return torch.max(grown.div_(spread).addcdiv_(shift, size.add_(spread)))

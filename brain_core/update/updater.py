@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from brain_core.callback import Callbacks
@@ -27,6 +28,10 @@ from brain_core.update.reading import Extras, Gauge
 from brain_core.update.skips import SkipLog
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window
+
+
+class Overrun(BaseException):
+    """Unwinds from a window that should not have begun. Ranks learn of each other's wish to stop only in an update."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,8 +64,10 @@ class Updater:
         With no optimizers, patience and the buffers are still kept. The ``spared`` ones have their turn later.
         """
         parameters = self.optimizers.gather(optimizers)
-        extras = Extras(self.scaling.current(), self.buffers.growth())
+        extras = Extras(self.scaling.current(), self.growth())
         reading = self.gauge.read(window, optimizers, parameters, extras)  # The one host read.
+        if reading.stop and reading.stop <= self.counters.global_step and window.batches and not window.updates:
+            raise Overrun
         norms, factors = reading.norms, {}
         if window.divisor is not None or reading.scale is not None:
             factors = {name: self._correction(window, reading, name, each) for name, each in optimizers.items()}
@@ -74,7 +81,7 @@ class Updater:
             optimizers=tuple(sorted(optimizers)),
             epoch=self.counters.epochs,
         )
-        if not record.is_finite or (reading.growth and self.guards.statistics.refuses(reading.growth)):
+        if not record.is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth)):
             self.review(window, record)
         verdict, judge = self.guards.judge(record, self.skips.warn, reading.growth)
         self.health.note(record, verdict)
@@ -93,6 +100,10 @@ class Updater:
         if not passed:
             self._discard(window, update, spared)
         return passed and bool(optimizers)
+
+    def growth(self) -> Tensor | None:
+        """How far the window has moved the statistics of normalisation layers, if there are any."""
+        return self.buffers.growth(is_first=self.guards.statistics.is_first)
 
     def count_applied(self, window: Window) -> None:
         """A window counts once, however many of its updates are applied."""

@@ -119,12 +119,12 @@ def as_number(loss: object, source: str) -> Tensor | float:
     return float(loss) if isinstance(loss, numbers.Real) else as_scalar(loss, source)
 
 
-def checked_amount(amount: Any, source: str) -> float:
+def checked_amount(amount: Any, source: str, verb: str = "return") -> float:
     """What the user's function ``source`` returned, as a float that is finite and not negative."""
     try:
         number = float(amount)
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     if not 0 <= number < math.inf:
-        raise ValueError(f"{source} must return one finite number of at least 0, but returned {amount!r}.")
+        raise ValueError(f"{source} must {verb} one finite number of at least 0, not {amount!r}.")
     return number

@@ -55,13 +55,32 @@ def test_without_it_there_is_a_warning(caplog, salvage):
 
 
 @pytest.mark.parametrize(
-    ("scale", "offset", "size"), [*((scale, 0, size) for scale in (1e-3, 1, 1e4) for size in (2, 32)), (1, 1e3, 32)]
+    ("scale", "offset", "size"), [(1e-3, 0, 2), (1, 0, 2), (1e-3, 0, 32), (1, 0, 32), (100, 0, 32), (1, 100, 32)]
 )
 def test_data_on_any_scale_passes(caplog, scale, offset, size):
     data, _ = examples(960)
     data.tensors[0].mul_(scale).add_(offset)
     fit(speller(salvage=None), data, size)
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("value", [1e4, 1e6])
+def test_poison_in_nearly_every_batch_and_in_the_first(caplog, value):
+    bad = list(range(7, 1280, 100))
+    data = poisoned(value, bad, 1280)
+    brain = fit(speller(guards=[SpikeGuard()]), data, 256)
+    assert_same(brain.modules.model, plain_loop(data, filtered(data, bad, 256)))
+    caplog.clear()
+    fit(speller(salvage=None), data, 256)
+    assert warnings_in(caplog)[0].startswith("Step 1: the first batch has grown")
+
+
+@pytest.mark.parametrize("scale", [8, 100])
+def test_no_example_is_blamed_for_the_scale_of_all(scale):
+    data, _ = examples(320)
+    data.tensors[0].mul_(scale)
+    brain = fit(speller(guards=[SpikeGuard()]), data, 32)
+    assert_same(brain.modules.model, plain_loop(data, filtered(data, {}, 32)))
 
 
 def test_a_lasting_change_of_scale_becomes_normal(caplog):

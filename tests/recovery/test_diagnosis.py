@@ -387,7 +387,7 @@ def everything(brain, folder):
         "rng": rng.pop("cpu"),
     }
     plain = [rng, updater.counters, updater.state_dict(), list(updater.guards.recent), brain.should_step]
-    plain += [metrics.state_dict(), updater.optimizers.state_dict(), metrics._logged, len(rows), sorted(vars(brain))]
+    plain += [metrics.state_dict(), updater.optimizers.state_dict(), metrics.logged, len(rows), sorted(vars(brain))]
     plain += [getattr(brain, "calls", 0), hasattr(brain, "schedule") and brain.schedule.state_dict()]
     plain += [
         [sorted(vars(module)), module._forward_hooks, module._forward_pre_hooks] for module in brain.modules.modules()

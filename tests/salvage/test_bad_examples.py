@@ -1,5 +1,8 @@
 """A bad example costs only itself."""
 
+import collections
+import contextlib
+import operator
 import random
 import signal
 from functools import partial
@@ -11,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from brain_core import Checkpointer, Rollback, Salvage, TrainingDiverged
+from brain_core.bad_examples import read_bad_examples
 from brain_core.recovery.salvage.search import Fault, find_culprits
 from tests.salvage.text import (
     CONTEXT,
@@ -152,6 +156,14 @@ def test_batches_of_one_in_a_window_are_dropped_whole(bad):
     assert brain.hparams.updates == 2
 
 
+def test_ready_batches_that_a_collator_hands_on_are_salvaged(tmp_path):
+    data, bad = examples(64, [5, 40])
+    brain = speller(output_folder=tmp_path)
+    fit(brain, [data[rows] for rows in filtered(data, {}, 16)], 1, collate_fn=operator.itemgetter(0))
+    assert_same(brain.modules.model, plain_loop(data, filtered(data, bad, 16)))
+    assert [(row["index"], row["batch"], row["row"]) for row in listed(tmp_path)] == [(None, 1, 5), (None, 3, 8)]
+
+
 def test_the_short_last_window_of_a_stream_is_salvaged():
     data, bad = examples(80, [70])
     brain = speller(network(dropout=0.0), grad_accumulation_factor=3)
@@ -211,6 +223,7 @@ class Tallying(Speller):
         self.sums["inputs"] += batch[0].sum()
         self.mean.update(predictions[:, 0].detach(), batch[0][:, 0])
         self.hparams.meter.append(len(predictions))
+        self.hparams.sizes.append(len(predictions))
         self.log("size", len(predictions))
         return loss_of(predictions, batch)
 
@@ -225,17 +238,98 @@ def test_the_extra_passes_leave_no_trace_in_logs_attributes_metrics_or_schedules
             rows.append({name: values[name] for name in ("train/size", "train/loss", "train/lr") if name in values})
 
     def traces(batches):
-        brain = speller(cls=Tallying, grad_accumulation_factor=accumulation, loggers=[Rows()], log_interval=1)
+        brain = speller(cls=Tallying, grad_accumulation_factor=accumulation, loggers=[Rows()], log_interval=1, sizes=[])
         brain.fit(range(1), DataLoader(batches, batch_size=None))
         logged, rows[:] = list(rows), []
-        return logged, brain.seen, brain.losses, brain.sums, brain.mean.compute(), brain.hparams.meter.values
+        return (
+            logged,
+            brain.seen,
+            brain.losses,
+            brain.sums,
+            brain.mean.compute(),
+            brain.hparams.meter.values + brain.hparams.sizes,
+        )
 
     rows, (data, bad) = [], examples(96, [20, 21, 40, 90])
     dirty, clean = ([data[rows] for rows in filtered(data, each, 16)] for each in ({}, bad))
     torch.testing.assert_close(traces(dirty), traces(clean))
 
 
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random])
+def test_what_the_loader_has_drawn_or_taken_inside_a_window_is_not_undone(draw):
+    class Noisy(Speller):
+        def compute_forward(self, batch, stage):
+            return self.modules.model(batch[0] * draw())
+
+    def stream():
+        while brain.queue:
+            drawn.append((brain.queue.popleft(), draw()))
+            brain.taken += 1
+            yield data[drawn[-1][0] : drawn[-1][0] + 16]
+
+    drawn, (data, _), brain = [], examples(192, [3, 100]), speller(cls=Noisy, grad_accumulation_factor=4)
+    brain.queue, brain.taken = collections.deque(range(0, 192, 16)), 0
+    brain.fit(range(1), stream())
+    assert [start for start, _ in drawn] == list(range(0, 192, 16)) and len({each for _, each in drawn}) == 12
+    assert (brain.taken, brain.skipped_steps) == (12, 0)
+
+
+def test_attributes_of_any_kind_are_survived_and_those_of_modules_are_put_back():
+    class Odd(collections.OrderedDict):
+        def __init__(self, needed):
+            super().__init__(needed=needed)
+
+    class Counting(nn.Identity):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x
+
+    brain = speller(model := nn.Sequential(Counting(), network()))
+    brain.odd, brain.meta, brain.expanded = Odd(1), torch.ones(2, device="meta"), torch.ones(1).expand(3)
+    brain.nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    fit(brain, examples(96, [3, 40])[0], 16)
+    assert (model[0].calls, brain.skipped_steps) == (6, 0)
+
+
+@pytest.mark.parametrize("index", [3, 40])
+def test_a_model_that_carries_a_state_between_batches_skips_as_before(caplog, index):
+    class Carrying(Speller):
+        state = None
+
+        def compute_forward(self, batch, stage):
+            outputs = self.modules.model(batch[0]) + (0 if self.state is None else self.state[: len(batch[0])])
+            self.state = outputs.detach().nan_to_num(0, 0, 0)
+            return outputs
+
+    assert fit(speller(cls=Carrying), examples(96, [index])[0], 16).skipped_steps == 1
+    assert "carries a state from one batch to the next" in caplog.text
+
+
+def test_a_field_is_no_longer_dropped_on_sight_once_an_audit_finds_it_harmless(tmp_path):
+    class Ignoring(Speller):
+        def compute_forward(self, batch, stage):
+            return self.modules.model(batch[0].index_fill(1, torch.tensor([0]), 0))
+
+    data, bad = examples(16 * 24, range(0, 16 * 24, 16), kinds=("nan",))
+    data.tensors[0][16 * 16 + 1 :: 16, 0] = NAN
+    fit(speller(cls=Ignoring, output_folder=tmp_path), data, 16)
+    assert [row["index"] for row in listed(tmp_path)] == list(bad)
+
+
 class TestPatience:
+    @pytest.mark.parametrize(("steps", "size", "blamed"), [(range(3, 4), 16, []), (range(3, 99), 1, []), ((), 1, [5])])
+    def test_a_fault_of_the_models_is_not_held_against_examples(self, tmp_path, steps, size, blamed):
+        class Broken(Masking):
+            def compute_objectives(self, predictions, batch, stage):
+                return super().compute_objectives(predictions, batch, stage) * (NAN if self.global_step in steps else 1)
+
+        data = TensorDataset(*examples(64, blamed)[0].tensors, torch.tensor([NAN, 0] * 32), torch.zeros(64, 128))
+        with contextlib.suppress(TrainingDiverged):
+            fit(speller(network(norm=False), Broken, output_folder=tmp_path), data, size)
+        assert [each.index for each in read_bad_examples(tmp_path / "bad_examples.jsonl")] == blamed
+
     def test_lasting_nan_stops_the_run_as_it_does_without(self, tmp_path):
         class Broken(Speller):
             def compute_objectives(self, predictions, batch, stage):
@@ -323,6 +417,12 @@ class TestTheList:
         arguments = {"batch_size": 16, "shuffle": True, **arguments}
         brain = speller(output_folder=tmp_path)
         brain.fit(range(2), *((DataLoader(data, **arguments),) if ready else (data, None, None, arguments)))
+        assert sorted(row["index"] for row in listed(tmp_path)) == sorted(bad)
+
+    def test_an_endless_order_is_drawn_only_as_far_as_needed(self, tmp_path):
+        data, bad = examples(64, 0.05)
+        sampler = torch.utils.data.RandomSampler(data, replacement=True, num_samples=10**12)
+        speller(output_folder=tmp_path, optimizer_step_limit=30).fit(range(1), DataLoader(data, 16, sampler=sampler))
         assert sorted(row["index"] for row in listed(tmp_path)) == sorted(bad)
 
     def test_finding_the_index_does_not_disturb_the_loader(self):

@@ -101,6 +101,13 @@ def test_an_example_that_cannot_fit_alone_is_dropped_and_named(tmp_path, caplog,
     assert f"Left out of step 2: index {index} (it does not fit in memory alone)." in warnings_in(caplog)
 
 
+@pytest.mark.parametrize("most", [1, 2])
+def test_bad_examples_are_found_where_hardly_any_fit_together(most):
+    data, bad = examples(16, [2, 9], kinds=("nan", "gradient"))
+    brain = fit(speller(net(most)), data, 8)
+    assert_same(brain.modules.model, plain_loop(data, filtered(data, bad, 8), net()), tolerance=1e-6)
+
+
 def test_batchnorm_is_never_given_a_part_of_one_example():
     brain = fit(speller(net(2, norm=True)), examples(3)[0], 3)
     assert (brain.optimizer_step, brain.modules.model[1].num_batches_tracked) == (1, 2)
@@ -136,7 +143,7 @@ def test_the_failed_passes_memory_is_freed_first():
 
     alive, held = [], []
     fit(speller(net(8), Hoarding), examples(16)[0], 16)
-    assert alive == [[], [False], [False]]
+    assert alive[0] == [] and alive[1:] == [[False]] * (len(alive) - 1) and len(alive) > 2
 
 
 class Scoring(Sized):

@@ -144,6 +144,20 @@ class HandWritten(Speller):
         return loss
 
 
+class Clipping(Speller):
+    def backward(self, loss):
+        super().backward(loss)
+        torch.nn.utils.clip_grad_norm_(self.modules.parameters(), 0.1)
+
+
+def clipping_by_hand(rank):
+    return [weights(fit(speller(cls=Clipping, salvage=each), examples(96)[0], 16)) for each in (Salvage(), None)]
+
+
+def test_a_backward_of_the_users_still_sees_averaged_gradients():
+    assert_same(*run_ranks(clipping_by_hand, 2)[0])
+
+
 def awkward(rank):
     results = {}
     for name, settings in {
@@ -167,19 +181,26 @@ def test_what_cannot_be_salvaged_is_skipped_together_and_said():
     assert "the step communicates with other ranks" in first["communicating"][2][0]
 
 
-def communicating_and_short(rank, folder):
-    brain = speller(net(8 if rank else 16), Communicating)
+class Reporting(Scheduled):
+    def on_fit_batch_end(self, batch, outputs, loss, should_step):
+        if self.step == 1:
+            dist.all_reduce(loss.detach().clone())
+
+
+def communicating_and_short(rank, folder, in_hook):
+    brain = speller(net(16), Reporting, grad_accumulation_factor=2)
     try:
-        fit(brain, examples(32)[0], 16)
+        fit(brain if in_hook else speller(net(8 if rank else 16), Communicating), with_long(64, {33: 2}), 16)
     except RuntimeError as error:
         (folder / str(rank)).write_text(str(error))
     if rank:
         os._exit(0)
 
 
-def test_a_rank_that_cannot_split_without_leaving_another_waiting_stops(tmp_path):
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_a_rank_that_cannot_split_without_leaving_another_waiting_stops(tmp_path, in_hook):
     with pytest.raises((AssertionError, FileNotFoundError)) as caught:
-        run_ranks(communicating_and_short, 2, tmp_path, timeout=60)
+        run_ranks(communicating_and_short, 2, tmp_path, in_hook, timeout=60)
     assert "hung ranks: [0" not in str(caught.value) and "hung ranks: [1" not in str(caught.value)
     assert "its pass communicates with other ranks" in (tmp_path / "1").read_text()
     assert (tmp_path / "0").exists()

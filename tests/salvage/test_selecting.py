@@ -57,6 +57,11 @@ def test_a_cut_batch_is_what_collating_those_examples_gives(kind, count, rows):
     assert plain(batch) == plain(collate(list(range(count))))
 
 
+def test_a_list_that_may_hold_examples_or_fields_is_refused():
+    with pytest.raises(TypeError, match="may hold 2 examples or 2 fields"):
+        speller().select_examples({"tokens": [torch.tensor([1, 2]), torch.tensor([3, 4])]}, [1])
+
+
 def test_hugging_faces_batches_are_cut():
     import tokenizers
     import transformers
@@ -130,7 +135,7 @@ def test_the_hook_cuts_it(kind, ready, size):
 def test_a_model_that_takes_only_whole_batches_skips_and_says_why(caplog):
     model = nn.Sequential(nn.Unflatten(0, (16,)), network())
     assert fit(speller(model), examples(64, [1, 40])[0], 16).skipped_steps == 2
-    assert sum("what select_examples gave has raised RuntimeError" in line for line in warnings_in(caplog)) == 1
+    assert sum("when a model takes only one batch size" in line for line in warnings_in(caplog)) == 1
 
 
 def test_batchnorm_is_never_left_with_one_example_to_fail_on():

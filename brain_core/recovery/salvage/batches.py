@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from brain_core.data.batches import count_examples, example_ids
+from brain_core.data.batches import example_ids
+from brain_core.data.gaps import Gap
 from brain_core.interception import is_users
 from brain_core.protocols import Run
 from brain_core.recovery.salvage.search import Rows
@@ -79,7 +80,7 @@ class Kept:
     @property
     def is_empty(self) -> bool:
         """Whether it has lost all its examples."""
-        return 0 < self.count == len(self.dropped)
+        return type(self.batch) is Gap or 0 < self.count == len(self.dropped)
 
     @property
     def was_written_to(self) -> bool:
@@ -114,6 +115,8 @@ class Cutter:
         """Called before the batch's first pass."""
         if self._first is not None:
             self._copies, self._first = self._copies or self._first.was_written_to, None
+        if type(batch) is Gap:
+            return Kept(batch, number, None, [])
         arrays = arrays_in(batch)
         versions = [(array, version_of(array)) for _, array in arrays if isinstance(array, Tensor)]
         kept = Kept(_shell_of(batch), number, indices, versions)
@@ -127,7 +130,7 @@ class Cutter:
         if kept.was_written_to:
             self._copies = True
             raise Uncuttable("the step has written to the batch. From now on each is copied first")
-        if not kept.count:
+        if not kept.count and type(kept.batch) is not Gap:
             try:
                 kept.count = self._by_trying(kept) if is_users(self._run, "select_examples") else self._by_shape(kept)
             except Exception as error:
@@ -149,14 +152,18 @@ class Cutter:
         return [weight / sum(weights) for weight in weights]
 
     def _by_shape(self, kept: Kept) -> int:
-        batch, weight = kept.batch, self._weigh(kept.batch)[0]
-        count, known = count_examples(batch, self._batch_size), len(example_ids(batch) or kept.indices or ())
+        batch, (weight, examples) = kept.batch, self._weigh(kept.batch)
+        count, known = int(examples), len(example_ids(batch) or kept.indices or ())
         first = self._run.select_examples(_shell_of(batch), [0])
         # A weight that the cut leaves as it is, and that is the size of a second dimension, counts along that one.
         is_time_first = count > 1 < weight == self._weigh(first)[0] and any(
             array.shape[1:2] == (weight,) for _, array in arrays_in(batch)
         )
-        if is_time_first or (count != known if known else count > (self._batch_size or count)):
+        if self._batch_size == 1:  # The collator may hand on a batch that is ready.
+            is_other = count > 1 and all(array.shape[1:2] == (1,) for _, array in arrays_in(batch))
+        else:
+            is_other = count != known if known else count > (self._batch_size or count)
+        if is_time_first or is_other:
             raise ValueError(f"the batch's first dimension, of size {count}, does not seem to be its examples")
         return count
 

@@ -2,44 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+import math
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger
 from brain_core.records import StepRecord
-from brain_core.recovery.diagnosis import Failure, attempt
+from brain_core.recovery.lockstep import Abandoned
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.salvage.batches import Kept, Uncuttable
 from brain_core.recovery.salvage.retakes import Retakes
 from brain_core.recovery.salvage.screen import Screen
-from brain_core.recovery.salvage.search import find_culprits
-from brain_core.recovery.salvage.trials import Question
+from brain_core.recovery.salvage.search import Fault, Trial, find_culprits
 
 #: For some batches, the cause for each row at fault.
 Findings = Mapping[Kept, dict[int, str]]
 
 # Without its first bad examples a batch gets other random draws, which may bring out more.
 _SEARCHES = 3
+# Poison moves the statistics this many times as far as a few ordinary examples do, or as a tenth of their size.
+_POISON, _SAMPLES, _SAMPLE_SIZE = 30, 5, 4
+
+
+class _Vote(NamedTuple):
+    """Whether a rank can go on, why not if the user should know, and whether it has found examples to drop."""
+
+    goes_on: bool
+    obstacle: str = ""
+    has_found: bool = False
 
 
 class Dirt:
     """Drops bad examples: on sight where the screen is sure of them, and otherwise after a search.
 
-    Args:
-        report: Lists examples that have cost their whole window. Every rank calls it.
+    Attributes:
+        unsalvaged: The examples at fault in a window that is to be skipped all the same.
     """
 
-    def __init__(self, scene: Scene, retakes: Retakes, report: Callable[[Findings], object]) -> None:
-        self._scene, self._retakes, self._cutter, self._report = scene, retakes, retakes.cutter, report
+    def __init__(self, scene: Scene, retakes: Retakes) -> None:
+        self._scene, self._retakes, self._cutter = scene, retakes, retakes.cutter
         self.screen = Screen()
+        self.unsalvaged: Findings = {}
         self._searches_left = _SEARCHES
         self._is_poisoned = False  # Whether it was the normalisation statistics that the window has spoilt.
-        self._has_said: set[str] = set()
+        self._has_explained = False
 
     def open(self) -> None:
         """Begin a window."""
-        self._searches_left = _SEARCHES
+        self._searches_left, self.unsalvaged = _SEARCHES, {}
 
     def drop_on_sight(self, kept: Kept) -> None:
         """Before the first pass. A batch that would be left with too little is for the search to judge."""
@@ -54,57 +68,70 @@ class Dirt:
         """Whether the window is worth undoing. Every rank must call this."""
         if not self._searches_left:
             return False
-        obstacle, self._is_poisoned = None, record.is_finite
+        self._is_poisoned = record.is_finite
         try:
             for kept in self._retakes.batches:
                 self._cutter.count(kept)
+            # No example is to blame for what a bad weight does to it.
+            vote = _Vote(not any(set(kinds_in(weight)) - {"-inf"} for weight in self._scene.run.modules.parameters()))
         except Uncuttable as error:
-            obstacle = str(error)
-        weights = self._scene.run.modules.parameters()
-        if obstacle is None and any(set(kinds_in(weight)) - {"-inf"} for weight in weights):
-            obstacle = ""  # No example is to blame for what such a weight does to it.
-        obstacles = [each for each in gather_from_ranks(obstacle) if each is not None]
-        if any(obstacles) and not (record.overflowed and (record.loss_scale or 0) > 1):
-            self._say_once("cut", max(obstacles))
-        return not obstacles
+            vote = _Vote(False, str(error))
+        is_routine = record.is_finite or (record.overflowed and (record.loss_scale or 0) > 1)
+        return all(each.goes_on for each in self._poll(vote, explain=not is_routine))
 
     def search(self) -> None:
         """Drop the examples at fault, or else leave the window to fail again. Every rank must call this."""
-        found = attempt(self._culprits)
-        findings, is_dirt = ({}, False) if isinstance(found, Failure) else found
-        votes = gather_from_ranks((found if isinstance(found, Failure) else None, is_dirt, any(findings.values())))
-        failures, are_dirt, have_found = zip(*votes, strict=True)
-        if all(are_dirt) and any(have_found):
+        findings: Findings = {}
+        try:
+            findings, is_dirt = self._culprits()
+            vote = _Vote(is_dirt, has_found=any(findings.values()))
+        except Abandoned:
+            vote = _Vote(False, "the step communicates with other ranks, so no rank can search by itself")
+        except Uncuttable as error:
+            vote = _Vote(False, str(error))
+        except Exception as error:
+            vote = _Vote(False, f"a pass over what select_examples gave has raised {error!r:.200}")
+        votes = self._poll(vote, explain=not self._is_poisoned)
+        if all(each.goes_on for each in votes) and any(each.has_found for each in votes):
             self._searches_left -= 1
             for kept, causes in findings.items():
                 kept.drop(causes)
-            return
-        self._searches_left = 0
-        if (failure := next(filter(None, failures), None)) is None:
-            self._report(findings)
-        elif failure.abandoned:
-            self._say_once("ranks", "the step communicates with other ranks, so no rank can search by itself")
         else:
-            self._say_once("trial", f"a pass over what select_examples gave has raised {failure.text}")
+            self._searches_left, self.unsalvaged = 0, findings
 
     def _culprits(self) -> tuple[Findings, bool]:
         """What this rank finds, and whether that is at most half of its window."""
-        batches = self._retakes.batches
-        examples = sum(kept.count for kept in batches)
-        allowed = examples // 2 - sum(len(kept.dropped) for kept in batches)
-        suspects, findings = {kept: self.screen.suspects(kept) for kept in batches}, {}
+        batches = [kept for kept in self._retakes.batches if not kept.is_empty]
+        examples = sum(kept.count for kept in self._retakes.batches)
+        allowed = examples // 2 - sum(len(kept.dropped) for kept in self._retakes.batches)
+        findings = {}
         for kept in batches:
-            trial = self._retakes.trial(kept, Question.STATISTICS if self._is_poisoned else Question.FINITE)
-            faults = find_culprits(kept.rows, suspects[kept], trial, allowed)
-            findings[kept] = {row: suspects[kept].get(row, fault.value) for row, fault in faults.items()}
+            if kept.count > 1:
+                self._retakes.check_sizes(kept)
+            suspects = self.screen.suspects(kept)
+            trial = self._poison_trial(kept) if self._is_poisoned else self._retakes.trial(kept, to_update=True)
+            faults = find_culprits(kept.rows, suspects, trial, allowed)
+            findings[kept] = {row: suspects.get(row, fault.value) for row, fault in faults.items()}
             if (allowed := allowed - len(faults)) < 0:
                 # So many failures may be the model's doing. Only what the data itself shows is held against it.
-                return findings if examples == 1 else suspects, False
+                shown = [row for row, fault in faults.items() if row in suspects and fault is not Fault.BATCH]
+                return findings if examples == 1 else {kept: {row: suspects[row] for row in shown}}, False
             if faults and len(rest := [row for row in kept.rows if row not in faults]) == 1:
                 trial(rest)  # It raises now, and not in earnest, if the model cannot take one example alone.
         return findings, True
 
-    def _say_once(self, kind: str, obstacle: str) -> None:
-        if kind not in self._has_said:
-            self._has_said.add(kind)
+    def _poison_trial(self, kept: Kept) -> Trial:
+        """All the data may be on another scale than the statistics, so a culprit must stand out from the others."""
+        rows, growth = kept.rows, functools.partial(self._retakes.growth, kept)
+        size = max(min(len(rows) // _SAMPLES, _SAMPLE_SIZE), 2)
+        samples = [rows[start : start + size] for start in range(0, len(rows) - size + 1, size)][:_SAMPLES]
+        usual = statistics.median_low([each for each in map(growth, samples) if math.isfinite(each)] or [1.0])
+        limit = 1 + _POISON * max(usual - 1, 0.1)
+        return lambda part: None if growth(part) <= limit else Fault.STATISTICS
+
+    def _poll(self, vote: _Vote, *, explain: bool) -> list[_Vote]:
+        votes = gather_from_ranks(vote)
+        if explain and not self._has_explained and (obstacle := max(each.obstacle for each in votes)):
+            self._has_explained = True
             logger.warning(f"Salvage cannot look for the bad examples, so such a step is skipped whole: {obstacle}.")
+        return votes

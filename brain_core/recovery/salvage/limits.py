@@ -35,6 +35,8 @@ def find_limits(scene: Scene, *, split: bool) -> Limits:
     communicating = (nn.SyncBatchNorm, nn.parallel.DistributedDataParallel) if together else ()
     obstacle = next((type(each).__name__ for each in run.modules.modules() if isinstance(each, communicating)), "")
     obstacle = obstacle and f"{obstacle} has the other ranks wait inside each pass"
+    if together and (is_users(run, "backward") or scene.state.layout.has_communication_hooks()):
+        obstacle = "your backward or your communication hook expects DDP to average during the backward pass"
     if is_users(run, "fit_batch") or (by_hand and together):
         obstacle = "the step is hand-written, and may not add up the gradients of parts"
     if split and obstacle:

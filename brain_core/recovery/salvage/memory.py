@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from brain_core.data.loader import recent_indices
+from brain_core.interception import is_users
 from brain_core.logs import logger
 from brain_core.recovery.lockstep import Abandoned, without_collectives
 from brain_core.recovery.rehearsal import Scene
@@ -17,7 +18,7 @@ from brain_core.recovery.salvage.batches import Cutter, Kept, Uncuttable
 from brain_core.recovery.salvage.notes import Notes, put_back
 from brain_core.recovery.salvage.retakes import Retakes
 from brain_core.recovery.salvage.search import Fault, Rows, find_parts, halves
-from brain_core.recovery.salvage.trials import Question, collecting_by_hand, is_out_of_memory, release
+from brain_core.recovery.salvage.trials import collecting_by_hand, is_out_of_memory, release
 from brain_core.spans import NOTHING
 
 _SPLITS_SHOWN = 5
@@ -66,6 +67,8 @@ class _Shortage:
         if kept.parts is not None and self._splits <= _SPLITS_SHOWN:
             stage = self._scene.state.bookmark.progress.current
             last = " Later ones are not logged." if self._splits == _SPLITS_SHOWN else ""
+            if self._splits == 1 and not is_users(self._scene.run, "batch_weight"):
+                last = " Each counts by its examples: if the loss is a mean over tokens, override batch_weight."
             logger.warning(
                 f"Batch {kept.number} of {stage.title(stage.epoch)} ran out of memory, so its {len(kept.rows)} "
                 f"examples run in {len(kept.parts)} parts.{last}"
@@ -86,6 +89,10 @@ class TrainingShortage(_Shortage):
             parts, alone = kept.parts or [kept.rows], self._scene.mesh.ranks == 1
             if kept.is_empty:
                 raise Uncuttable("nor do the examples fit that keep this rank in step. Use a smaller model")
+            self._retakes.check_sizes(kept)
+            for other in () if alone else self._retakes.batches:  # They are to run again, with no other rank there.
+                if other is not kept and not other.is_empty and self._retakes.cutter.count(other):
+                    self._trial(other)((other.parts or [other.rows])[0])
             if kept.parts is None and len(kept.rows) > 3 and alone:  # Halves mostly do, and a trial costs a pass.
                 kept.parts = halves(kept.rows)
                 return
@@ -104,7 +111,7 @@ class TrainingShortage(_Shortage):
                 self._trial(stand_in[0])(stand_in[1])  # It shows that no rank is left waiting inside the pass.
 
     def _trial(self, kept: Kept) -> Callable[[Rows], Fault | None]:
-        trial = self._retakes.trial(kept, Question.FITS)
+        trial = self._retakes.trial(kept, to_update=False)
 
         def fits(rows: Rows) -> Fault | None:
             try:
@@ -160,6 +167,8 @@ class EvaluationShortage(_Shortage):
             release(outcome := error)
         if isinstance(outcome, Exception) or not counts:
             put_back(saved)
+        elif self._previous is None:
+            self._notes.narrow(saved)
         return outcome
 
     def _in_parts(self, kept: Kept, error: Exception) -> list[Score]:

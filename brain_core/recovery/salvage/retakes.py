@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from brain_core.data.loader import recent_indices
+from brain_core.recovery.lockstep import Abandoned
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.runner import Passes
-from brain_core.recovery.salvage.batches import Cutter, Kept
-from brain_core.recovery.salvage.notes import Notes, Saved, put_back
+from brain_core.recovery.salvage.batches import Cutter, Kept, Uncuttable
+from brain_core.recovery.salvage.notes import Notes, Saved, put_back, sparing
 from brain_core.recovery.salvage.search import Fault, Rows, Trial
-from brain_core.recovery.salvage.trials import Question, try_batch
+from brain_core.recovery.salvage.trials import try_batch
 from brain_core.rng import capture_rng, restore_rng
 from brain_core.update.window import Window
 
@@ -40,6 +43,9 @@ class Retakes:
         self._loader: Any = None
         # The states of Python's and NumPy's generators are slow to copy. The first pass shows if the step uses them.
         self._draws_outside_torch = self._is_first_pass = False
+        # What the last pass has left, and whether the loader has drawn random numbers inside this window.
+        self._after_pass: tuple[dict[str, Any], Saved] | None = None
+        self._loader_draws = self._takes_any_size = False
 
     def start_stage(self) -> None:
         """Called before the epoch's first batch."""
@@ -54,31 +60,66 @@ class Retakes:
 
     def open(self) -> None:
         """Begin a window."""
-        self.batches, self._saved = [], self._notes.take()
+        self.batches, self._saved, self._after_pass, self._loader_draws = [], self._notes.take(), None, False
 
     def keep(self, batch: Any) -> Kept:
         """Called with each batch that has been loaded."""
         number = self._counters.step + 1
         kept = self.running = self.cutter.keep(batch, number, recent_indices(self._loader, number))
-        kept.rng = capture_rng(self._device, torch_only=not (self._is_first_pass or self._draws_outside_torch))
+        kept.rng = self._random_state()
+        if self._after_pass is not None:
+            rng, notes = self._after_pass
+            self._loader_draws |= not all(_is_same(rng[name], kept.rng[name]) for name in rng.keys() & kept.rng.keys())
+            self._saved = sparing(self._saved, notes)
         self.batches.append(kept)
         return kept
 
-    def after_pass(self) -> None:
-        """Called after each batch's first pass, whatever has become of it."""
+    def after_pass(self, window: Window) -> None:
+        """Called when the latest batch has gone through."""
+        if self._is_first_pass:
+            self._notes.narrow(self._saved)
+        if len(self.batches) < window.size and not getattr(self._loader, "num_workers", 0):
+            self._after_pass = self._random_state(), self._notes.take()
+        self._is_first_pass = False
+
+    def after_attempt(self) -> None:
+        """Called after each attempt at it, whatever has become of that."""
         if self._is_first_pass:
             before, now = self.batches[-1].rng, capture_rng()
             self._draws_outside_torch |= any(before[name] != now[name] for name in ("python", "numpy"))
-            self._is_first_pass = False
 
     def rewind(self) -> None:
         """Go back to the window's start."""
         self._scene.driver.restart()
         put_back(self._saved)
 
-    def trial(self, kept: Kept, question: Question) -> Trial:
+    def trial(self, kept: Kept, *, to_update: bool) -> Trial:
         """A function that tries some of the batch's rows."""
-        return functools.partial(self._try, kept, question)
+        return functools.partial(self._try, kept, to_update)
+
+    def growth(self, kept: Kept, rows: Rows) -> float:
+        """What these rows do to the statistics of the normalisation layers."""
+        with self._rehearsing(kept):
+            try_batch(self._scene, self._part(kept, rows), 1.0, to_update=True)
+            growth = self._scene.state.updater.growth()
+            return 1.0 if growth is None else growth.item()
+
+    def check_sizes(self, kept: Kept) -> None:
+        """Make sure that one pass can follow another of fewer examples. With a carried hidden state, none can."""
+        if self._takes_any_size:
+            return
+        with self._rehearsing(kept):
+            try:
+                for size in (2, 3):
+                    try_batch(self._scene, self.cutter.part(kept, [0] * size), 1.0, to_update=True)
+            except Abandoned:
+                raise
+            except Exception as error:
+                raise Uncuttable(
+                    f"passes over two and then three examples from select_examples have raised {error!r:.200}, as "
+                    "when a model takes only one batch size, or carries a state from one batch to the next"
+                ) from error
+        self._takes_any_size = True
 
     def stand_in(self) -> tuple[Kept, Rows] | None:
         """A few sound examples. Where a rank has lost a whole batch it runs these, to keep in step with the others."""
@@ -97,11 +138,14 @@ class Retakes:
         try:
             for kept in batches:
                 self.running = kept
-                if are_draws_the_same:  # From the first batch that has changed, the draws follow on from each other.
-                    restore_rng(self.batches[len(window.batches)].rng, self._device)
+                # From the first batch that has changed, the draws follow on, unless the loader's lie between them.
+                if self._loader_draws or are_draws_the_same:
+                    restore_rng((kept if self._loader_draws else self.batches[len(window.batches)]).rng, self._device)
                 are_draws_the_same = are_draws_the_same and not (kept.dropped or kept.parts)
                 run.step, run.should_step = kept.number, should_step and kept is batches[-1]
                 window.returned.append(self._run(window, kept))
+            if self._loader_draws and self.batches[-1].is_empty:
+                restore_rng(self.batches[-1].rng, self._device)
         finally:
             run.step, run.should_step = number, should_step
             window.batches += whole[len(window.batches) :]  # A save after an error goes back by their number.
@@ -130,15 +174,27 @@ class Retakes:
     def _part(self, kept: Kept, rows: Rows) -> Any:
         return self.cutter.part(kept, rows * 2 if self.refuses_singles and len(rows) == 1 else rows)
 
-    def _try(self, kept: Kept, question: Question, rows: Rows) -> Fault | None:
+    def _try(self, kept: Kept, to_update: bool, rows: Rows) -> Fault | None:
+        with self._rehearsing(kept):
+            return try_batch(self._scene, self._part(kept, rows), len(rows) / kept.count, to_update=to_update)
+
+    @contextlib.contextmanager
+    def _rehearsing(self, kept: Kept) -> Iterator[None]:
         run, number = self._scene.run, self._counters.step
         restore_rng(kept.rng, self._device)
         run.step = kept.number
         try:
-            return try_batch(self._scene, self._part(kept, rows), len(rows) / kept.count, question)
+            yield
         finally:
             run.step = number
             self.rewind()
+
+    def _random_state(self) -> dict[str, Any]:
+        return capture_rng(self._device, torch_only=not (self._is_first_pass or self._draws_outside_torch))
+
+
+def _is_same(state: Any, other: Any) -> bool:
+    return bool(state.equal(other) if isinstance(state, Tensor) else state == other)
 
 
 def _has_examples(kept: Kept) -> bool:

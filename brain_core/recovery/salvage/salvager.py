@@ -64,11 +64,12 @@ class Salvager(Runner):
         self._scene, self._counters = scene, scene.state.counters
         self._ledger, self._spans, self._split = ledger, spans, split
         self._retakes = Retakes(scene, passes)
-        self._dirt = Dirt(scene, self._retakes, self._write)
+        self._dirt = Dirt(scene, self._retakes)
         self._training, self._evaluation = TrainingShortage(scene, self._retakes), EvaluationShortage(scene, passes)
         self._limits = Limits()
         self._covered: Window | None = None  # The window, while a pass of the loop's is running.
         self._began_clean = True
+        self._unproven: list[BadExample] = []
 
     # What the loop and the update ask for
 
@@ -98,7 +99,7 @@ class Salvager(Runner):
             self._ledger.start_afresh()
 
     @contextlib.contextmanager
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         shortage = self._training if stage is Stage.TRAIN else self._evaluation
         shortage.start_stage()
         if stage is Stage.TRAIN:
@@ -106,7 +107,7 @@ class Salvager(Runner):
             yield self._admitted(batches) if self._limits.searches else batches
         else:
             yield batches
-            self._write({kept: kept.dropped for kept in self._evaluation.cut})
+            self._ledger.write(self._named({kept: kept.dropped for kept in self._evaluation.cut}))
         shortage.end_stage()
 
     def on_step_end(self, run: Run, step: Step) -> None:
@@ -121,13 +122,22 @@ class Salvager(Runner):
             examples, may_have_dropped = reading.examples, bool(reading.dropped)
         else:  # No update has told the ranks of all the batches.
             examples, may_have_dropped = sum(gather_from_ranks(step.examples)), True
-        dropped = self._write({kept: kept.dropped for kept in batches}) if may_have_dropped else []
+        dropped = self._named({kept: kept.dropped for kept in batches}) if may_have_dropped else []
+        # What has cost a whole window is listed once a later update has shown that the model is sound.
+        if step.skipped:
+            self._unproven = [] if step.alarmed else self._unproven + self._named(self._dirt.unsalvaged)
+        elif step.applied and self._unproven:
+            self._ledger.write(self._unproven)
+            self._unproven = []
+        self._ledger.write(dropped)
         if not step.alarmed:
             self._ledger.count(self._counters.global_step, dropped, examples)
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._scene.state.layout.averages_late = False
         self._retakes.end_fit()
+        self._ledger.write(self._unproven if error is None else [])
+        self._unproven = []
         self._ledger.sum_up()
 
     # Details
@@ -162,6 +172,7 @@ class Salvager(Runner):
                 else:
                     self._training.divide(self._retakes.running, trouble)
             work = functools.partial(self._replay, should_step, finishes)
+        self._retakes.after_pass(window)
         if not self._retakes.batches[-1].is_empty:
             self._training.note_fit()
 
@@ -178,7 +189,7 @@ class Salvager(Runner):
             return error
         finally:
             self._covered = None
-            self._retakes.after_pass()
+            self._retakes.after_attempt()
         return None
 
     def _replay(self, should_step: bool, finishes: bool, window: Window) -> None:
@@ -189,8 +200,8 @@ class Salvager(Runner):
     def _can_undo(self, window: Window) -> bool:
         return self._began_clean and not window.updates and self._scene.driver.is_between_updates()
 
-    def _write(self, findings: Findings) -> list[BadExample]:
-        """List these, and what the other ranks have found. Every rank must call this."""
+    def _named(self, findings: Findings) -> list[BadExample]:
+        """These, and what the other ranks have found. Every rank must call this."""
         bookmark, rank, own = self._scene.state.bookmark, self._scene.mesh.rank, []
         stage = bookmark.progress.current
         feed = bookmark.feed if stage.stage is Stage.TRAIN else None
@@ -202,9 +213,7 @@ class Salvager(Runner):
                 BadExample(ids[row], whole_number(indices[row]), causes[row], *place, row, rank)
                 for row in sorted(causes)
             ]
-        examples = [example for found in gather_from_ranks(own) for example in found]
-        self._ledger.write(examples)
-        return examples
+        return [example for found in gather_from_ranks(own) for example in found]
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""

@@ -2,7 +2,7 @@
 
 A failed pass and a search cost several passes, and with large batches nearly every batch would need them. But
 such values can be meant, as masks and missing labels are. So nothing is dropped on sight until searches have
-found it at fault several times, and it has never gone through unharmed.
+found it at fault in several batches, and only until it is seen to go through unharmed.
 """
 
 from __future__ import annotations
@@ -18,12 +18,14 @@ from brain_core.recovery.salvage.search import Rows
 from brain_core.recovery.values import as_tensor, is_mask
 from brain_core.trees import expression
 
-_PROOFS = 8
+_PROOFS = 3
+# With so many spoilt batches behind it, the next is searched again, in case some of its examples are harmless.
+_AUDITS = frozenset(4**power for power in range(2, 20))
 _HARMLESS = -1
 
 
 class Screen:
-    """Knows, for each field and kind of non-finite value, how many examples it has spoilt."""
+    """Knows, for each field and kind of non-finite value, how many batches it has spoilt."""
 
     def __init__(self) -> None:
         self._spoilt: dict[tuple[str, str], int] = {}
@@ -33,7 +35,8 @@ class Screen:
     def certain(self, kept: Kept) -> dict[int, str]:
         """The rows that need no trial, with their causes. The batch must have been counted."""
         kept.flags = _flags(kept, self.watched)
-        return self._causes(kept, least=_PROOFS)
+        is_audited = any(self._spoilt.get(key) in _AUDITS for key in kept.flags)
+        return {} if is_audited else self._causes(kept, least=_PROOFS)
 
     def suspects(self, kept: Kept) -> dict[int, str]:
         """Likewise those with any non-finite value that is not known to be harmless."""
@@ -45,7 +48,7 @@ class Screen:
         for key, rows in (kept.flags or {}).items():
             spoilt = self._spoilt.get(key, 0)
             is_fatal = spoilt != _HARMLESS and all(row in kept.dropped for row in rows)
-            self._spoilt[key] = spoilt + len(rows) if is_fatal else _HARMLESS
+            self._spoilt[key] = spoilt + 1 if is_fatal else _HARMLESS
         self._watch()
 
     def _causes(self, kept: Kept, least: int) -> dict[int, str]:
@@ -65,7 +68,7 @@ class Screen:
 
 def _flags(kept: Kept, fields: set[str] | None) -> dict[tuple[str, str], Rows]:
     flags: dict[tuple[str, str], Rows] = {}
-    for address, array in arrays_in(kept.batch):
+    for address, array in arrays_in(kept.batch) if kept.count else ():
         name = expression("batch", address)
         if fields is not None and name not in fields:
             continue

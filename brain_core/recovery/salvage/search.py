@@ -15,6 +15,7 @@ class Fault(enum.Enum):
     LOSS = "its loss is not finite"
     GRADIENT = "its gradient is not finite"
     STATISTICS = "it is huge, and would ruin normalisation statistics"
+    BATCH = "no part of its batch is finite"
     MEMORY = "it does not fit in memory alone"
 
 
@@ -31,7 +32,7 @@ def find_culprits(rows: Rows, suspects: Collection[int], trial: Trial, most: int
     """The rows at fault, in at most two trials for each row. It ends once it has more than ``most``.
 
     A row is tried beside sound ones, since much is undefined for one example alone: BatchNorm, a correlation, or the
-    mean over its labels if it has none.
+    mean over its labels if it has none. If nothing passes, no row can be told from the others.
     """
     others = [row for row in rows if row not in suspects]
     parts = collections.deque([others] if others else [])
@@ -49,13 +50,17 @@ def find_culprits(rows: Rows, suspects: Collection[int], trial: Trial, most: int
         sound = sound[:2]
 
     culprits: dict[int, Fault] = {}
+    has_passed = bool(sound) or len(rows) == 1
     for row in singles:
         fault = trial(sorted([row, *sound]) if sound or len(rows) == 1 else [row, row])
+        if fault is Fault.MEMORY:
+            fault = trial([row])
+        has_passed = has_passed or fault is None
         if fault is not None and fault is not Fault.MEMORY:
             culprits[row] = fault
         if len(culprits) > most:
             break
-    return culprits
+    return culprits if has_passed else dict.fromkeys(culprits, Fault.BATCH)
 
 
 def find_parts(parts: Iterable[Rows], trial: Trial) -> tuple[list[Rows], Rows]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import gc
 import math
@@ -28,16 +27,6 @@ from brain_core.update.window import Window
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
 # In fp16 nothing overflows at this loss scale, the lowest that a run may reach, unless it would at any.
 _LOW_SCALE = 1e-4
-
-
-class Question(enum.Enum):
-    """What a trial is to show.
-
-    ``FITS`` runs it as an early batch of a window, with all hooks. The others run it up to the update, and ask if that
-    is finite; ``STATISTICS`` also asks what it does to those of the normalisation layers.
-    """
-
-    FITS, FINITE, STATISTICS = range(3)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,17 +66,17 @@ class _Trial(Rehearsal):
         super().backward(loss)
 
 
-def try_batch(scene: Scene, batch: Any, share: float, question: Question) -> Fault | None:
+def try_batch(scene: Scene, batch: Any, share: float, *, to_update: bool) -> Fault | None:
     """What is wrong with the batch, if anything. The caller undoes the pass.
 
     Args:
         share: Its share of the whole batch, so that each example's gradient is as large as it was there.
+        to_update: Whether to go up to the update. If not, it runs as an early batch of a window, with all its hooks.
 
     Raises:
         Abandoned: The pass needs the other ranks.
     """
-    run, updater, to_update = scene.run, scene.state.updater, question is not Question.FITS
-    scale = _LOW_SCALE if scene.driver.scaling.scaler.is_enabled() else None
+    run, scale = scene.run, _LOW_SCALE if scene.driver.scaling.scaler.is_enabled() else None
     driver = (_Trial if to_update else Rehearsal)(scene.driver, 1, scale)
     window = driver.window = Window(1, 1.0)
     window.add(batch, share, 0.0)
@@ -102,10 +91,8 @@ def try_batch(scene: Scene, batch: Any, share: float, question: Question) -> Fau
         return Fault.MEMORY
     if not math.isfinite(sum(to_host([*(loss.value for loss in window.judged), *driver.checked]))):
         return Fault.LOSS
-    if not math.isfinite(math.hypot(*to_host(gradient_norms(driver.stepping, scene.mesh)[0]))):
-        return Fault.GRADIENT
-    growth = updater.buffers.growth() if question is Question.STATISTICS else None
-    return Fault.STATISTICS if growth is not None and updater.guards.statistics.refuses(growth.item()) else None
+    norms = to_host(gradient_norms(driver.stepping, scene.mesh)[0])
+    return None if math.isfinite(math.hypot(*norms)) else Fault.GRADIENT
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ class _FlopsMeter(Meter):
             self._attempts_left = -1  # Go on trying, in silence.
         return NOTHING
 
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Context:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Context:
         self._clock = perf_counter()  # This leaves out the time between training stages.
         return contextlib.nullcontext(batches)
 

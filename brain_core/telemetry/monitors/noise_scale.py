@@ -95,7 +95,7 @@ class _Estimator(Meter):
             self._earlier.clear()
         return self._measuring(window) if span == "backward" and window and self._splits(window) else NOTHING
 
-    def on_update(self, run: Run, update: Update) -> None:
+    def _on_update(self, run: Run, update: Update) -> None:
         """Take a sample from each optimizer that is due for one."""
         window = self._driver.window
         assert window is not None

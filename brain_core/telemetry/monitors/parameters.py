@@ -38,7 +38,7 @@ class _ParameterMeter(Meter):
         # FSDP swaps other tensors into a module between its forward and backward passes, so look now as well.
         self._first_names = plain_names(run.modules)
 
-    def on_update(self, run: Run, update: Update) -> None:
+    def _on_update(self, run: Run, update: Update) -> None:
         for name in update.parameters:
             if self._serve(name):
                 self._outlets.write(self._measure(name, plain_names(run.modules) | self._first_names))

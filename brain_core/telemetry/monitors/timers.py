@@ -107,7 +107,7 @@ class _Timers(Meter):
         return all_of([section, torch.profiler.record_function(f"time/{name}")]) if is_profiling() else section
 
     @contextlib.contextmanager
-    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         yield self._timed(batches) if stage is Stage.TRAIN else batches
         self._trace.turn(self._counters.global_step)
 

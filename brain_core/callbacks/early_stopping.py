@@ -1,0 +1,67 @@
+"""Ending a run that has stopped getting better."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from brain_core.callback import Callback
+from brain_core.callbacks.criterion import Criterion
+from brain_core.guards import settings
+from brain_core.logs import logger
+from brain_core.protocols import Run
+from brain_core.stage import Stage
+
+
+class EarlyStopping(Callback):
+    """Stops the run, for good, after ``patience`` validations in a row with no gain.
+
+    Args:
+        min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
+        min_delta: A gain must beat the best so far by more than this.
+    """
+
+    def __init__(
+        self, *, patience: int = 3, min_key: str | None = None, max_key: str | None = None, min_delta: float = 0.0
+    ) -> None:
+        self.patience = settings.count(self, "patience", patience, least=1)
+        self.min_delta = min_delta if min_delta == 0 else settings.positive(self, "min_delta", min_delta)
+        self._criterion = Criterion(self, min_key, max_key)
+        self._best: float | None = None
+        self._waited = 0
+
+    def on_fit_start(self, run: Run) -> None:
+        if not run.global_step:  # It may have served another run.
+            self._best, self._waited = None, 0
+
+    def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
+        if stage != Stage.VALID:
+            return
+        value = self._criterion.read(metrics)
+        if self._criterion.beats(value, self._best, self.min_delta):
+            self._best, self._waited = value, 0
+            return
+        self._waited += 1
+        if self._waited >= self.patience:
+            best = math.nan if self._best is None else self._best
+            run.stop_training(
+                f"{self._waited} validation(s) have not beaten the best {self._criterion.key}, {best:.4g}"
+            )
+
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        if error is None and self._best is None and not self._waited:
+            logger.warning("EarlyStopping has seen no validation. Give fit a valid_set.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "key": self._criterion.key,
+            "is_max": self._criterion.is_max,
+            "best": self._best,
+            "waited": self._waited,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A run that resumes with another key starts its count afresh."""
+        is_same = (state["key"], state["is_max"]) == (self._criterion.key, self._criterion.is_max)
+        self._best, self._waited = (state["best"], state["waited"]) if is_same else (None, 0)

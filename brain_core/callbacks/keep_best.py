@@ -1,0 +1,50 @@
+"""Keeping the checkpoints of the best validations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from brain_core.callback import Callback
+from brain_core.callbacks.criterion import Criterion
+from brain_core.distributed.collectives import run_on_main
+from brain_core.guards import settings
+from brain_core.protocols import Run
+from brain_core.stage import Stage
+
+
+class KeepBest(Callback):
+    """Saves after each validation that is among the ``num_to_keep`` best. ``evaluate`` finds the best by the same key.
+
+    It takes its turn after the other callbacks, so that its checkpoint holds what they have made of the validation.
+
+    Args:
+        min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
+    """
+
+    def __init__(self, *, min_key: str | None = None, max_key: str | None = None, num_to_keep: int = 1) -> None:
+        self.num_to_keep = settings.count(self, "num_to_keep", num_to_keep, least=1)
+        self._criterion = Criterion(self, min_key, max_key)
+
+    def on_fit_start(self, run: Run) -> None:
+        if run.checkpointer is None:
+            raise ValueError("KeepBest saves checkpoints, so the Brain needs one: Brain(..., checkpointer=...).")
+
+    def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
+        if stage != Stage.VALID:
+            return
+        criterion, key = self._criterion, self._criterion.key
+        value = criterion.read(metrics)
+        kept = run_on_main(lambda: [each.meta[key] for each in run.checkpointer.list_checkpoints() if self._owns(each)])
+        if criterion.beats(value, None) and sum(not criterion.beats(value, other) for other in kept) < self.num_to_keep:
+            run.checkpointer.save_and_keep_only(
+                meta={key: value, "best_by": key, "step": run.global_step},
+                num_to_keep=self.num_to_keep,
+                keep_recent=False,
+                importance_keys=[],  # SpeechBrain's Checkpointer appends to its default.
+                ckpt_predicate=self._owns,
+                **{"max_keys" if criterion.is_max else "min_keys": [key]},
+            )
+
+    def _owns(self, checkpoint: Any) -> bool:
+        return bool(checkpoint.meta.get("best_by") == self._criterion.key)

@@ -1,0 +1,86 @@
+"""Counting a stage's batches by their examples, with what its loader and its earlier batches have shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from brain_core.data.batches import could_be_examples, count_examples, leading_size, size_of_object
+from brain_core.data.loader import recent_indices
+from brain_core.trees import children
+
+# A stage's first batches are looked at closely. Later ones have the same form.
+_INSPECTED = 16
+_WHOLE = object()
+
+_TOKENS = (
+    "The batches have labels of unequal lengths, but each counts by its number of examples, so means and accumulated "
+    "gradients are off. If the loss is a mean over tokens, override batch_weight. For a causal model of Hugging "
+    'Face\'s, which shifts its labels: return (batch["labels"][:, 1:] != -100).sum()'
+)
+
+
+class Counting:
+    """Counts the batches of one stage.
+
+    Args:
+        number: Returns that of the latest batch.
+        doubt: Is told why a count is probably not what the user means.
+    """
+
+    def __init__(self, loader: Any, number: Callable[[], int], doubt: Callable[[str], None]) -> None:
+        self._loader, self._number, self._doubt = loader, number, doubt
+        self._batch_size: int | None = getattr(loader, "batch_size", None)
+        self._inspections, self._usual = _INSPECTED, 0
+        self._examples_at: Any = None  # The key of a list with an item for each example, once one is known.
+
+    def __call__(self, batch: Any) -> int:
+        if self._examples_at is not None and (items := _lists_in(batch).get(self._examples_at)):
+            return len(items)
+        size = leading_size(batch) or size_of_object(batch)
+        if size and not self._inspections and (size <= (self._batch_size or size) or size == self._usual):
+            return size
+        self._inspections = max(self._inspections - 1, 0)
+        return self._inspect(batch, size)
+
+    def _inspect(self, batch: Any, size: int) -> int:
+        most = self._batch_size or len(recent_indices(self._loader, self._number()) or ())
+        if not 0 < size <= (most or size):
+            for key, items in _lists_in(batch).items():
+                # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
+                if could_be_examples(items, most or len(items)) and (most or _are_ragged(items)):
+                    self._examples_at = key if _are_ragged(items) else None
+                    return len(items)
+        count = self._usual = count_examples(batch, most)
+        if size == 0 and count == 1 and most != 1:
+            self._doubt(
+                f"The examples in a batch of type {type(batch).__name__} cannot be counted, so each batch counts the "
+                "same in means and in accumulation. Override batch_weight to return their number."
+            )
+        elif count > (most or count) > 1:
+            self._doubt(
+                f"A batch of at most {most} example(s) has {count} rows, and counts by those in means and in "
+                "accumulation. If the loss is not a mean over them, override batch_weight."
+            )
+        elif _has_ragged_labels(batch):
+            self._doubt(_TOKENS)
+        return count
+
+
+def _lists_in(batch: Any) -> dict[Any, Any]:
+    fields = {_WHOLE: batch, **dict(children(batch) if isinstance(batch, Mapping | list | tuple) else ())}
+    return {key: field for key, field in fields.items() if type(field) in (list, tuple)}
+
+
+def _are_ragged(items: Any) -> bool:
+    return len(set(map(leading_size, items))) > 1
+
+
+def _has_ragged_labels(batch: Any) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not (isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point()):
+        return False
+    counted = labels.numpy() != -100
+    return not counted.all() and (len(labels) == 1 or len(set(counted.sum(1))) > 1)
