@@ -30,8 +30,12 @@ optimizer_step_limit: !ref <steps>
 lr: 0.005
 precision: fp32
 ckpt_interval_minutes: 10
-# One bad utterance costs its whole batch. If 2% are bad, so is a batch in seven, and four in a row is no rarity.
-nonfinite_patience: 10
+
+guards:
+    - !new:brain_core.SpikeGuard
+    - !new:brain_core.DivergenceGuard
+recovery: !new:brain_core.Rollback
+salvage: !new:brain_core.Salvage
 
 bands: 40
 

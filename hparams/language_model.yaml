@@ -25,6 +25,7 @@ guards:
     - !new:brain_core.SpikeGuard
     - !new:brain_core.DivergenceGuard
 recovery: !new:brain_core.Rollback
+salvage: !new:brain_core.Salvage
 
 prompt: "The "
 sample_length: 300

@@ -21,6 +21,12 @@ label_smoothing: 0.1
 precision: fp32
 ckpt_interval_minutes: 10
 
+guards:
+    - !new:brain_core.SpikeGuard
+    - !new:brain_core.DivergenceGuard
+recovery: !new:brain_core.Rollback
+salvage: !new:brain_core.Salvage
+
 bands: 40
 
 modules:

@@ -36,7 +36,7 @@ class Recogniser(Brain):
             paths = zip(batch.id, batch.text, log_probs.argmax(2).tolist(), lengths.tolist(), strict=True)
             for name, text, path, length in paths:
                 self.transcripts[name] = (text, self.hparams.vocabulary.decode(path[:length]))
-        # zero_infinity stays off: it would hide a transcript that cannot be aligned, which the guards name.
+        # zero_infinity stays off: it would hide a transcript that cannot be aligned, which Salvage drops and lists.
         return nn.functional.ctc_loss(
             log_probs.transpose(0, 1), batch.target.data, lengths, batch.target.abs_lengths, blank=BLANK
         )

@@ -23,3 +23,15 @@ opt_class: !name:torch.optim.AdamW
 
 epoch_counter: !new:brain_core.EpochCounter
     limit: !ref <epochs>
+
+# The same command again resumes the run. To start afresh, choose another --output_folder or --seed.
+checkpointer: !new:brain_core.Checkpointer
+    checkpoints_dir: !ref <output_folder>/checkpoints
+
+# These leave a healthy run's numbers as they are. The guards skip a spike and notice a divergence, which Rollback
+# undoes. Salvage drops a batch's bad examples and lists them, and splits a batch that runs out of memory.
+guards:
+    - !new:brain_core.SpikeGuard
+    - !new:brain_core.DivergenceGuard
+recovery: !new:brain_core.Rollback
+salvage: !new:brain_core.Salvage

@@ -1,8 +1,11 @@
 """Fit a small network to a noisy curve. Put your own data, model and loss in their place.
 
 python train.py hparams.yaml --lr 0.003
+python train.py hparams.yaml --test_only
 python train.py hparams.yaml --help
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +24,10 @@ class Regressor(Brain):
         _, targets = batch
         return torch.nn.functional.mse_loss(predictions, targets)
 
+    def on_stage_end(self, stage: Stage, stage_loss: float, epoch: Any = None) -> None:
+        if stage == Stage.VALID:  # Keeps the two best checkpoints and the two latest.
+            self.checkpointer.save_and_keep_only({"epoch": epoch, "loss": stage_loss}, min_keys=["loss"], num_to_keep=2)
+
 
 def make_dataset(size: int, noise: float) -> TensorDataset:
     inputs = torch.rand(size, 1) * 6 - 3
@@ -32,7 +39,7 @@ def main() -> None:
     train_set, valid_set, test_set = (make_dataset(size, hparams["noise"]) for size in (2048, 256, 256))
     loader = {"batch_size": hparams["batch_size"]}
 
-    brain = Regressor(hparams["modules"], hparams["opt_class"], hparams)
+    brain = Regressor(hparams["modules"], hparams["opt_class"], hparams, checkpointer=hparams["checkpointer"])
     brain.fit(
         hparams["epoch_counter"],
         train_set,
@@ -40,7 +47,8 @@ def main() -> None:
         train_loader_kwargs={**loader, "shuffle": True},
         valid_loader_kwargs=loader,
     )
-    print(f"Test loss: {brain.evaluate(test_set, test_loader_kwargs=loader):.4f}")
+    loss = brain.evaluate(test_set, min_key="loss", test_loader_kwargs=loader)
+    print(f"Test loss: {loss:.4f}")
 
 
 if __name__ == "__main__":
