@@ -53,7 +53,9 @@ def read_manifest(path: Path, sample_rate: int) -> list[Utterance]:
     """The manifest's utterances. Every file is decoded once here, so that none fails in the middle of a run."""
     rows = read_rows(path, lambda names: {"audio", "text"} <= set(map(_role, names)))
     if rows is None:
-        raise DataError(f"{path} has no header with {_wanted('audio')} and {_wanted('text')}.")
+        raise DataError(
+            f"{path} has no line that is a JSON object, and no header with {_wanted('audio')} and {_wanted('text')}."
+        )
     if not rows:
         raise DataError(f"{path} has no rows.")
     utterances, problems = [], []

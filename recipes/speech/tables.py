@@ -13,19 +13,32 @@ from speech.audio import DataError
 #: The line on which a row begins, and its cells as pairs of a column's name and a value.
 Row = tuple[int, list[tuple[str, Any]]]
 
+# How an object or a list of them begins. A title such as "[draft] My corpus" does not.
+_JSON = re.compile(r'\s*(\{|\[\s*($|[\[\]{"]))')
+# A first row that has lost its start must not pass for a title.
+_PART_OF_JSON = re.compile(r'[{}]|"\s*:')
+
 
 def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
-    """The rows that are not blank, or ``None`` for a CSV with no header. The content tells the format."""
-    text = _decoded(path)
-    if text.lstrip().startswith(("{", "[")):
-        return list(_json_rows(path, text))
-    lines = io.StringIO(text).readlines()
-    for number, line in enumerate(lines):  # A spreadsheet may have a title above its header.
+    """The rows that are not blank, or ``None`` if there is neither a JSON object nor a header.
+
+    The first line that is one of those tells the format. What stands above it, such as a title, is passed over.
+    """
+    # Files that were joined may each have begun with a byte-order mark.
+    lines = [line.lstrip("\ufeff") for line in io.StringIO(_decoded(path))]
+    # A comment that names the columns is the header only if nothing else is, as in a file that NumPy wrote.
+    for number, line in sorted(enumerate(lines), key=lambda each: _is_comment(each[1])):
+        if _JSON.match(line):
+            return list(_json_rows(path, lines, number))
         for delimiter in ",;\t|":
             header = [cell.strip().strip('"') for cell in line.split(delimiter)]
             if is_header(header):
                 return list(_csv_rows(path, lines[number:], number, delimiter))
     return None
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith(("#", "//"))
 
 
 def _decoded(path: Path) -> str:
@@ -42,9 +55,10 @@ def _decoded(path: Path) -> str:
     return re.sub(r"\r*\n|\r", "\n", text)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():
+def _json_rows(path: Path, lines: list[str], first: int) -> Iterator[Row]:
+    for number, line in enumerate(map(str.strip, lines), 1):
+        is_title = number <= first and not _PART_OF_JSON.search(line)
+        if line and not (is_title or _is_comment(line)):
             try:
                 # A number stays as it was written, and NaN, which is how pandas marks a gap, is no transcript.
                 row = json.loads(line, object_pairs_hook=tuple, parse_float=str, parse_constant=lambda _: None)
@@ -73,6 +87,8 @@ def _csv_rows(path: Path, lines: list[str], offset: int, delimiter: str) -> Iter
         if not header:
             header = cells
         elif any(cells) and cells != header:
+            if _is_comment(cells[0]) and not any(cells[1:]):  # With more cells it may be a row, whose id is "#1".
+                continue
             named = max(index for index, name in enumerate(header, 1) if name)
             if any(cells[named:]):
                 raise DataError(

@@ -48,6 +48,14 @@ FORMS = {
     "line break in a cell": CLEAN.replace(" two", "\ntwo"),
     "json lines": LINES,
     "json lines from windows": "\ufeff" + LINES.replace("\n", "\r\n\r\n").replace("text", "Text"),
+    "json lines under a comment": "# Made by prepare.py\n" + LINES,
+    "json lines under a comment that names the columns": "# id, audio, text\n" + LINES,
+    "json lines under a title": "[draft] My corpus\n\n" + LINES,
+    "json lines among comments": LINES.replace("\n", '\n  // {"audio": "gone.wav", "text": "a"}\n# Next\n'),
+    "comment that names the columns": "# Columns: id, audio, text\n" + CLEAN,
+    "header as a comment": "# " + CLEAN,
+    "title in brackets": "[draft] My corpus\n" + CLEAN,
+    "comments among rows": CLEAN.replace("\n", "\n# Next\n"),
 }
 
 
@@ -65,6 +73,10 @@ def test_a_curled_apostrophe_is_a_plain_one(read):
 
 def test_a_transcript_that_is_a_number_stays_as_written(read):
     assert read(LINES.replace('"one"', "1.50"))[0].text == "1.50"
+
+
+def test_a_row_whose_id_looks_like_a_comment_is_kept(read):
+    assert [each.id for each in read(CLEAN.replace("\nu", "\n#"))] == ["#1", "#2"]
 
 
 def test_without_ids_the_paths_name_the_rows(read, tmp_path):
@@ -99,6 +111,11 @@ def test_every_bad_file_is_named_with_its_row(read):
         ("wav,Start Time,text\nclips/1.wav,0.1,a\n", "row 2: 'Start Time' selects a part"),
         ("wav,end_time,text\nclips/1.wav,0.1,a\n", "row 2: 'end_time' selects a part"),
         (LINES.replace('"one"', "NaN"), "row 1: 'text' is empty"),
+        ("# Nothing yet\n", "no line that is a JSON object, and no header"),
+        ("# A comment\n" + LINES[:-5], "row 3: this is not a JSON object"),
+        (LINES[12:], "row 1: this is not a JSON object"),
+        (LINES + "The end\n", "row 3: this is not a JSON object"),
+        ("# A comment\n[\n" + LINES + "]", "row 2: this is not a JSON object"),
         (LINES[:-5], "row 2: this is not a JSON object"),
         (LINES.replace('"one"', '["one"]'), "row 1: 'text' must be a string"),
         (LINES.replace('"audio"', '"sound"'), "row 1: it lacks a column audio"),
