@@ -16,6 +16,7 @@ from brain_core.telemetry.report.charts import color
 from brain_core.telemetry.report.drawing import MARKS, thin
 from brain_core.telemetry.report.runs import Run, Series, read_runs
 from brain_core.telemetry.report.summary import summarize
+from tests.salvage.text import examples, fit, speller
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -275,6 +276,70 @@ def test_damaged_lines_are_counted_and_the_rest_is_shown(report):
     page = report(training(), tail="\n".join([*damage, '{"step": 200, "train/loss": 0.5}']))
     assert "5 lines of metrics.jsonl that could not be read" in page.text
     assert "reached step 200, and its training loss fell from 4 to 0.5" in page.sentences[0]
+
+
+def bad_example(**fields):
+    place = {"step": 1412, "stage": "train", "epoch": 1, "batch": 412, "row": 7, "rank": 0}
+    return json.dumps({"id": "utt", "index": 5, "cause": "its loss is not finite", **place, **fields}) + "\n"
+
+
+def with_list(folder, text):
+    write_run(folder, training(events={100: [event("end")]}))
+    (folder / "bad_examples.jsonl").write_text(text, "utf-8")
+    return folder
+
+
+def test_a_real_runs_bad_examples_are_in_its_sentence_and_a_table(tmp_path):
+    data, _ = examples(64, [3, 40], kinds=("nan", "loss"))
+    fit(speller(output_folder=tmp_path), data, 16, epochs=2)
+    page = Page(tmp_path)
+    assert page.sentences[0].endswith(" It dropped 2 bad examples and skipped no step.")
+    assert page.table("examples") == [
+        ["index 3", "3", "batch[0] holds NaN", "train", "1"],
+        ["index 40", "40", "its loss is not finite", "train", "3"],
+    ]
+    assert [row[:2] for row in page.table("events")][:2] == [["1", "salvage"], ["3", "salvage"]]
+
+    (tmp_path / "bad_examples.jsonl").unlink()
+    page = Page(tmp_path)
+    assert "It dropped bad examples" in page.sentences[0] and "No bad_examples.jsonl" in page.text
+
+
+def test_a_run_without_bad_examples_has_no_word_of_them(tmp_path):
+    assert "bad example" not in Page(with_list(tmp_path, "")).text.lower()
+
+
+def test_every_field_of_a_bad_example_is_shown_as_text(tmp_path):
+    text = "<b>é & $title</td>"
+    page = Page(with_list(tmp_path, bad_example(**dict.fromkeys(["id", "index", "cause", "stage", "step"], text))))
+    assert page.table("examples") == [[text] * 5]
+
+
+def test_a_long_list_is_cut_and_counted_by_cause(tmp_path):
+    lines = [bad_example(id=f"{'x' * 1000}{n}", cause="NaN" if n % 4 else "long") for n in range(4000)]
+    page = Page(with_list(tmp_path, "".join(lines)))
+    assert [row[0].rpartition("x")[2] for row in page.table("examples")] == [str(n) for n in range(100)]
+    assert "first 100 of 4,000" in page.text and "NaN (3,000); long (1,000)." in page.text
+    assert "dropped 4,000 bad examples" in page.sentences[0] and len(page.html) < 100_000
+
+
+def test_an_edited_or_torn_list_shows_what_can_be_read(tmp_path):
+    odd = bad_example(id=["a", 1], index=None, cause={"was": "NaN"}, step=None)
+    lines = ["\ufeff", bad_example(), "\n# mended\n[]\n", odd, bad_example(id=None, index=None), bad_example()[:30]]
+    page = Page(with_list(tmp_path, "".join(lines)))
+    assert page.table("examples") == [
+        ["utt", "5", "its loss is not finite", "train", "1,412"],
+        ["['a', 1]", "", "{'was': 'NaN'}", "train", ""],
+        ["row 7 of batch 412 in epoch 1", "", "its loss is not finite", "train", "1,412"],
+    ]
+    assert "3 lines of bad_examples.jsonl that could not be read" in page.text
+
+
+def test_compared_runs_each_have_their_own_list(tmp_path):
+    page = Page(with_list(tmp_path / "clean", ""), with_list(tmp_path / "dirty", bad_example()))
+    (section,) = (each for each in page.body.iter("section") if each.find("h2").text == "Bad examples")
+    assert "".join(section.find("p").itertext()) == "dirty"
+    assert ["dropped 1 bad example." in sentence for sentence in page.sentences] == [False, True]
 
 
 def test_a_run_without_training_has_a_page(report):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 from string import Template
 
+from brain_core.bad_examples import FILE, BadExample
 from brain_core.telemetry.report.charts import Chart, color, plan_charts
 from brain_core.telemetry.report.drawing import MARKS, draw
 from brain_core.telemetry.report.runs import Event, Run
@@ -16,6 +18,7 @@ from brain_core.telemetry.report.summary import Summary, duration, plural, summa
 _COLUMNS_A_PAGE = 60_000
 _LONGEST_MESSAGE = 4000
 _MOST_LEGEND_ENTRIES = 12
+_MOST_EXAMPLES, _MOST_CAUSES, _LONGEST_CELL = 100, 5, 300
 
 
 def render_page(runs: Sequence[Run]) -> str:
@@ -30,6 +33,7 @@ def render_page(runs: Sequence[Run]) -> str:
         _tiles(summaries[0]) if len(runs) == 1 else _comparison(tags, summaries),
         _section("Curves", _charts(standard, runs, tags, columns)),
         _section("Events", *map(_events, runs, tags)),
+        _section("Bad examples", *map(_bad_examples, runs, tags)),
         _section("Where the time went", *map(_time_table, runs, tags)),
         _section("Other metrics", _charts(others, runs, tags, columns), _left_out(left_out)),
     ]
@@ -55,10 +59,13 @@ def _note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
+def _damage(lines: int, file: str) -> str:
+    return _note(f"Left out: {plural(lines, 'line')} of {file} that could not be read.") if lines else ""
+
+
 def _verdict(run: Run, tag: str, summary: Summary) -> str:
     cause = f"<pre>{escape(_cut(summary.cause))}</pre>" if summary.cause else ""
-    lost = f"Left out: {plural(run.damaged_lines, 'line')} of {run.file.name} that could not be read."
-    damage = _note(lost) if run.damaged_lines else ""
+    damage = _damage(run.damaged_lines, run.file.name)
     head = f'<div><span class="badge">{summary.status}</span>{tag}</div>'
     sentence = f'<p class="sentence">{escape(summary.sentence)}</p>'
     return f'<div class="card verdict {summary.status}">{head}{sentence}{cause}{damage}</div>'
@@ -132,10 +139,33 @@ def _message(event: Event) -> str:
     return f"<details><summary>{escape(first)}</summary><pre>{escape(rest)}</pre></details>"
 
 
-def _cut(message: str) -> str:
-    """A long message's start and end: a traceback names its error last."""
-    half = _LONGEST_MESSAGE // 2
-    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]}\n[…]\n{message[-half:]}"
+def _cut(message: str, longest: int = _LONGEST_MESSAGE) -> str:
+    """A long message's start and end: a traceback names its error last, and a path its file."""
+    half = longest // 2
+    return message if len(message) <= longest else f"{message[:half]}\n[…]\n{message[-half:]}"
+
+
+def _bad_examples(run: Run, tag: str) -> str:
+    examples, damaged_lines = run.listing
+    parts = []
+    if examples:
+        causes = Counter(_cut(str(each.cause), _LONGEST_CELL) for each in examples)
+        counts = [f"{cause} ({count:,})" for cause, count in causes.most_common(_MOST_CAUSES)]
+        parts.append(_note(f"By cause: {'; '.join(counts)}{'; and others' * (len(causes) > _MOST_CAUSES)}."))
+        head = ["Example", "Index", "Cause", "Stage", "First met at step"]
+        parts.append(_table("examples", head, map(_example_row, examples[:_MOST_EXAMPLES])))
+    elif run.events.count("salvage") and not damaged_lines:
+        parts.append(_note(f"No {FILE} with their names was found beside {run.file.name}."))
+    if len(examples) > _MOST_EXAMPLES:
+        parts.append(_note(f"These are the first {_MOST_EXAMPLES} of {len(examples):,}. All are in {FILE}."))
+    body = "".join(parts) + _damage(damaged_lines, FILE)
+    return body and _subheading(tag) + body
+
+
+def _example_row(example: BadExample) -> list[str]:
+    step = f"{example.step:,}" if isinstance(example.step, int) else example.step
+    cells = [example.name, example.index, example.cause, example.stage, step]
+    return ["" if cell is None else escape(_cut(str(cell), _LONGEST_CELL)) for cell in cells]
 
 
 def _time_table(run: Run, tag: str) -> str:

@@ -1,4 +1,4 @@
-"""Read a ``metrics.jsonl`` into one array a metric, quickly enough for millions of rows."""
+"""Read a run: its ``metrics.jsonl``, as one array a metric and quickly enough for millions of rows, and its list."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from brain_core.bad_examples import FILE, BadExample, read_bad_examples
 
 Array = NDArray[np.float64]
 # Rows with the same names form a table, which NumPy converts a chunk at a time.
@@ -72,6 +74,13 @@ class EventLog:
         return sorted(chain(self._first, *self._last.values()))
 
 
+class Listing(NamedTuple):
+    """The run's list of bad examples. Its fields may hold anything, since people edit the file as they mend data."""
+
+    examples: Sequence[BadExample] = ()
+    damaged_lines: int = 0
+
+
 @dataclass
 class Run:
     name: str
@@ -79,6 +88,7 @@ class Run:
     series: dict[str, Series] = field(default_factory=dict)
     events: EventLog = field(default_factory=EventLog)
     damaged_lines: int = 0
+    listing: Listing = field(default_factory=Listing)
 
     @property
     def last_step(self) -> int:
@@ -141,7 +151,18 @@ def _read(run: Run) -> Run:
         steps, values = (np.concatenate(side) for side in zip(*parts, strict=True))
         order = np.argsort(steps, kind="stable")
         run.series[name] = Series(steps[order], values[order])
+    if run.file.name == "metrics.jsonl":  # One of another name may be any run's.
+        run.listing = _read_listing(run.file.with_name(FILE))
     return run
+
+
+def _read_listing(file: Path) -> Listing:
+    try:
+        examples = read_bad_examples(file)
+        lines = sum(bool(line.strip()) for line in file.read_bytes().splitlines())
+    except OSError:
+        return Listing()
+    return Listing(examples, max(lines - len(examples), 0))
 
 
 def _try_line(run: Run, tables: _Tables, line: bytes) -> bool:

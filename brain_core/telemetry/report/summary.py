@@ -90,14 +90,20 @@ def _trouble(run: Run) -> str:
     skipped, count = _skipped(run), run.events.count
     share = "" if count("overflow") >= skipped else f"{count('overflow'):,} of them "
     routine = f" ({share}for routine fp16 back-off)" if count("overflow") else ""
+    listed = len(run.listing.examples)
+    dropped = (listed or count("salvage")) and f"dropped {plural(listed, 'bad example') if listed else 'bad examples'}"
     deeds = [
+        dropped,
         skipped and f"skipped {plural(skipped, 'step')}{routine}",
         count("rollback") and f"rolled back {_times(count('rollback'))}",
         count("warning") and f"gave {plural(count('warning'), 'warning')}",
         count("resume") and f"was resumed {_times(count('resume'))}",
     ]
+    none_skipped = not skipped and "train/skipped_steps" in run.series
     if not (done := [deed for deed in deeds if isinstance(deed, str)]):
-        return "No step was skipped." if "train/skipped_steps" in run.series else ""
+        return "No step was skipped." if none_skipped else ""
+    if dropped and none_skipped:
+        done.insert(1, "skipped no step")
     return f"It {', '.join(done[:-1])}{' and ' if done[:-1] else ''}{done[-1]}."
 
 
@@ -111,6 +117,8 @@ def _figures(run: Run) -> dict[str, str]:
         figures["Test loss"] = number(run.series["test/loss"].values[-1])
     if "train/skipped_steps" in run.series or _skipped(run):
         figures["Skipped steps"] = f"{_skipped(run):,}"
+    if run.listing.examples:
+        figures["Bad examples"] = f"{len(run.listing.examples):,}"
     if step_time := run.finite("train/step_time"):
         figures["Median step"] = duration(float(np.median(step_time.values)))
     if speed := run.finite("train/examples_per_second"):
