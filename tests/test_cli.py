@@ -1,12 +1,18 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from brain_core import load_hparams
+from brain_core.bad_examples import read_bad_examples
 from brain_core.cli import main
+
+ROOT = Path(__file__).parents[1]
 
 
 def test_new_writes_a_project_and_prints_the_command_that_runs_it(tmp_path, capsys):
@@ -14,7 +20,34 @@ def test_new_writes_a_project_and_prints_the_command_that_runs_it(tmp_path, caps
     assert main(["new", str(folder)]) == 0
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert command == [sys.executable, str(folder / "train.py"), str(folder / "hparams.yaml")]
-    assert load_hparams(folder / "hparams.yaml", {"hidden": 5})["model"][0].out_features == 5
+    hparams = load_hparams(folder / "hparams.yaml", {"hidden": 5, "output_folder": tmp_path / "run"})
+    assert hparams["model"][0].out_features == 5
+
+
+def test_a_new_project_drops_a_bad_example_resumes_and_tests_its_trained_weights(tmp_path):
+    def run(*flags):
+        command = [sys.executable, "train.py", "hparams.yaml", "--device", "cpu", *flags]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return float(re.search(r"Test loss: (\S+)", done.stdout)[1]), done.stdout + done.stderr
+
+    main(["new", str(tmp_path)])
+    script, line = tmp_path / "train.py", "    return TensorDataset("
+    script.write_text(script.read_text().replace(line, f"    inputs[2000:2001] = torch.nan\n{line}"))
+    run("--epochs", "2")
+    trained, log = run()
+    assert trained < 0.05 and "Resuming after step 128" in log
+    tested, log = run("--test_only")
+    assert tested == trained and "train: loss" not in log
+    assert [each.index for each in read_bad_examples(tmp_path / "results/1/bad_examples.jsonl")] == [2000]
+
+
+@pytest.mark.parametrize("file", [*sorted(ROOT.glob("hparams/*")), ROOT / "brain_core/config/template/hparams.yaml"])
+def test_every_recipe_and_a_new_project_come_protected(file):
+    keys = {key.value: node for key, node in yaml.compose(file.read_text("utf-8")).value}
+    nodes = [keys["checkpointer"], *keys["guards"].value, keys["recovery"], keys["salvage"]]
+    names = ["Checkpointer", "SpikeGuard", "DivergenceGuard", "Rollback", "Salvage"]
+    assert [node.tag for node in nodes] == [f"!new:brain_core.{name}" for name in names]
 
 
 @pytest.mark.parametrize("name", ["train.py", "hparams.yaml"])

@@ -77,6 +77,8 @@ def rows(path):
 def test_it_learns_resumes_exactly_and_tests_alone(recipe, data, tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     assert error_percent(run(recipe, data, whole)) <= 10
+    events = {event["kind"] for row in rows(whole / "metrics.jsonl") for event in row.get("events", ())}
+    assert not events & {"skip", "alarm", "rollback", "salvage"}
     assert f"valid/{'wer' if recipe == 'ctc_asr' else 'accuracy'}" in (whole / "metrics.jsonl").read_text()
 
     # A test between the two halves must not disturb the second.
@@ -131,9 +133,11 @@ def test_ctc_learns_a_users_manifest_despite_damaged_rows_and_names_them(data, t
     hypotheses = rows(folder / "hypotheses.jsonl")
     assert [row["id"] for row in hypotheses] == [f"test{number}" for number in range(10)]
     assert error_percent(output) == 10 * sum(row["text"] != row["hypothesis"] for row in hypotheses) <= 10
-    skips = re.findall(r"Skipped step.*Examples: ([^.]*)\.", (folder / "log.txt").read_text())
-    named = [{"has-nan", "too-long"} & set(skip.split(", ")) for skip in skips]
-    assert all(named) and set.union(*named) == {"has-nan", "too-long"}
+    assert sorted((row["id"], row["index"], row["cause"]) for row in rows(folder / "bad_examples.jsonl")) == [
+        ("has-nan", 0, "batch.sig.data holds NaN"),
+        ("too-long", 1, "its loss is not finite"),
+    ]
+    assert "Skipped step" not in output and "Rolled back" not in output
 
     # The same number of outputs, so that the weights would fit.
     (tmp_path / "train.csv").write_bytes((tmp_path / "train.csv").read_bytes().replace("é".encode(), b"z"))
