@@ -1,23 +1,25 @@
 """Train the CTC recipe on clean connected digits, then with 2% of its training examples damaged, and compare.
 
-python benchmarks/damaged_speech.py [--data_folder FOLDER] [--output_folder FOLDER] [the recipe's other flags]
+python -m benchmarks.damaged_speech [--data_folder FOLDER] [--output_folder FOLDER] [the recipe's other flags]
 """
 
 import argparse
 import json
 import math
 import random
-import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
-import jiwer
 import soundfile
 import torch
 
+from benchmarks import tables
 from brain_core import load_hparams
+from brain_core.bad_examples import FILE, read_bad_examples
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "recipes"))
@@ -29,6 +31,7 @@ RECIPE, HPARAMS = ROOT / "recipes/ctc_asr/train.py", ROOT / "hparams/ctc_asr.yam
 DAMAGED_SHARE = 0.02
 # The model has 50 frames a second, and CTC needs a frame for each word.
 TOO_MANY_WORDS_A_SECOND = 100
+COLUMNS = ("run", "damaged", "of them listed", "others listed", "skips", "rollbacks", "valid WER", "test WER")
 
 
 def write_manifest(path: Path, utterances: list[Utterance], rate: int, damaged_share: float) -> set[str]:
@@ -50,18 +53,26 @@ def write_manifest(path: Path, utterances: list[Utterance], rate: int, damaged_s
     return damaged
 
 
-def train(folder: Path, flags: list[str]) -> float:
-    """Run the recipe, or finish an earlier run of it, and return its test WER."""
+class Outcome(NamedTuple):
+    events: Counter[str]
+    listed: set[str]
+    valid_wer: float
+    test_wer: float
+
+    def row(self, name: str, damaged: set[str]) -> list[str]:
+        counts = [len(damaged), len(self.listed & damaged), len(self.listed - damaged)]
+        counts += [self.events["skip"], self.events["rollback"]]
+        return [name, *map(str, counts), f"{self.valid_wer:.2%}", f"{self.test_wer:.2%}"]
+
+
+def train(folder: Path, flags: list[str]) -> Outcome:
+    """Run the recipe, or finish an earlier run of it, and read what it has left in its folder."""
     if status := subprocess.call([sys.executable, RECIPE, HPARAMS, "--output_folder", folder, *flags]):
         sys.exit(status)
-    rows = [json.loads(line) for line in (folder / "hypotheses.jsonl").read_text(encoding="utf-8").splitlines()]
-    return jiwer.wer([row["text"] for row in rows], [row["hypothesis"] for row in rows])
-
-
-def skipped_batches(folder: Path) -> list[set[str]]:
-    """The examples that the run named for each update that it skipped."""
-    lists = re.findall(r"Skipped step .*? Examples: ([^.]*)\.", (folder / "metrics.jsonl").read_text(encoding="utf-8"))
-    return [set(names.split(", ")) for names in lists]
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    valid, test = ([row[name] for row in rows if name in row] for name in ("valid/wer", "test/wer"))
+    events = Counter(event["kind"] for row in rows for event in row.get("events", ()))
+    return Outcome(events, {each.name for each in read_bad_examples(folder / FILE)}, min(valid), test[-1])
 
 
 def main() -> None:
@@ -79,19 +90,17 @@ def main() -> None:
         sys.exit(str(error))
 
     flags += ["--data_folder", options.data_folder, "--data_url", options.data_url, "--rounds", str(options.rounds)]
-    clean_wer = train(options.output_folder / "clean", flags)
+    clean = train(options.output_folder / "clean", flags)
     with tempfile.TemporaryDirectory() as scratch:
         damaged = set()
         for name, split in splits._asdict().items():
             manifest = Path(scratch, f"{name}.jsonl")
             damaged |= write_manifest(manifest, split, rate, DAMAGED_SHARE if name == "train" else 0)
             flags += [f"--{name}_manifest", str(manifest)]
-        damaged_wer = train(options.output_folder / "damaged", flags)
+        dirty = train(options.output_folder / "damaged", flags)
 
-    skipped = skipped_batches(options.output_folder / "damaged")
-    print(f"\nTest WER: {clean_wer:.2%} clean, {damaged_wer:.2%} with {len(damaged)} of {len(splits.train)} damaged")
-    print(f"Skips that name a damaged example: {sum(bool(damaged & each) for each in skipped)} of {len(skipped)}")
-    print(f"Damaged examples named: {len(damaged & set().union(*skipped))} of {len(damaged)}")
+    print(f"\nOf {len(splits.train)} training examples:\n")
+    print(tables.markdown(COLUMNS, [clean.row("clean", set()), dirty.row("damaged", damaged)]))
 
 
 if __name__ == "__main__":
