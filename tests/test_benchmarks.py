@@ -17,7 +17,7 @@ from benchmarks.speed import targets
 from benchmarks.speed.contenders import CONTENDERS, FULL
 from benchmarks.speed.feeding import MarkedBatches
 from benchmarks.speed.timing import ratio, time_steps
-from benchmarks.speed.workloads import WORKLOADS
+from benchmarks.speed.workloads import IMAGES, WORKLOADS, image_classifier
 
 PEERS = [name for name in processes.PEERS if importlib.util.find_spec(name)]
 STEPS, CLIP = 6, 0.1
@@ -76,6 +76,28 @@ def test_ratios_pair_the_times_of_one_round():
 def test_a_target_can_be_met_or_missed(seconds, result):
     (target,) = targets.step_time({"tiny": {"plain": [1.0], "brain_core": [seconds]}})
     assert target.row()[-1] == result
+
+
+def test_the_dirty_images_are_the_clean_ones_with_nan_in_one_of_a_hundred_after_the_warm_up():
+    def images(share):
+        torch.manual_seed(0)
+        return torch.stack([inputs for inputs, _ in image_classifier(share, 8).batches[:108]])
+
+    clean, dirty = images(0.0), images(0.01)
+    is_bad = dirty.isnan().flatten(2).any(2)
+    assert not is_bad[:8].any() and is_bad[8].any() and 0.009 < is_bad[8:].float().mean() < 0.011
+    assert clean.isfinite().all() and ((clean == dirty) | dirty.isnan()).all()
+
+
+def test_salvages_first_searches_are_timed_and_a_run_that_is_all_searches_misses_the_target():
+    target = targets.salvage_when_dirty(dataclasses.replace(IMAGES, turn=1, turns=2), 1, "cpu")
+    assert target.row()[-1] == "MISSED"
+
+
+def test_salvage_is_timed_on_two_clean_ranks_beside_a_control():
+    workload = dataclasses.replace(WORKLOADS["tiny"], turn=2, turns=2, rounds=1, ranks=2)
+    target = targets.salvage_when_clean(workload, 1, "cpu")
+    assert target.limit == 1.01 and target.value > 0 and "control" in target.detail
 
 
 def judge(trainer, fault, setting=DEFAULTS):

@@ -18,12 +18,19 @@ from benchmarks.processes import place
 from benchmarks.speed.workloads import Batch, Task
 
 FULL = "brain_core_full"
+Loading = Callable[[Dataset[Batch]], DataLoader[Any]]
+Trainer = Callable[[Task, Dataset[Batch], str], None]
 
 
 def loader(data: Dataset[Batch], split: bool = True) -> DataLoader[Any]:
     """Hand out ready-made batches, so that collation does not dilute the difference between trainers."""
     sampler = torch.utils.data.DistributedSampler[Batch](data, shuffle=False) if split and place()[1] > 1 else None
     return DataLoader(data, sampler=sampler, collate_fn=operator.itemgetter(0))
+
+
+def unbatched_loader(data: Dataset[Batch]) -> DataLoader[Any]:
+    """For one rank. Salvage will not cut many examples out of what a loader calls a batch of one."""
+    return DataLoader(data, batch_size=None)
 
 
 def plain(task: Task, data: Dataset[Batch], device: str) -> None:
@@ -39,7 +46,7 @@ def plain(task: Task, data: Dataset[Batch], device: str) -> None:
         optimizer.zero_grad()
 
 
-def brain_core(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
+def brain_core(task: Task, data: Dataset[Batch], device: str, load: Loading = loader, **extras: Any) -> None:
     from brain_core import Brain
 
     class Learner(Brain):
@@ -51,9 +58,15 @@ def brain_core(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> 
 
     hparams = {"device": device, "max_grad_norm": task.max_grad_norm, "noprogressbar": True, **extras}
     brain = Learner({"model": task.model}, task.optimizer, hparams)
-    brain.fit(range(1), loader(data))
+    brain.fit(range(1), load(data))
     if brain.optimizer_step != brain.global_step:
         raise RuntimeError("A guard refused an update, so this run did less work than the others.")
+
+
+def with_salvage(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
+    from brain_core import Salvage
+
+    brain_core(task, data, device, salvage=Salvage(), **extras)
 
 
 class Terminal(io.StringIO):
@@ -124,7 +137,7 @@ def accelerate(task: Task, data: Dataset[Batch], device: str) -> None:
         optimizer.zero_grad()
 
 
-CONTENDERS: dict[str, Callable[[Task, Dataset[Batch], str], None]] = {
+CONTENDERS: dict[str, Trainer] = {
     "plain": plain,
     "control": plain,  # Its ratio to the first is the method's own error.
     "brain_core": brain_core,

@@ -1,14 +1,15 @@
 """The performance targets: each is measured, and compared with its limit."""
 
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.speed import footprint
-from benchmarks.speed.contenders import FULL
-from benchmarks.speed.timing import Spread, Timings, ratio, time_steps
-from benchmarks.speed.workloads import WORKLOADS, with_tensors
+from benchmarks.speed.contenders import FULL, brain_core, unbatched_loader, with_salvage
+from benchmarks.speed.timing import Spread, Timings, ratio, time_runs, time_steps, untimed_steps
+from benchmarks.speed.workloads import IMAGES, WORKLOADS, Workload, image_classifier, with_tensors
 
 
 class Target(NamedTuple):
@@ -41,6 +42,36 @@ def extras_time(repeats: int, device: str) -> Iterator[Target]:
     timings = time_steps(workload, ["brain_core", FULL], repeats, device)
     what = f"with metrics file, bar, both guards and Rollback, {workload.title}"
     yield _time_target(what, 1.03, ratio(timings, FULL, "brain_core"))
+
+
+def salvage_time(repeats: int, device: str) -> Iterator[Target]:
+    for workload in WORKLOADS.values():
+        if device == "cpu" or workload.ranks == 1:
+            yield salvage_when_clean(workload, repeats, device)
+    yield salvage_when_dirty(IMAGES, repeats, device)
+
+
+def salvage_when_clean(workload: Workload, repeats: int, device: str) -> Target:
+    """The limit is near the method's error, so a control shows that: the run without Salvage again."""
+    trainers = {"without": brain_core, "control": brain_core, "with": with_salvage}
+    timings = time_runs({name: (workload, train) for name, train in trainers.items()}, repeats, device)
+    target = _time_target(f"Salvage, clean, {workload.title}", 1.01, ratio(timings, "with", "without"))
+    return target._replace(detail=f"{target.detail}, control {ratio(timings, 'control', 'without').median:.3f}")
+
+
+def salvage_when_dirty(workload: Workload, repeats: int, device: str) -> Target:
+    """Against clean batches without Salvage, since dirty ones would stop that run.
+
+    The dirt begins with the first timed step and the run is one round, so neither the warm-up nor a median hides the
+    first searches. Both runs have an output folder, so that writing the list counts too.
+    """
+    runs = {}
+    for name, share, train in (("without", 0.0, brain_core), ("with", 0.01, with_salvage)):
+        build = functools.partial(image_classifier, share, untimed_steps(workload))
+        trainer = functools.partial(train, load=unbatched_loader, output_folder="run")
+        runs[name] = dataclasses.replace(workload, build=build), trainer
+    what = f"Salvage, 1% of NaN inputs, the first {workload.turns * workload.turn} steps, {workload.title}"
+    return _time_target(what, 1.15, ratio(time_runs(runs, repeats, device), "with", "without"))
 
 
 def peak_memory(repeats: int, device: str) -> Iterator[Target]:
@@ -77,6 +108,7 @@ def import_time(repeats: int, device: str) -> Iterator[Target]:
 
 MEASUREMENTS: dict[str, Callable[[int, str], Iterator[Target]]] = {
     "extras": extras_time,
+    "salvage": salvage_time,
     "peak": peak_memory,
     "growth": memory_growth,
     "tensors": tensor_growth,

@@ -7,7 +7,7 @@ import contextlib
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.processes import Rank, receive, started
 from benchmarks.speed.allocator import fix_allocator
-from benchmarks.speed.contenders import CONTENDERS
+from benchmarks.speed.contenders import CONTENDERS, Trainer
 from benchmarks.speed.feeding import MarkedBatches
 from benchmarks.speed.workloads import Workload
 
@@ -40,14 +40,27 @@ def ratio(timings: Timings, contender: str, baseline: str = "plain") -> Spread:
 
 
 def time_steps(workload: Workload, contenders: Sequence[str], repeats: int, device: str) -> Timings:
-    """Each repeat has new processes, since a process can be lucky in how its memory is laid out."""
-    timings: Timings = {name: [] for name in contenders}
+    return time_runs({name: (workload, CONTENDERS[name]) for name in contenders}, repeats, device)
+
+
+def untimed_steps(workload: Workload) -> int:
+    """Those of the turn in which a run starts, and of the warm-up."""
+    return (1 + WARM_UP_TURNS) * workload.turn
+
+
+def time_runs(runs: Mapping[str, tuple[Workload, Trainer]], repeats: int, device: str) -> Timings:
+    """Each repeat has new processes, since a process can be lucky in how its memory is laid out.
+
+    The workloads may differ only in their tasks.
+    """
+    timings: Timings = {name: [] for name in runs}
+    workload, _ = next(iter(runs.values()))
     shuffler = random.Random(0)
     for _ in range(repeats):
         with contextlib.ExitStack() as stack:
             teams = {}
-            for name in shuffler.sample(contenders, len(contenders)):
-                teams[name] = stack.enter_context(started(_train_in_turns, workload.ranks, workload, name, device))
+            for name in shuffler.sample(list(runs), len(runs)):
+                teams[name] = stack.enter_context(started(_train_in_turns, workload.ranks, *runs[name], device))
                 _await_turn(teams[name])
             _play(teams, WARM_UP_TURNS, shuffler)
             for _ in range(workload.rounds):
@@ -76,7 +89,7 @@ def _await_turn(team: list[Rank]) -> float:
     return statistics.fmean(receive(rank) for rank in team)
 
 
-def _train_in_turns(pipe: Connection, workload: Workload, contender: str, device: str) -> None:
+def _train_in_turns(pipe: Connection, workload: Workload, train: Trainer, device: str) -> None:
     fix_allocator(keep_freed=True)
     start = time.perf_counter()
 
@@ -89,7 +102,6 @@ def _train_in_turns(pipe: Connection, workload: Workload, contender: str, device
         start = time.perf_counter()
 
     task = workload.task()
-    turns = 1 + WARM_UP_TURNS + workload.rounds * workload.turns
-    data = MarkedBatches(task.batches, turns * workload.turn + 1, workload.turn, end_turn)
-    CONTENDERS[contender](task, data, device)
+    steps = untimed_steps(workload) + workload.rounds * workload.turns * workload.turn
+    train(task, MarkedBatches(task.batches, steps + 1, workload.turn, end_turn), device)
     pipe.send(0.0)

@@ -88,6 +88,20 @@ def language_model() -> Task:
     return Task(model, batches, next_byte_loss, optimizer, float(hparams["max_grad_norm"]))
 
 
+def image_classifier(nan_share: float = 0.0, clean_steps: int = 0) -> Task:
+    """Two hidden layers with BatchNorm, on batches of 256 random images of 28 by 28 pixels.
+
+    After ``clean_steps`` batches, each example has a NaN pixel with the chance ``nan_share``.
+    """
+    hidden = [(nn.Linear(size, 512), nn.BatchNorm1d(512), nn.ReLU()) for size in (784, 512)]
+    model = nn.Sequential(nn.Flatten(), *hidden[0], *hidden[1], nn.Linear(512, 10))
+    images, labels = torch.rand(100, 256, 28, 28), torch.randint(10, (100, 256))
+    clean = list(zip(images[:clean_steps].clone(), labels[:clean_steps], strict=True))
+    images[:, :, 14, 14].masked_fill_(torch.rand(labels.shape) < nan_share, torch.nan)
+    # Long enough for a timed run, which would otherwise come round to the clean ones again.
+    return Task(model, clean + 10 * list(zip(images, labels, strict=True)), nn.functional.cross_entropy)
+
+
 def with_tensors(count: int) -> Workload:
     """A deep and narrow model of ``count`` parameter tensors."""
     return Workload(f"{count} tensors", functools.partial(mlp, 8, count // 2 - 1), max(1000 // count, 1), 20, 1)
@@ -100,3 +114,4 @@ WORKLOADS = {
     "language": Workload("language model", language_model, turn=2, turns=10, rounds=2),
     "ddp": Workload("language model, two DDP ranks", language_model, turn=2, turns=10, rounds=2, ranks=2),
 }
+IMAGES = Workload("image MLP at batch size 256", image_classifier, turn=2, turns=150, rounds=1)
