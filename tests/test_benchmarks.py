@@ -90,7 +90,7 @@ def test_the_dirty_images_are_the_clean_ones_with_nan_in_one_of_a_hundred_after_
 
 
 def test_salvages_first_searches_are_timed_and_a_run_that_is_all_searches_misses_the_target():
-    target = targets.salvage_when_dirty(dataclasses.replace(IMAGES, turn=1, turns=2), 1, "cpu")
+    target = targets.salvage_when_dirty(dataclasses.replace(IMAGES, turn=1, turns=2), 3, "cpu")
     assert target.row()[-1] == "MISSED"
 
 

@@ -38,7 +38,7 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] |
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith(("#", "//"))
+    return line.lstrip().startswith(("#", "//", "```"))  # The last is a fence, pasted from Markdown.
 
 
 def _decoded(path: Path) -> str:
@@ -62,11 +62,21 @@ def _json_rows(path: Path, lines: list[str], first: int) -> Iterator[Row]:
             try:
                 # A number stays as it was written, and NaN, which is how pandas marks a gap, is no transcript.
                 row = json.loads(line, object_pairs_hook=tuple, parse_float=str, parse_constant=lambda _: None)
-            except (ValueError, RecursionError):
-                row = None
+            except (ValueError, RecursionError) as error:
+                row = error
             if not isinstance(row, tuple):
-                raise DataError(f"{path}, row {number}: this is not a JSON object. Write one whole object a line.")
+                raise DataError(
+                    f"{path}, row {number}: this is not a JSON object{_flaw(line, row)}. Write one whole object a line."
+                )
             yield number, list(row)
+
+
+def _flaw(line: str, outcome: object) -> str:
+    if line.startswith("["):
+        return ", but a list"
+    if isinstance(outcome, json.JSONDecodeError):
+        return f" ({outcome.msg.removesuffix(' at')} at character {outcome.colno})"
+    return ""
 
 
 def _csv_rows(path: Path, lines: list[str], offset: int, delimiter: str) -> Iterator[Row]:
