@@ -298,11 +298,12 @@ def test_a_real_runs_bad_examples_are_in_its_sentence_and_a_table(tmp_path):
         ["index 3", "3", "batch[0] holds NaN", "train", "1"],
         ["index 40", "40", "its loss is not finite", "train", "3"],
     ]
-    assert [row[:2] for row in page.table("events")][:2] == [["1", "salvage"], ["3", "salvage"]]
+    assert [row[1] for row in page.table("events")] == ["end"]
 
     (tmp_path / "bad_examples.jsonl").unlink()
     page = Page(tmp_path)
     assert "It dropped bad examples" in page.sentences[0] and "No bad_examples.jsonl" in page.text
+    assert [row[:2] for row in page.table("events")][:2] == [["1", "salvage"], ["3", "salvage"]]
 
 
 def test_a_run_without_bad_examples_has_no_word_of_them(tmp_path):

@@ -113,7 +113,8 @@ def _left_out(names: Sequence[str]) -> str:
 
 
 def _events(run: Run, tag: str) -> str:
-    events = [event for event in run.events.kept() if event.kind != "timers"]
+    in_tables_of_their_own = ("timers", "salvage") if run.listing.examples else ("timers",)
+    events = [event for event in run.events.kept() if event.kind not in in_tables_of_their_own]
     rows = (
         [
             f"{event.step:,}",
