@@ -13,9 +13,11 @@ from brain_core.checkpoints import loading, lock, saving
 from brain_core.checkpoints.averaging import average
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.frozen import Base, Omissions, left_out, weights_of
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta
 from brain_core.checkpoints.optimizers import names_in
+from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
 from brain_core.checkpoints.store import Store, clear_leftovers
@@ -53,6 +55,8 @@ class Checkpointer:
         custom_load_hooks: By name, a ``hook(obj, path, end_of_epoch)`` that loads the object.
         custom_save_hooks: By name, a ``hook(obj, path)`` that saves the object.
         allow_partial_load: Whether a checkpoint may lack some of the recoverables.
+        skip_frozen: Whether to leave out the weights that are frozen and still have the values that they were built
+            with. Such a checkpoint loads only into modules that have those same values.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Checkpointer:
         custom_load_hooks: Mapping[str, LoadHook] | None = None,
         custom_save_hooks: Mapping[str, SaveHook] | None = None,
         allow_partial_load: bool = False,
+        skip_frozen: bool = False,
     ) -> None:
         self.checkpoints_dir = Path(checkpoints_dir)
         self.recoverables: dict[str, Any] = {}
@@ -69,6 +74,7 @@ class Checkpointer:
         self.custom_load_hooks = dict(custom_load_hooks or {})
         self.custom_save_hooks = dict(custom_save_hooks or {})
         self.allow_partial_load = allow_partial_load
+        self._skip_frozen, self._origins, self._has_begun = skip_frozen, Origins(), False
         self._baselines: dict[str, Baseline] = {}
         self._client = Client()
         if recoverables is not None:
@@ -104,6 +110,8 @@ class Checkpointer:
             # An object may have no state to give yet. If it never has, the first save says so.
             with working_alone(), contextlib.suppress(Exception):
                 item.baseline.accept(item.state())
+                if self._skip_frozen:  # One that is known may have trained since.
+                    self._origins.note_built([each for each in weights_of(item).values() if each not in self._origins])
 
     def add_recoverables(self, recoverables: Mapping[str, Any]) -> None:
         """Include several objects, by name."""
@@ -132,7 +140,9 @@ class Checkpointer:
         """
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
         with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
-            checkpoint = saving.save(self._store, self._items(), plain, None if name is None else str(name))
+            items, self._has_begun = self._items(), True
+            omissions = Omissions(items, self._origins, skip_frozen=self._skip_frozen)
+            checkpoint = saving.save(self._store, items, omissions, plain, None if name is None else str(name))
         logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
         return checkpoint
 
@@ -218,8 +228,9 @@ class Checkpointer:
                 f"Checkpoint {checkpoint.path} lacks {required}; it holds {list(checkpoint.paramfiles)}. To "
                 "load the rest, add them with optional_load=True, or set allow_partial_load=True."
             )
+        self._begin()
         with self._client.loading(checkpoint.path):
-            loading.load(checkpoint, manifest, [item for item in items if item.name not in absent])
+            loading.load(checkpoint, manifest, [item for item in items if item.name not in absent], self._origins)
         if absent:
             logger.warning("Checkpoint %s lacks %s, which stay as they are.", checkpoint.path, absent)
         logger.info("Loaded checkpoint %s", checkpoint.path)
@@ -250,6 +261,7 @@ class Checkpointer:
             else:
                 if not run_on_main(self._store.was_replaced, [path]):  # If it was, the files may be a mixture.
                     return candidates[0]
+        self._begin()
         return None
 
     def average_checkpoints(
@@ -288,8 +300,33 @@ class Checkpointer:
             if name not in checkpoint.paramfiles:
                 held = list(checkpoint.paramfiles)
                 raise CheckpointError(f"Checkpoint {checkpoint.path} lacks {name!r}; it holds {held}.")
-        mean: dict[str, Any] = average(loading.read_whole(checkpoint.paramfiles[name]) for checkpoint in chosen)
+        mean: dict[str, Any] = average(self._read_whole(name, checkpoint) for checkpoint in chosen)
         return mean
+
+    def _read_whole(self, name: str, checkpoint: Checkpoint) -> Any:
+        state = loading.read_whole(checkpoint.paramfiles[name])
+        if not left_out(entry := Manifest.read(checkpoint.path).recoverables[name]):
+            return state
+        if name not in self.recoverables:
+            raise CheckpointError(
+                f"Checkpoint {checkpoint.path} was saved with skip_frozen, and leaves out the frozen weights of "
+                f"{name!r}. To average it, add the model that has them as that recoverable."
+            )
+        item = self._describe(name, self.recoverables[name], {})
+        with loading.blaming(item, checkpoint):
+            base = Base(item, entry, self._origins)
+            base.check()
+        return base.completed(state, whole=True)
+
+    def _begin(self) -> None:
+        """Where a command first looks for a checkpoint, its weights are those that a resume will find there."""
+        if self._skip_frozen and not self._has_begun:
+            items = [self._describe(name, obj, {}) for name, obj in self.recoverables.items()]
+            weights = {weight for item in items for weight in weights_of(item).values()}
+            for replaced in self._origins.keys() - weights:  # As by shards.
+                del self._origins[replaced]
+            self._origins.note_built(weights)
+        self._has_begun = True
 
     def _serve(self, client: Client) -> None:
         self._client = client

@@ -18,9 +18,11 @@ import torch
 from brain_core.checkpoints import sharded
 from brain_core.checkpoints.encoding import decode, read_state
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.checkpoints.frozen import Base, left_out
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
-from brain_core.checkpoints.optimizers import is_standard, rearranged, saved_places
+from brain_core.checkpoints.optimizers import is_standard, places_by_shape, rearranged, saved_places
+from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.wrappers import (
     parameter_keys,
@@ -45,9 +47,9 @@ def verify(path: Path) -> Manifest:
     return manifest
 
 
-def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable]) -> None:
+def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable], origins: Origins) -> None:
     """Load a verified checkpoint into the given recoverables."""
-    loads = [in_step(_plan, item, checkpoint, manifest) for item in items]
+    loads = [in_step(_plan, item, checkpoint, manifest, base_of(item, checkpoint, manifest, origins)) for item in items]
     # An optimizer follows the modules, since it may derive state from their weights.
     loads.sort(key=lambda load: (load.is_certain, not load.item.is_module))
     with contextlib.ExitStack() as undo:
@@ -56,6 +58,17 @@ def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable
                 undo.callback(load.undo)
             in_step(_apply, load, checkpoint)
         undo.pop_all()
+
+
+def base_of(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest, origins: Origins) -> Base:
+    """What the checkpoint leaves out of the recoverable, checked. Every rank must call this."""
+    entry = manifest.recoverables.get(item.name, {})
+    with blaming(item, checkpoint):
+        if not left_out(entry):
+            return Base(item, entry, origins)
+        base = in_step(Base, item, entry, origins)
+        in_step(base.check)
+    return base
 
 
 def read_whole(path: Path) -> Any:
@@ -97,8 +110,8 @@ class _HookLoad:
 class _StateLoad:
     """A load through ``load_state_dict``. Making it reads and checks the state; ``apply`` hands it over."""
 
-    def __init__(self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool) -> None:
-        self.item = item
+    def __init__(self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool, base: Base) -> None:
+        self.item, self._base = item, base
         self._shards = sharded.ShardReader(path) if path.is_dir() else None
         self._current = _current_state(item)
         self._state: Any = read_text_state(item.obj, path, end_of_epoch) if manifest.format == 0 else None
@@ -109,10 +122,11 @@ class _StateLoad:
         self._is_optimizer = item.is_optimizer and is_standard(self._state)
         if item.is_module:
             self._state = self._state if self._shards else with_plain_keys(self._state, self._current)
-            mismatches = module_mismatches(self._state, self._current, vacant_buffers(item.obj))
+            mismatches = module_mismatches({**self._state, **base.values}, self._current, vacant_buffers(item.obj))
         elif self._is_optimizer:
-            self._places = saved_places(self._state, item.obj, item.names)
             shapes = manifest.recoverables.get(item.name, {}).get("shapes")
+            named = saved_places(self._state, item.obj, item.names)
+            self._places = named or places_by_shape(self._state, item.obj, shapes)
             shapes = shapes and [shapes[place] for place in self._places or range(len(shapes))]
             mismatches = optimizer_mismatches(rearranged(self._state, item.obj, self._places), shapes, item.obj)
         if mismatches and not (item.is_module and adapts_on_load(item.obj)):
@@ -144,7 +158,9 @@ class _StateLoad:
         if self._shards is not None:
             state = self._shards.fill(state, templates)
         state = rearranged(state, self.item.obj, self._places)
-        self.item.load(state)
+        self._base.before_load()
+        self.item.load(self._base.completed(state))
+        self._base.after_load()
         self.item.baseline.accept(state)
         if self.item.is_module:
             _unmap_parameters(self.item.obj, self._state)
@@ -169,21 +185,22 @@ class _StateLoad:
         }
 
 
-def _plan(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest) -> _HookLoad | _StateLoad:
+def _plan(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest, base: Base) -> _HookLoad | _StateLoad:
     path, end_of_epoch = Path(checkpoint.paramfiles[item.name]), checkpoint.meta.get("end-of-epoch", True)
     if item.load_hook is not None:
         return _HookLoad(item, path, end_of_epoch)
-    with _blaming(item, checkpoint):
-        return _StateLoad(item, path, manifest, end_of_epoch)
+    with blaming(item, checkpoint):
+        return _StateLoad(item, path, manifest, end_of_epoch, base)
 
 
 def _apply(load: _HookLoad | _StateLoad, checkpoint: Checkpoint) -> None:
-    with _blaming(load.item, checkpoint):
+    with blaming(load.item, checkpoint):
         load.apply()
 
 
 @contextlib.contextmanager
-def _blaming(item: Recoverable, checkpoint: Checkpoint) -> Iterator[None]:
+def blaming(item: Recoverable, checkpoint: Checkpoint) -> Iterator[None]:
+    """Have an error inside the block name the recoverable and the checkpoint."""
     try:
         yield
     except DamagedCheckpoint:

@@ -6,9 +6,10 @@ from typing import Any
 
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.optim import is_optimizer, is_schedule
-from brain_core.trees import is_container, leaves, replaced, spell
+from brain_core.trees import Address, is_container, leaves, replaced, spell
 
 _HELD = "__brain_core_held__"
+_FUNCTIONS = "lr_lambdas"
 
 
 def flat_state(obj: Any, above: tuple[int, ...] = ()) -> Any:
@@ -31,7 +32,19 @@ def load_flat_state(obj: Any, state: Any) -> None:
             raise CheckpointError(f"its state holds an object under {spell(address)!r}, where it now has none")
         if inner is not None:
             load_flat_state(current[address], inner)
-    obj.load_state_dict(replaced(state, {address: current[address] for address in held}))
+    obj.load_state_dict(_without_spare_functions(obj, replaced(state, {at: current[at] for at in held})))
+
+
+def _without_spare_functions(obj: Any, state: Any) -> Any:
+    """A ``LambdaLR`` has a function for each group, and fails on the state of more than it has now."""
+
+    def lists(tree: Any) -> dict[Address, Any]:
+        found = leaves(tree, lambda value: is_container(value) and not (type(value) is dict and _FUNCTIONS in value))
+        return {(*at, _FUNCTIONS): leaf[_FUNCTIONS] for at, leaf in found if type(leaf) is dict}
+
+    saved = lists(state) if is_schedule(obj) else {}
+    current = lists(obj.state_dict()) if saved else {}
+    return replaced(state, {at: saved[at][: len(current[at])] for at in saved.keys() & current.keys()})
 
 
 def _has_state(value: object) -> bool:

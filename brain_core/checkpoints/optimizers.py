@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.distributed.group import is_main
-from brain_core.optim import model_parameters_of, parameters_of
+from brain_core.optim import masters_of, model_parameters_of, parameters_of
 from brain_core.trees import replaced, tensors
 
 #: The key under which a saved state lists each parameter's name and dtype.
@@ -70,6 +70,20 @@ def saved_places(state: Any, optimizer: Any, names: Mapping[Tensor, str]) -> lis
     return None if places == sorted(places) and sizes[0] == sizes[1] else places
 
 
+def places_by_shape(state: Any, optimizer: Any, shapes: list[list[int]] | None) -> list[int] | None:
+    """The same for a state without names, if one side has a single group and the other its vectors and the rest."""
+    if LABELS in state or not shapes:
+        return None
+    kinds = (len(shape) == 1 for shape in shapes)
+    saved = [[next(kinds) for _ in group["params"]] for group in state["param_groups"]]
+    live = [[parameter.ndim == 1 for parameter in group["params"]] for group in optimizer.param_groups]
+    single, split = sorted((saved, live), key=len)
+    if len(single) != 1 or split != [[True] * sum(single[0]), [False] * single[0].count(False)]:
+        return None
+    left = {kind: iter([at for at, shape in enumerate(shapes) if (len(shape) == 1) == kind]) for kind in (True, False)}
+    return [next(left[kind]) for group in live for kind in group]
+
+
 def rearranged(state: Any, optimizer: Any, places: list[int] | None) -> Any:
     """The state in the optimizer's order. Each group gets the settings of the one that held its first parameter."""
     if places is None:
@@ -99,6 +113,10 @@ def load_optimizer(optimizer: Any, state: Any, *, same_dtypes: bool = False) -> 
     if _is_partitioned(optimizer):
         optimizer.optim.state.clear()
     optimizer.load_state_dict({key: state[key] for key in state if key != LABELS} | {"state": dict(state["state"])})
+    if masters := masters_of(optimizer):
+        for master, saved_master in zip(parameters_of(optimizer), state.get("master_weights", ()), strict=False):
+            if saved_master is None and master in masters.models:  # It had nothing that its weight has not.
+                master.detach().copy_(masters.models[master].detach())
     keys = [key for group in state["param_groups"] for key in group["params"]]
     dtypes, held = dict(enumerate(dtype for _, dtype in state.get(LABELS, ()))), getattr(optimizer, "state", {})
     for index, (key, parameter) in enumerate(zip(keys, parameters_of(optimizer), strict=False)):

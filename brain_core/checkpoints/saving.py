@@ -11,6 +11,7 @@ from brain_core.checkpoints import sharded
 from brain_core.checkpoints.checksums import Digest, seal
 from brain_core.checkpoints.encoding import encode, write_state
 from brain_core.checkpoints.errors import folder_error
+from brain_core.checkpoints.frozen import Omissions
 from brain_core.checkpoints.manifest import BRAIN, FORMAT, Checkpoint, Manifest
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.store import Store, file_name
@@ -19,15 +20,17 @@ from brain_core.distributed.group import is_main, rank, world_size
 from brain_core.optim import parameters_of
 
 
-def save(store: Store, items: Sequence[Recoverable], meta: dict[str, Any], name: str | None) -> Checkpoint:
+def save(
+    store: Store, items: Sequence[Recoverable], omissions: Omissions, meta: dict[str, Any], name: str | None
+) -> Checkpoint:
     """Write a checkpoint. On any failure the folder is left as it was."""
     # State dicts share their tensors with the objects, so holding all of them copies nothing.
-    captured = [in_step(_capture, item) for item in items]
+    captured = [in_step(_capture, item, omissions.reduced(item, in_step(item.state_to_save))) for item in items]
     staging, unixtime = run_on_main(lambda: (store.temporary(), store.next_time()))
     try:
         run_on_main(staging.mkdir)
         entries = {
-            item.name: _write(item, state, shards, staging)
+            item.name: _write(item, state, shards, staging) | omissions.entry(item)
             for item, (state, shards) in zip(items, captured, strict=True)
         }
         files = _seal(staging, everywhere=any(shards for _, shards in captured))
@@ -45,8 +48,7 @@ def _writes() -> bool:
     return is_main() or world_size() == 1
 
 
-def _capture(item: Recoverable) -> tuple[Any, dict[str, Any]]:
-    state = item.state_to_save()
+def _capture(item: Recoverable, state: Any) -> tuple[Any, dict[str, Any]]:
     if item.name != BRAIN:  # Its tensors are copies of the user's, where a mask has lost its excuse.
         item.baseline.check(item.name, state)
     if item.save_hook is not None:

@@ -94,6 +94,8 @@ def _by_name(part: Mapping[str, Any], now: Mapping[str, Any]) -> dict[tuple[str,
         if address[-1] != "base_lrs":
             settings["", ".".join(str(key).lstrip("_") for key in address if key != FUNCTION)] = value
     groups = matching_groups(part, now) if "groups" in part else []
+    if groups:
+        settings["", "the number of groups"] = len(part["groups"])
     for index, group in enumerate(groups):
         where = f"'s group {index}" if len(groups) > 1 else ""
         settings |= {(where, key): group[key] for key in group if key not in ("initial_lr", "max_lr", "min_lr")}

@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader
 from brain_core.callback import Callback
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.origins import Origins
 from brain_core.optim import is_optimizer
 from brain_core.options import RunOptions
 from brain_core.parts import by_class
 from brain_core.protocols import Stateful
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.built import groups_of
+from brain_core.state.frozen import frozen_values
 from brain_core.state.settings import Settings
 from brain_core.state.snapshots import restore_snapshot, take_snapshot
 from brain_core.state.switches import Switches
@@ -34,6 +36,7 @@ class RunState:
 
     Attributes:
         extras: What has state beside the modules and optimizers: callbacks, and modules that save through hooks.
+        origins: Knows the weights that never trained, which no capture copies.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class RunState:
         self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
         self._onward |= {"health": self.health, "switches": self.switches}
         self._recoverables: Mapping[str, Any] = {}
+        self.origins = Origins()
 
     def include(self, name: str, part: Stateful) -> None:
         """Add a part that no rollback rewinds."""
@@ -65,11 +69,16 @@ class RunState:
     def capture(self, names: Iterable[str]) -> dict[str, Any]:
         """Copy the state of these parts to main memory. Every rank must call this."""
         parts = self._onward | self.learnt()
-        return take_snapshot({name: parts[name] for name in names})
+        return take_snapshot({name: parts[name] for name in names}, self.origins)
+
+    def check(self, captured: Mapping[str, Any]) -> None:
+        """Raise ``CheckpointError`` if frozen weights that the capture leaves out have been overwritten."""
+        for name, part in self.learnt().items():
+            frozen_values(part, captured.get(name), self.origins)
 
     def restore(self, captured: Mapping[str, Any]) -> None:
         """Give each part its state, if that was captured. The capture stays good for another use."""
-        restore_snapshot(self.learnt(), captured)
+        restore_snapshot(self.learnt(), captured, self.origins)
         for name, part in self._onward.items():
             if name in captured:
                 part.load_state_dict(copy.deepcopy(captured[name]))
@@ -98,7 +107,10 @@ class RunState:
     @contextlib.contextmanager
     def repeatable(self) -> Iterator[None]:
         """For the hooks at a stage's start. The checkpoint has what they do, so on a resume that is undone."""
-        before = (self.capture(self.learnt()), self.switches.read()) if self.bookmark.progress.current.resumed else None
+        # The copy is whole, since a hook may write to any weight.
+        before = (
+            (take_snapshot(self.learnt()), self.switches.read()) if self.bookmark.progress.current.resumed else None
+        )
         with self.bookmark.same_draws():
             yield
             if before is not None:

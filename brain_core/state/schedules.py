@@ -17,7 +17,7 @@ from brain_core.trees import Address, children, leaves
 
 # What torch's schedulers count with. The rest of what they are built with is settings.
 _COUNTS = frozenset({"last_epoch", "_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"})
-_RATES = ("base_lrs", "max_lrs", "min_lrs")
+_RATES = ("base_lrs", "max_lrs", "min_lrs", "base_momentums", "max_momentums", "_last_lr")
 FUNCTION = "function"
 UNKNOWN = object()
 
@@ -65,10 +65,24 @@ def assign(schedule: Any, settings: Mapping[Address, Any]) -> None:
             (owner if isinstance(owner, list) else vars(owner))[last] = plain(value)
 
 
-def rates_in_order(settings: Mapping[Address, Any], places: list[int]) -> dict[Address, Any]:
-    """The lists that have a rate for each group, for groups that have come from these places."""
-    lists = {at: value for at, value in settings.items() if at[-1] in _RATES and type(value) is list}
-    return {at: [rates[place] for place in places] for at, rates in lists.items() if len(rates) > max(places)}
+def in_order(settings: Mapping[Address, Any], places: list[int]) -> dict[Address, Any]:
+    """The settings, with whatever there is one of for each group, for groups that have come from these places."""
+    moved: dict[Address, Any] = {}
+    for at, value in settings.items():
+        if FUNCTION in at and at[(index := at.index(FUNCTION) - 1) - 1] == "lr_lambdas":
+            moved |= {(*at[:index], new, *at[index + 1 :]): value for new, old in enumerate(places) if old == at[index]}
+        elif at[-1] in _RATES and type(value) is list and value:
+            moved[at] = [value[min(place, len(value) - 1)] for place in places]
+        else:
+            moved[at] = value
+    return moved
+
+
+def regroup(schedule: Any, places: list[int] | None, groups: int) -> None:
+    """Put its loaded lists in that order. Without ``places``, those of the wrong length repeat their first value."""
+    for at, value in list(_attributes(schedule)):
+        if at[-1] in _RATES and type(value) is list and (places is not None or len(value) != groups):
+            vars(_reach(schedule, at[:-1]))[at[-1]] = in_order({at: value}, places or [0] * groups)[at]
 
 
 def counts_of(schedule: Any, first: Mapping[Address, Any]) -> Callable[[], list[int]]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
-from brain_core.checkpoints.optimizers import is_standard, load_optimizer, missing_state, own_state
+from brain_core.checkpoints.optimizers import is_standard, load_optimizer, missing_state, own_state, rearranged
 from brain_core.logs import logger
 from brain_core.optim import is_optimizer, is_schedule
 from brain_core.state import schedules
@@ -57,6 +58,7 @@ class Settings:
         # For each schedule that can be run again from its start: its optimizer, and there its state and the groups.
         self._starts: dict[str, tuple[Any, Any, Groups]] = {}
         self._has_loaded = False
+        self._last_loaded: Built = {}
 
     def note(self) -> None:
         """Record the parts that are new. Called before any state is loaded into them."""
@@ -78,12 +80,41 @@ class Settings:
         return [each for each in changes if each.setting.rpartition(".")[2] not in _MOVING + _CYCLED * cycles]
 
     def has_same_order(self, then: Built) -> bool:
-        """Whether each optimizer has its parameters in the order that it had then."""
-        return all(now.get("members") == then.get(name, now).get("members") for name, now in self.built.items())
+        """Whether each optimizer has its parameters in the order that it had then, or is :meth:`regrouped`."""
+        others = {name: now for name, now in self.built.items() if name not in self.regrouped(then)}
+        return all(now.get("members") == then.get(name, now).get("members") for name, now in others.items())
+
+    def regrouped(self, then: Built) -> dict[str, list[list[str]]]:
+        """The optimizers that had the same parameters in another number of groups, each with those groups."""
+        pairs = {name: (then.get(name, {}).get("members"), now.get("members")) for name, now in self.built.items()}
+        return {
+            name: old
+            for name, (old, new) in pairs.items()
+            if old and new and len(old) != len(new) and sorted(chain(*old)) == sorted(chain(*new))
+        }
+
+    def fitted(self, snapshot: Mapping[str, Any], then: Built) -> dict[str, Any]:
+        """A snapshot of a run whose command had built ``then``, with each optimizer's state in its present groups."""
+        parts, fitted = self._parts(), dict(snapshot)
+        for name, groups in self.regrouped(then).items():
+            earlier = {member: place for place, member in enumerate(chain(*groups))}
+            places = [earlier[member] for member in chain(*self.built[name]["members"])]
+            fitted[name] = rearranged(snapshot[name], parts[name], places)
+        return fitted
+
+    def fit_rates(self, rates: dict[str, list[float]], then: Built | None = None) -> None:
+        """Give each of the present groups its rate, in lists from ``then`` or else from the state last loaded."""
+        then = self._last_loaded if then is None else then
+        for name, groups in self.regrouped(then).items():
+            if len(old := rates.get(own := name.removeprefix("optimizer "), [])) == len(groups):
+                rates[own] = [old[min(at, len(old) - 1)] for at in matching_places(then[name], self.built[name])]
 
     def apply(self, then: Built | None) -> None:
         """Called when the parts have loaded the state of a run whose command had built ``then``."""
-        self._has_loaded = True
+        self._has_loaded, self._last_loaded = True, then or {}
+        for name, part in self._parts().items() if not then else ():
+            if name in self.built and not is_optimizer(part) and is_optimizer(own := self._optimizer_of(name, part)):
+                schedules.regroup(part, None, len(own.param_groups))
         if any(_INHERITED in entry for entry in then.values()) if then else self.discrepancies():
             self.built = {name: {**entry, _INHERITED: True} for name, entry in self.built.items()}
         if not then:
@@ -99,9 +130,8 @@ class Settings:
             _check_order(name, parts[name], then[name], self.built[name])
             places = matching_places(then[name], self.built[name])
             for key in keys if places != list(range(len(then[name]["groups"]))) else ():
-                schedules.assign(left[key], schedules.rates_in_order(schedules.settings_of(left[key]), places))
-                values = then[key]["values"] | schedules.rates_in_order(then[key]["values"], places)
-                then = {**then, key: {**then[key], "values": values}}
+                schedules.regroup(left[key], places, len(places))
+                then = {**then, key: {**then[key], "values": schedules.in_order(then[key]["values"], places)}}
         if not changes_between(then, self.built):
             return
         for name, keys in own.items():

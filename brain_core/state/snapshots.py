@@ -16,8 +16,10 @@ from brain_core.checkpoints.encoding import decode, encode, read_state, write_st
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
 from brain_core.checkpoints.optimizers import load_optimizer, own_state
+from brain_core.checkpoints.origins import Origins
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import is_optimizer
+from brain_core.state.frozen import frozen_values, without_frozen
 from brain_core.torch_private import BufferSlot, buffer_slots
 from brain_core.trees import mapped, replaced, tensors
 
@@ -35,21 +37,31 @@ class _Shard:
     stride: tuple[int, ...]
 
 
-def take_snapshot(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy the state of each object to the CPU. Nothing in the result is shared with the objects."""
-    return {name: mapped(_state_of(part), _to_host, _is_state) for name, part in parts.items()}
+def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None) -> dict[str, Any]:
+    """Copy the state of each object to the CPU. Nothing in the result is shared with the objects.
+
+    With ``origins``, weights that never trained are left out, and it takes the same to restore the snapshot.
+    """
+    states = {name: _state_of(part) for name, part in parts.items()}
+    states = states if origins is None else without_frozen(parts, states, origins)
+    return {name: mapped(state, _to_host, _is_state) for name, state in states.items()}
 
 
-def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any]) -> None:
+def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], origins: Origins | None = None) -> None:
     """Load each object that the snapshot knows. The snapshot stays good for another use."""
+    origins = Origins() if origins is None else origins
+    frozen = {name: frozen_values(part, snapshot.get(name), origins) for name, part in parts.items()}
     for name, part in parts.items():
         if name not in snapshot:
             continue
         if (load := find_load_hook(part)) is None:
             state = mapped(snapshot[name], _from_host, _is_state)
             if isinstance(part, nn.Module):
+                state.update({key: values for key, (_, values) in frozen[name].items()})
                 _fit_buffers(part, state)
                 part.load_state_dict(state)
+                for weight, _ in frozen[name].values():
+                    origins[weight].settle(weight)
             elif is_optimizer(part):
                 load_optimizer(part, state, same_dtypes=True)
             else:  # Only those two put their state on its device themselves.
