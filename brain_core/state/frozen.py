@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.finiteness import kinds_in
+from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.origins import Origins, weights_in, without_idle_masters
 from brain_core.distributed.shards import local_part
 from brain_core.optim import in_model, is_optimizer
@@ -17,35 +18,40 @@ from brain_core.optim import in_model, is_optimizer
 _FROZEN = "__brain_core_frozen__"
 
 
-def without_frozen(parts: Mapping[str, Any], states: Mapping[str, Any], origins: Origins) -> dict[str, Any]:
-    """The parts' states, with a digest in the place of each weight that is frozen and has never changed."""
-    modules = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-    if all(weight.requires_grad for module in modules.values() for weight in module.parameters()):
-        return dict(states)
-    held = {name: weights_in(part, states[name]) for name, part in modules.items() if isinstance(states[name], dict)}
-    weights = dict.fromkeys(weight for own in held.values() for weight in own.values())
-    optimizers = {name: part for name, part in parts.items() if is_optimizer(part)}
-    stepped = {each for part in optimizers.values() for each in in_model(part, list(getattr(part, "state", ())))}
+def note_frozen(parts: Mapping[str, Any], origins: Origins) -> None:
+    """Have snapshots leave out each weight of the parts that is frozen, and is not known to have changed."""
+    modules = [part for part in parts.values() if isinstance(part, nn.Module) and find_save_hook(part) is None]
+    if all(weight.requires_grad for module in modules for weight in module.parameters()):
+        return
+    weights = dict.fromkeys(each for module in modules for each in weights_in(module, module.state_dict()).values())
+    optimizers = filter(is_optimizer, parts.values())
+    stepped = {each for part in optimizers for each in in_model(part, list(getattr(part, "state", ())))}
     for weight in weights:
         if not (weight.requires_grad or weight in origins or weight in stepped or kinds_in(weight)):
             origins.of(weight)
-    untouched = dict.fromkeys(filter(origins.is_untouched, weights))
 
     # Nothing announces a write to a frozen weight, as to an averaged teacher, so its first values would be lost to
     # the earliest snapshots. The smallest are kept once, as far as that takes no more room than those that train.
     room = sum(_size(weight) for weight in weights if weight.requires_grad)
-    for weight in sorted(untouched, key=_size):
+    for weight in sorted(filter(origins.is_untouched, weights), key=_size):
         origins[weight].rely_on(weight)
         if (room := room - _size(weight)) >= 0:
             origins[weight].keep(weight)
 
-    reduced = dict(states)
-    for name, own in held.items():
-        reduced[name] = copy.copy(states[name])
-        reduced[name].update({key: {_FROZEN: origins[own[key]].digest} for key in own if own[key] in untouched})
-    for name, optimizer in optimizers.items():
-        if isinstance(states[name], dict):
-            reduced[name] = without_idle_masters(optimizer, states[name], untouched.__contains__)
+
+def without_frozen(parts: Mapping[str, Any], states: Mapping[str, Any], origins: Origins) -> dict[str, Any]:
+    """The parts' states, with a digest for each untouched weight that was noted, or that a checkpoint left out."""
+    reduced, left_out = dict(states), set()
+    for name, part in parts.items():
+        if isinstance(part, nn.Module) and isinstance(states[name], dict):
+            reduced[name] = copy.copy(states[name])
+            for key, weight in weights_in(part, states[name]).items():
+                if origins.is_untouched(weight) and origins[weight].is_relied_on:
+                    reduced[name][key] = {_FROZEN: origins[weight].digest}
+                    left_out.add(weight)
+    for name, part in parts.items():
+        if is_optimizer(part) and isinstance(states[name], dict):
+            reduced[name] = without_idle_masters(part, states[name], left_out.__contains__)
     return reduced
 
 

@@ -20,7 +20,7 @@ from brain_core.parts import by_class
 from brain_core.protocols import Stateful
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.built import groups_of
-from brain_core.state.frozen import frozen_values
+from brain_core.state.frozen import frozen_values, note_frozen
 from brain_core.state.settings import Settings
 from brain_core.state.snapshots import restore_snapshot, take_snapshot
 from brain_core.state.switches import Switches
@@ -69,7 +69,9 @@ class RunState:
     def capture(self, names: Iterable[str]) -> dict[str, Any]:
         """Copy the state of these parts to main memory. Every rank must call this."""
         parts = self._onward | self.learnt()
-        return take_snapshot({name: parts[name] for name in names}, self.origins)
+        chosen = {name: parts[name] for name in names}
+        note_frozen(chosen, self.origins)
+        return take_snapshot(chosen, self.origins)
 
     def check(self, captured: Mapping[str, Any]) -> None:
         """Raise ``CheckpointError`` if frozen weights that the capture leaves out have been overwritten."""
@@ -107,9 +109,11 @@ class RunState:
     @contextlib.contextmanager
     def repeatable(self) -> Iterator[None]:
         """For the hooks at a stage's start. The checkpoint has what they do, so on a resume that is undone."""
-        # The copy is whole, since a hook may write to any weight.
+        # A hook may write to any weight but those that the checkpoint found untouched, so no more are left out.
         before = (
-            (take_snapshot(self.learnt()), self.switches.read()) if self.bookmark.progress.current.resumed else None
+            (take_snapshot(self.learnt(), self.origins), self.switches.read())
+            if self.bookmark.progress.current.resumed
+            else None
         )
         with self.bookmark.same_draws():
             yield

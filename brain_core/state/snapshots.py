@@ -43,7 +43,7 @@ def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None) -> d
     With ``origins``, weights that never trained are left out, and it takes the same to restore the snapshot.
     """
     states = {name: _state_of(part) for name, part in parts.items()}
-    states = states if origins is None else without_frozen(parts, states, origins)
+    states = without_frozen(parts, states, origins) if origins else states
     return {name: mapped(state, _to_host, _is_state) for name, state in states.items()}
 
 

@@ -201,6 +201,16 @@ def test_an_averaged_teacher_is_rolled_back_to_the_start(skip, stop, tmp_path, c
     assert restored_steps(caplog) == [0]
 
 
+@pytest.mark.parametrize("skip", [False, True])
+def test_what_a_stages_hook_writes_to_a_frozen_weight_is_not_done_twice_on_a_resume(skip, tmp_path):
+    class Shrinking(Regressor):
+        def on_stage_start(self, stage, epoch=None):
+            self.modules.model.body.weight.data.mul_(0.9)
+
+    stopped(tmp_path, 13, skip=skip, cls=Shrinking)
+    assert_same(run(tmp_path, skip=skip, cls=Shrinking).modules, run(tmp_path / "whole", cls=Shrinking).modules)
+
+
 def one_other_value(model):
     model.body.weight.data[100, 100] += 1e-3
     return model
