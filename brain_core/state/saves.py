@@ -67,6 +67,8 @@ class Saves(Client):
             self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
             checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))
         self._state.follow(checkpointer.recoverables)
+        if isinstance(checkpointer, Checkpointer):
+            self._state.origins = checkpointer._origins
         self._take_over()
 
     def register(self) -> bool:
