@@ -38,9 +38,9 @@ def blocks(page, language, heading=None):
     return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
 
 
-def run(*sources, name="page"):
+def run(*sources):
     """Run the blocks as one program, and return its variables."""
-    variables = {"__name__": name}
+    variables = {"__name__": "page"}
     for source in sources:
         exec(source, variables)
     return variables
@@ -65,7 +65,7 @@ def rows(folder):
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)  # The references use the CPU.
     torch.manual_seed(0)
 
 
@@ -82,7 +82,7 @@ def shell(commands):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with subprocess.Popen(
         ["bash", "-ec", commands],
-        env={**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -301,7 +301,7 @@ def test_the_metrics_are_those_of_the_whole_validation_set():
 def test_the_gan_is_a_plain_loop_whose_critic_passes_over_a_nan(damage):
     page = run(blocks("cookbook", "python", "A GAN")[0].replace("brain = GAN", f"{damage}brain = GAN"))
     torch.manual_seed(0)
-    torch.randn(512, 2)
+    torch.randn(512, 2)  # The page draws its data before its networks.
     nets = nn.ModuleDict({"generator": page["network"](4, 2), "critic": page["network"](2, 1)})
     for_generator, for_critic = (torch.optim.Adam(net.parameters(), 2e-3) for net in nets.values())
     for _ in range(5):
@@ -317,7 +317,8 @@ def test_the_gan_is_a_plain_loop_whose_critic_passes_over_a_nan(damage):
 def test_the_export_is_the_average_at_the_best_validation():
     page = recipe("Export")
     torch.manual_seed(0)
-    [torch.randn(1) for _ in torch.randn(96, 16)]
+    for _ in torch.randn(96, 16):  # The page draws its data before its model.
+        torch.randn(1)
     model, candidates = nn.Linear(16, 1), []
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
