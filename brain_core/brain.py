@@ -64,7 +64,7 @@ from brain_core.update.hand_written import HandDriver, is_hand_written
 from brain_core.update.optimizers import Optimizers, choose_optimizers
 from brain_core.update.precision import LossScaling, autocast_context, build_scaler
 from brain_core.update.reading import Gauge
-from brain_core.update.schedules import step_on_validation, with_total_steps
+from brain_core.update.schedules import check_validation_followers, step_on_validation, with_total_steps
 from brain_core.update.skips import SkipLog
 from brain_core.update.updater import Overrun, Updater
 from brain_core.update.weighting import Weighting
@@ -382,6 +382,7 @@ class Brain(SpeechBrainNames):
         train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
         valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
         with self.__fitting(train, epoch_counter, progressbar) as feed:
+            check_validation_followers(self.__state.optimizers.schedulers, validates=valid is not None)
             for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
                 if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
                     self.__train(feed, valid, epoch)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from brain_core import Brain
+from brain_core import Brain, Guard, Verdict
 
 ADAM = partial(torch.optim.Adam, lr=0.01)
 SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9)
@@ -56,6 +56,14 @@ def faulty_loss(predictions, batch):
     if fault.endswith("gradient"):
         return BadGradient.apply(loss, {"nan": NAN, "inf": INF, "huge": 1e25}[fault.split()[0]])
     return loss
+
+
+class AlarmAt(Guard):
+    def __init__(self, step, since):
+        self.step, self.since = step, since
+
+    def check(self, record):
+        return Verdict.alarm("made up", since=self.since) if record.step == self.step else Verdict.apply()
 
 
 def mlp(seed=0, norm=True, dropout=0.0):

@@ -18,7 +18,7 @@ def deal(loader: Any, mesh: Mesh) -> bool:
             "The loader splits its data over the ranks, so predict would lose the order and repeat some examples. "
             "Pass the data set instead, with no sampler."
         )
-    if mesh.ranks == 1 or mesh.data_ranks == 1 or not isinstance(loader, ResumableLoader):
+    if mesh.ranks == 1 or mesh.evaluates_together or not isinstance(loader, ResumableLoader):
         return False
     loader.requests.sampler = Shard(loader.requests.sampler, mesh.rank, mesh.ranks, group=None)
     return True

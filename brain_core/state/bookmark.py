@@ -170,8 +170,12 @@ class Bookmark:
         if progress.limit_reached:
             if progress.counters.step != progress.current.length:
                 self._cut = self._places()
-        elif not progress.has_ended and not all(gather_from_ranks(feed.taken)):
+        elif progress.has_ended:
+            return
+        elif not all(gather_from_ranks(feed.taken)):
             raise no_batches(Stage.TRAIN)
+        elif all(gather_from_ranks(0 < progress.current.passed_over == progress.counters.step)):
+            raise ValueError("Every training batch was passed over, since the collator or fit_batch returned None.")
 
     @contextlib.contextmanager
     def evaluation_batches(self, loader: Any) -> Iterator[Iterator[Any]]:

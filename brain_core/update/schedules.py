@@ -56,6 +56,18 @@ def follows_validation(scheduler: object) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau)
 
 
+def check_validation_followers(schedulers: Mapping[str, Any], *, validates: bool) -> None:
+    """Refuse one that would never be stepped, or would take a falling loss for a plateau."""
+    for scheduler in filter(follows_validation, schedulers.values()):
+        if not validates:
+            raise ValueError("ReduceLROnPlateau is stepped on the validation loss, but fit has no valid_set.")
+        if scheduler.mode != "min":
+            raise ValueError(
+                "ReduceLROnPlateau is stepped on the validation loss, so its mode must be min. To follow another "
+                "metric, build it in init_optimizers, and step it in on_stage_end."
+            )
+
+
 def step_on_validation(schedulers: Mapping[str, Any], loss: float) -> None:
     """Step those that are."""
     for scheduler in filter(follows_validation, schedulers.values()):
