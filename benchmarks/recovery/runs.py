@@ -10,8 +10,6 @@ import torch
 from brain_core import Brain, DivergenceGuard, Guard, Rollback, SpikeGuard, StepRecord, TrainingDiverged, Verdict
 from brain_core.callback import Callback
 
-SMOOTHING = 20
-
 
 class Objective(Brain):
     """Minimises ``hparams.loss(model, batch)``, and calls ``hparams.fault(brain)`` before each batch."""
@@ -54,41 +52,52 @@ class Task:
 class Result:
     records: list[StepRecord]
     skipped: int
-    alarms: list[int]
+    rollbacks: list[int]
     stopped: bool
+    rate: float | None
+    weights: torch.Tensor
 
     @property
     def final_loss(self) -> float:
         """The mean over the last 50 batches."""
         return statistics.fmean(record.loss for record in self.records[-50:])
 
-    @property
-    def best_loss(self) -> float:
-        """The lowest mean over ``SMOOTHING`` batches in a row, before the first alarm."""
-        losses = [record.loss for record in self.records[: min(self.alarms, default=None)]]
-        return min(statistics.fmean(losses[end - SMOOTHING : end]) for end in range(SMOOTHING, len(losses) + 1))
 
-
-class Alarms(Callback):
-    """Notes the step of each alarm."""
+class Watcher(Callback):
+    """Notes the step of each rollback, which is what loads its state, and the last learning rate that was used."""
 
     def __init__(self):
-        self.steps: list[int] = []
+        self.rollbacks: list[int] = []
+        self.step, self.rate = 0, None
+
+    def on_fit_start(self, run):
+        if run.optimizer is not None:
+            run.optimizer.register_step_pre_hook(self.note_rate)
+
+    def note_rate(self, optimizer, *_):
+        self.rate = optimizer.param_groups[0]["lr"]
 
     def on_step_end(self, run, step):
-        if step.alarmed:
-            self.steps.append(run.global_step)
+        self.step = run.global_step
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        if self.step not in self.rollbacks:  # The diagnosis of the same alarm may load it too.
+            self.rollbacks.append(self.step)
 
 
 def run(task: Task, guarded: bool = True) -> Result:
     """Train with both guards and Rollback at their default settings, or else with only the built-in guards."""
-    witness, alarms, stopped = Witness(), Alarms(), False
-    hparams = {"device": "cpu", "noprogressbar": True, "guards": [witness]}
+    witness, watcher, stopped = Witness(), Watcher(), False
+    hparams = {"device": "cpu", "noprogressbar": True, "guards": [witness], "callbacks": [watcher]}
     if guarded:
-        hparams |= {"guards": [SpikeGuard(), DivergenceGuard(), witness], "recovery": Rollback(), "callbacks": [alarms]}
+        hparams |= {"guards": [SpikeGuard(), DivergenceGuard(), witness], "recovery": Rollback()}
     brain = task.brain_class(task.modules, task.opt_class, {**hparams, **task.hparams})
     try:
         brain.fit(range(task.epochs), torch.utils.data.DataLoader(task.batches, batch_size=None))
     except TrainingDiverged:
         stopped = True
-    return Result(witness.records, brain.skipped_steps, alarms.steps, stopped)
+    weights = torch.cat([tensor.flatten().double() for tensor in brain.modules.state_dict().values()])
+    return Result(witness.records, brain.skipped_steps, watcher.rollbacks, stopped, watcher.rate, weights)

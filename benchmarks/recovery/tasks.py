@@ -194,11 +194,10 @@ HEALTHY = {
     ),
 }
 
-# Each with the healthy task that it is measured against, and the most that the ratio of their losses may be. The
-# explosion is measured against its own best smoothed loss before the trouble.
+# Each with the healthy task that it is measured against, and the most that the ratio of their losses may be.
 FAILING = {
     "collapse": (collapse, "language model, post-norm", 1.15),
-    "explosion": (explosion, None, 1.0),
+    "explosion": (explosion, "language model, pre-norm", 1.15),
     "burst, regression": (partial(smooth_regression, fault=burst), "regression, tanh", 1.5),
     "burst, language model": (partial(language_model, fault=burst), "language model, pre-norm", 1.5),
     "weight of 1e4, regression": (partial(smooth_regression, fault=corruption), "regression, tanh", 1.5),

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from brain_core.guards import settings
 from brain_core.guards.guard import Guard
+from brain_core.guards.levels import BLOCK
+from brain_core.guards.opening import UPDATES, Opening
 from brain_core.records import APPLY, StepRecord, Verdict
 
 # A regression must exceed this many times the loss's usual change from one update to the next.
@@ -24,10 +26,16 @@ _LIVELY = 1.5
 _LEVEL = 1 / 12
 # A rise that has been level and harmless for this many blocks is no longer the beginning of any later trouble.
 _SETTLED = 25
+# At the start, a factor is large if it exceeds 1 by this many times the tolerance.
+_LARGE = 30
 
 _ADVICE = (
     "Lower the learning rate or lengthen its warm-up. If the loss is meant to rise here, as when the data or the "
     "objective changes, raise DivergenceGuard's tolerance or patience."
+)
+_BAD_START = (
+    "The learning rate is probably far too high from the first step. Lower it tenfold or more, or let Rollback as "
+    "recovery find one. If this start is meant, raise DivergenceGuard's tolerance."
 )
 
 
@@ -75,6 +83,7 @@ class _History:
         regressed: How many blocks in a row have been beyond the tolerance.
         shocked: Whether the loss has been explosive for several updates in a row since it was sound.
         largest: The largest size of a level that was no explosion.
+        opening: The first updates, while they last.
     """
 
     losses: list[float] = dataclasses.field(default_factory=list)
@@ -91,6 +100,7 @@ class _History:
     shocked: bool = False
     largest: float = 0.0
     profile: _EpochProfile = dataclasses.field(default_factory=_EpochProfile)
+    opening: Opening | None = None
 
     def mark_sound(self, level: float, norm: float, noise: float) -> None:
         self.sound_norm, self.trail, self.shocked = norm, [], False
@@ -114,6 +124,9 @@ class DivergenceGuard(Guard):
     it. It lets pass a loss that is on its way back down, a rise that earlier epochs had at the same place, and
     a steady climb in the first epoch. Where optimizers take turns, as in a GAN, it looks only for an explosion.
 
+    It also sees a bad start: a loss that leaps in the first updates and then stalls, or, where a ``Rollback`` has
+    snapshots to compare, weights that grow severalfold in those updates to no avail.
+
     Args:
         tolerance: The least rise that counts, as a share of the best loss or of the progress made towards it,
             whichever is larger.
@@ -128,6 +141,24 @@ class DivergenceGuard(Guard):
         self._histories: dict[tuple[str, ...], _History] = {}
 
     def check(self, record: StepRecord) -> Verdict:
+        if record.optimizers not in self._histories:
+            self._histories[record.optimizers] = _History(opening=Opening(record.step))
+        verdict, history = self._follow(record), self._histories[record.optimizers]
+        if (opening := history.opening) is None or record.loss is None or not record.is_finite:
+            return verdict
+        if len(opening.losses) == UPDATES or self._has_rivals():
+            history.opening = None
+            return verdict
+        opening.losses.append(record.loss)
+        opening.norms.append(record.grad_norm)
+        count = len(opening.losses)
+        is_due = count % BLOCK == 0 and count >= max(self.window * self.patience, 2 * BLOCK)
+        if is_due and (finding := opening.judge_losses(1 + _LARGE * self.tolerance)):
+            return Verdict.alarm(f"{finding}. {_BAD_START}", since=opening.first_step)
+        return verdict
+
+    def _follow(self, record: StepRecord) -> Verdict:
+        """Judge the record against the best level so far."""
         history = self._histories.get(record.optimizers)
         if history is None:
             history = self._histories[record.optimizers] = _History()
@@ -207,6 +238,19 @@ class DivergenceGuard(Guard):
             return None
         return f"the loss has exploded from at most {largest:.4g} to {level:.4g} since step {history.sound_step}"
 
+    def _has_rivals(self) -> bool:
+        return len(self._histories) > 1
+
+    def _opening(self) -> Opening | None:
+        """The run's first updates, while they last. Where optimizers take turns, their losses tell nothing."""
+        return next(iter(self._histories.values())).opening if len(self._histories) == 1 else None
+
+    def _judge_growth(self, growth: float) -> str:
+        """The reason for an alarm, if there is one, given the factor by which the weights have grown so far."""
+        opening = self._opening()
+        finding = opening and opening.judge_growth(growth, 1 + _LARGE * self.tolerance)
+        return f"{finding}. {_BAD_START}" if finding else ""
+
     def _last_block(self, record: StepRecord) -> _Block | None:
         """The block that the record has just completed, if it has."""
         history = self._histories[record.optimizers]
@@ -220,6 +264,8 @@ class DivergenceGuard(Guard):
 
     def _sound_until(self) -> float:
         """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""
+        if (opening := self._opening()) is not None:
+            return opening.first_step
         now = max((history.last_step for history in self._histories.values()), default=0)
         active = [history for history in self._histories.values() if history.last_step >= now - 10 * self.window]
         return min((history.sound_step or history.first_step or math.inf for history in active), default=math.inf)
@@ -228,7 +274,8 @@ class DivergenceGuard(Guard):
         return {"histories": [(key, dataclasses.asdict(value)) for key, value in self._histories.items()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._histories = {
-            tuple(key): _History(**{**saved, "profile": _EpochProfile(**saved["profile"])})
-            for key, saved in copy.deepcopy(state["histories"])
-        }
+        self._histories = {}
+        for key, saved in copy.deepcopy(state["histories"]):
+            saved["profile"] = _EpochProfile(**saved["profile"])
+            saved["opening"] = saved.get("opening") and Opening(**saved["opening"])
+            self._histories[tuple(key)] = _History(**saved)

@@ -216,7 +216,7 @@ class Health:
                 self._settle(trend, trend.bad_at - 1)
 
     def _look_for_creep(self, trend: _Trend, record: StepRecord) -> None:
-        verdict = self._slow.check(record)
+        verdict = self._slow._follow(record)  # A bad start has no better weights to protect.
         if (block := self._slow._last_block(record)) is None:
             return
         was_regressed, trend.regressed = trend.regressed, block.regressed

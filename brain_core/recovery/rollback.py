@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +15,14 @@ from torch import nn
 from brain_core.callback import Callback
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
+from brain_core.guards.divergence import DivergenceGuard
 from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
 from brain_core.protocols import Requests, Run
 from brain_core.records import Step
+from brain_core.recovery.growth import growth
 from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
+from brain_core.recovery.search import DEPTH, RateSearch
 from brain_core.recovery.shelf import Shelf, Snapshot
 from brain_core.spans import Spans
 from brain_core.state.run import RunState, tensors_of
@@ -44,6 +48,14 @@ class Outcome(NamedTuple):
     message: str
 
 
+class _BadStart(Alarm):
+    """The snapshots show what no guard can see: weights that the first updates have blown up."""
+
+
+class _SearchOver(Alarm):
+    """A search ends by going too far, so it goes back once more. That is part of the try that began it."""
+
+
 @dataclasses.dataclass
 class _Ledger:
     """What no rollback rewinds, and a checkpoint keeps.
@@ -55,6 +67,8 @@ class _Ledger:
         restored: The step that the last try went back to.
         on_trial_until: Trouble that begins by this step means that the last try has failed.
         highest: The highest learning rates that led to the present weights.
+        search: The search for a rate that is under way. It sets the caps.
+        has_searched: Whether one was ever begun. A second would find the same.
     """
 
     tries: int = 0
@@ -65,13 +79,16 @@ class _Ledger:
     on_trial_until: int = -1
     caps: Rates = dataclasses.field(default_factory=dict)
     highest: Rates = dataclasses.field(default_factory=dict)
+    search: RateSearch | None = None
+    has_searched: bool = False
 
 
 class Rollback:
     """The ``recovery`` that answers an alarm by restoring a snapshot, and going on with the data that comes next.
 
     It rewinds modules, optimizers, schedulers, the scaler, guard statistics, the checkpointer's other recoverables
-    and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run.
+    and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run. With a
+    ``DivergenceGuard``, a run whose rate was too high from the start begins again, and searches for one that works.
 
     Args:
         max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.
@@ -106,6 +123,7 @@ class Rewinder(Callback):
         self._settings, self._state, self._folder, self._spans = settings, state, folder, spans
         self._requests = requests
         self._counters, self._optimizers = state.counters, state.optimizers
+        self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
         self._start_afresh()
 
     def on_fit_start(self, run: Run) -> None:
@@ -130,37 +148,59 @@ class Rewinder(Callback):
         with self._spans.span("recovery"):
             if step.applied:
                 note_highest(self._ledger.highest, self._optimizers.last_lrs)
+                if self._ledger.search is not None:
+                    self._climb(self._ledger.search, step)
                 if not step.skipped and self._counters.global_step >= self._ledger.due:
                     self._take_snapshot()
+                    self._look_for_bad_start()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._shelf.close(self._needed() if error is None else None)
-        if error is None and (loss := self._loss(1)):
+        if error is not None:
+            return
+        if self._ledger.search is not None:
+            logger.warning("The run has ended before Rollback found a learning rate that works. Train for longer.")
+        elif self._ledger.caps and not self._state.health.findings():
+            logger.warning(
+                f"The learning rate that worked is {self._listed(self._rates_in_use())}. Put it in the hparams, as "
+                "the peak if there is a schedule, and the next run needs no repair."
+            )
+        if loss := self._loss(1):
             logger.warning(f"The model may be undertrained: {loss}. Raise the number of epochs to train on.")
 
     def recover(self, alarm: Alarm, *, bad_data: bool) -> Outcome:
         """Go back to before the trouble. ``bad_data`` says that the alarm's batches were not finite themselves."""
         state, ledger, tries = self._state, self._ledger, self._settings.max_tries
-        if ledger.tries >= tries:
+        is_a_try = not isinstance(alarm, _SearchOver)
+        if is_a_try and ledger.tries >= tries:
             return Outcome(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
         now, applied = state.counters.global_step, state.counters.optimizer_step
         record, since = alarm.record, now if alarm.since is None else min(alarm.since, now)
         # What a save finds has spoilt no loss yet, so no update is known to be at fault.
-        sudden = True
+        sudden = not isinstance(alarm, _BadStart | _SearchOver)
         if record is not None:
             alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
         failed_again = since <= ledger.on_trial_until and not bad_data
 
         candidates = self._candidates(since, failed_again)
-        caps, left_because = ledger.caps, "nothing points to it"
+        caps, search, suspect = ledger.caps, ledger.search, failed_again or not sudden
+        rates = "is left as it is: nothing points to it"
         if bad_data:
-            left_because = "the batches held non-finite values"
+            rates = "is left as it is: the batches held non-finite values"
         elif record is not None and not record.optimizers:
-            left_because = "fit_batch steps the optimizer by itself"
+            rates = "is left as it is: fit_batch steps the optimizer by itself"
+        elif search is not None:
+            if suspect:
+                caps, candidates = search.result(), self._candidates(min(since, search.best_step()), False)
+                search, rates = None, f"is capped at {self._listed(caps)} from here on, well below where the loss turned"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
-            caps = self._lowered_caps(candidates[0], suspect=failed_again or not sudden)
-            candidates = self._gentlest_first(candidates, caps, applied)
+            if search := self._new_search(candidates[0], suspect=suspect):
+                failed = self._listed(search.failed)
+                rates = f"now climbs from 1/{DEPTH} of {failed} until the loss turns, to find one that works"
+            elif (caps := self._lowered_caps(candidates[0], suspect=suspect)) != ledger.caps:
+                candidates = self._gentlest_first(candidates, caps, applied)
+                rates = f"may be the cause, so from here on it is capped at {self._listed(caps)}"
         snapshot = next((each for each in candidates if self._shelf.restore(each)), None)
         if snapshot is None:
             return Outcome(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
@@ -168,17 +208,19 @@ class Rewinder(Callback):
         state.settings.apply(snapshot.notes["built"])
         state.health.rewind(now, snapshot.notes.get("health"))
 
-        undone, capped = applied - state.counters.optimizer_step, caps != ledger.caps
-        ledger.caps = caps
+        undone, begins_search = applied - state.counters.optimizer_step, search and not ledger.search
+        if search is not None:
+            search.rewind(snapshot.step)
+            caps, ledger.has_searched = search.caps(), True
+        ledger.caps, ledger.search = caps, search
         self._optimizers.cap(caps)
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
-        ledger.tries += 1
+        ledger.tries += is_a_try
         ledger.undone += undone
         ledger.answered = now
-        if not bad_data:  # Else the weights were never at fault, and later trouble is no return of this.
+        if not (bad_data or begins_search):  # Else no weights or rates are on trial that later trouble could fail.
             ledger.restored, ledger.on_trial_until = snapshot.step, now + undone + _PROBATION
         ledger.due = now + self._gap()
-        rates = f"may be the cause, so {self._caps()}" if capped else f"is left as it is: {left_because}"
         return Outcome(
             snapshot.step,
             f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
@@ -211,6 +253,7 @@ class Rewinder(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         known = {field.name for field in dataclasses.fields(_Ledger)}
         self._ledger = _Ledger(**{name: value for name, value in state["ledger"].items() if name in known})
+        self._ledger.search = RateSearch(**search) if (search := state["ledger"].get("search")) else None
         self._shelf.load_state_dict(state["snapshots"])
 
     def _start_afresh(self) -> None:
@@ -229,20 +272,57 @@ class Rewinder(Callback):
             "built": self._state.settings.built,
             "health": self._state.health.outlook(),
         }
-        self._shelf.take(self._counters.global_step, notes, self._needed())
+        self._shelf.take(self._counters.global_step, notes, self._needed(), measure=self._watches_start())
         ledger.due = self._counters.global_step + self._gap()
+
+    def _watches_start(self) -> bool:
+        if self._guard is None or self._ledger.has_searched:
+            return False
+        return not self._counters.optimizer_step or self._guard._opening() is not None
+
+    def _look_for_bad_start(self) -> None:
+        snapshots, now = self._shelf.snapshots, self._counters.global_step
+        if self._guard is None or not snapshots or not _is_initial(snapshots[0]) or snapshots[-1].step != now:
+            return
+        initial, latest = snapshots[0].notes.get("sizes"), snapshots[-1].notes.get("sizes")
+        if initial and latest and (reason := self._guard._judge_growth(growth(initial, latest))):
+            raise _BadStart(f"Training diverged by step {now}: {reason}", since=snapshots[0].step + 1)
+
+    def _new_search(self, snapshot: Snapshot, *, suspect: bool) -> RateSearch | None:
+        """Trouble that goes back to the initial weights leaves no rate that is known to work, so one must be found."""
+        if self._guard is None or self._ledger.has_searched or not _is_initial(snapshot) or self._guard._has_rivals():
+            return None
+        opening = self._guard._opening()
+        if not suspect and (opening is None or opening.leap() == 1):
+            return None
+        note_highest(self._ledger.highest, self._optimizers.last_lrs, read_tensors=True)
+        return RateSearch(copy.deepcopy(self._ledger.highest)) if any(map(any, self._ledger.highest.values())) else None
+
+    def _climb(self, search: RateSearch, step: Step) -> None:
+        ledger, now = self._ledger, self._counters.global_step
+        note_highest(ledger.highest, self._optimizers.last_lrs, read_tensors=True)
+        search.note(now, sum(update.record.loss or 0.0 for update in step.updates), ledger.highest)
+        ledger.caps = search.caps()
+        self._optimizers.cap(ledger.caps)
+        if search.is_over():
+            best = int(search.best_step())
+            raise _SearchOver(
+                f"The search for a learning rate is over at step {now}: the loss was lowest by step {best}.", since=best
+            )
 
     def _needed(self) -> Snapshot | None:
         """The snapshot that would be restored if what the guards now suspect became an alarm."""
         guards = self._state.updater.guards.guards
         doubts = [guard._sound_until() for guard in guards if hasattr(guard, "_sound_until")]
+        if self._ledger.search is not None:
+            doubts = [self._ledger.search.best_step()]
         since = max(min([self._counters.global_step, *doubts]), 1)
         return next(iter(self._candidates(since, failed_again=False)), None)
 
     def _gap(self) -> int:
         return min(self._settings.interval, max(_LEAST_INTERVAL, self._counters.optimizer_step // 10))
 
-    def _candidates(self, since: int, failed_again: bool) -> list[Snapshot]:
+    def _candidates(self, since: float, failed_again: bool) -> list[Snapshot]:
         """The snapshots from before the trouble, best first: the latest that is clear of it, and of a failed try."""
         clear = min(since - _MARGIN, self._ledger.restored) if failed_again else since - _MARGIN
         before = [each for each in self._shelf.loadable() if each.step < since]
@@ -251,7 +331,7 @@ class Rewinder(Callback):
     def _gentlest_first(self, candidates: list[Snapshot], caps: Rates, applied: int) -> list[Snapshot]:
         """A warm-up that goes too high harms the weights before the loss shows it, so prefer some that it spared."""
         best = candidates[0].notes
-        if caps == self._ledger.caps or best["highest"] == self._ledger.highest:
+        if best["highest"] == self._ledger.highest:
             return candidates
         earliest = applied - _DETOUR * (applied - best["optimizer_step"])
         spared = [s for s in candidates if s.notes["optimizer_step"] >= earliest and within(s.notes["highest"], caps)]
@@ -267,8 +347,20 @@ class Rewinder(Callback):
             ledger.caps, snapshot.notes["highest"], ledger.highest, last, self._settings.lr_factor, suspect=suspect
         )
 
-    def _caps(self) -> str:
-        shown = {name: ", ".join(f"{cap:.3g}" for cap in own) for name, own in self._ledger.caps.items()}
+    def _rates_in_use(self) -> Rates:
+        """The caps, or a group's own highest rate if it has stayed below."""
+        caps = self._ledger.caps
+        return {
+            name: [min(pair) for pair in itertools.zip_longest(own, caps.get(name, ()), fillvalue=math.inf)]
+            for name, own in self._ledger.highest.items()
+        } or caps
+
+    def _listed(self, rates: Rates) -> str:
+        shown = {name: ", ".join(f"{rate:.3g}" for rate in own) for name, own in rates.items()}
         several = len(self._optimizers.named) > 1
-        listing = " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
-        return f"from here on it is capped at {listing}"
+        return " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
+
+
+def _is_initial(snapshot: Snapshot) -> bool:
+    """A lazy module has no weights before its first update."""
+    return bool(snapshot.notes["optimizer_step"] <= 1)

@@ -19,6 +19,7 @@ from brain_core.checkpoints.finiteness import Baseline
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, world_size
 from brain_core.logs import logger
+from brain_core.recovery.growth import sizes_in
 from brain_core.state.run import RunState
 from brain_core.state.snapshots import plain_snapshot, read_snapshot, write_snapshot
 
@@ -91,8 +92,11 @@ class Shelf:
         structure = _structure(self._state.learnt())
         return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]
 
-    def take(self, step: int, notes: dict[str, Any], needed: Snapshot | None) -> None:
-        """Add a snapshot, unless the state has turned non-finite on some rank. ``needed`` does not make way."""
+    def take(self, step: int, notes: dict[str, Any], needed: Snapshot | None, *, measure: bool) -> None:
+        """Add a snapshot, unless the state has turned non-finite on some rank. ``needed`` does not make way.
+
+        To ``measure`` it is to add the ``sizes`` of its weights to the notes.
+        """
         if len(self.snapshots) == self._keep == 2 and self.snapshots[0] is needed:
             return  # If the newer one always made way, it would never grow old enough to be trusted.
         parts = self._state.learnt()
@@ -100,6 +104,8 @@ class Shelf:
         votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
         if not all(finite for finite, _ in votes):
             return
+        if measure:
+            notes["sizes"] = sizes_in(content["modules"])
         snapshot = Snapshot(step, f"step-{step}-{votes[0][1]}", _structure(parts), notes, content, written=False)
         if self._on_disk:
             if not self._write(snapshot):

@@ -23,7 +23,7 @@ def clean_loss():
 def test_a_fault_that_ruins_a_run_is_repaired(name, clean_loss):
     task, _, most = tasks.FAILING[name]
     guarded, unguarded = (run(shortened(task(SEED), 5), guarded) for guarded in (True, False))
-    assert len(guarded.alarms) == 1 and not guarded.stopped
+    assert len(guarded.rollbacks) == 1 and not guarded.stopped
     assert guarded.final_loss <= most * clean_loss < unguarded.final_loss
 
 
@@ -39,4 +39,4 @@ def test_a_fault_that_ruins_a_run_is_repaired(name, clean_loss):
 )
 def test_a_healthy_run_is_left_alone(name, epochs):
     result = run(shortened(tasks.HEALTHY[name](SEED), epochs))
-    assert not result.alarms and result.skipped <= 0.005 * len(result.records)
+    assert not result.rollbacks and not result.stopped and result.skipped <= 0.005 * len(result.records)

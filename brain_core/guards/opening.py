@@ -1,0 +1,70 @@
+"""Whether a run's first updates show a learning rate that was far too high from the start."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from statistics import median
+
+from brain_core.guards.levels import BLOCK
+
+UPDATES = 6 * BLOCK
+# A loss that has fallen by less than this share since the block before has stalled.
+_STALLED = 0.07
+# Where a block's losses span more than this factor, the first batch's says nothing about the initial weights.
+_ERRATIC = 30.0
+# A loss this many times the first has not come back, however high it has been; and one that no bump reaches.
+_FAR, _ABSURD = 100.0, 1e5
+
+
+@dataclasses.dataclass(slots=True)
+class Opening:
+    """The first losses and gradient norms. The harm is done within a block, so only the very first loss is sound.
+
+    Pretrained weights may bump and then rest at their first loss, and a slow learner rests there too. So a loss
+    that makes no progress is never enough. Each method's ``bar`` is the least factor that counts as large.
+    """
+
+    first_step: int
+    losses: list[float] = dataclasses.field(default_factory=list)
+    norms: list[float] = dataclasses.field(default_factory=list)
+
+    def leap(self) -> float:
+        """The first block's peak over its first loss, if it got there by a jump, as data sorted by length does not."""
+        early = self.losses[:BLOCK]
+        highest = itertools.accumulate(early, max)
+        jumped = any(loss > 2 * before > 0 for before, loss in zip(highest, early[1:], strict=False))
+        return max(early) / early[0] if jumped and early[0] > 0 else 1.0
+
+    def judge_losses(self, bar: float) -> str | None:
+        """What is wrong, if the loss has leapt and then stalled, far above the first or with faded gradients."""
+        leap, spread = self.leap(), self._spread()
+        if leap < bar or spread > _ERRATIC or not self._has_stalled():
+            return None
+        first, level = self.losses[0], median(self.losses[-BLOCK:])
+        is_stuck = min(self.losses[BLOCK:]) / first > max(bar / 2, min(math.sqrt(leap), _FAR))
+        has_faded = spread < 2 and bar * median(self.norms[-BLOCK:]) < self.norms[0]
+        if is_stuck or (level > (1 - 2 * _STALLED) * first and (has_faded or leap > _ABSURD)):
+            return f"the loss leapt from {first:.4g} to {leap * first:.4g} at once, and has stalled at {level:.4g}"
+        return None
+
+    def judge_growth(self, growth: float, bar: float) -> str | None:
+        """What is wrong, given the factor by which the weights have grown: it is large, and has done no good."""
+        if len(self.losses) < BLOCK:
+            return None
+        first, level, spread = self.losses[0], median(self.losses[-BLOCK:]), self._spread()
+        grown = f"the weights have grown {growth:.3g}-fold in {len(self.losses)} updates"
+        if growth > math.sqrt(bar) and spread <= _ERRATIC and self.leap() > bar * spread:
+            return f"the loss leapt from {first:.4g} to {self.leap() * first:.4g} at once, and {grown}"
+        if growth > bar and first - level < 2 / 3 * abs(first) and self._has_stalled():
+            return f"{grown}, and the loss, which began at {first:.4g}, is at {level:.4g} and not falling"
+        return None
+
+    def _spread(self) -> float:
+        latest = self.losses[-BLOCK:]
+        return max(latest) / min(latest) if min(latest) > 0 else math.inf
+
+    def _has_stalled(self) -> bool:
+        before = self.losses[-2 * BLOCK : -BLOCK] if len(self.losses) >= 2 * BLOCK else self.losses[:1]
+        return median(before) - median(self.losses[-BLOCK:]) < _STALLED * abs(median(before))
