@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from benchmarks.recovery.tasks import cross_entropy, mlp, squared_error
 from recipes.language_model import corpus

@@ -264,7 +264,7 @@ class DivergenceGuard(Guard):
 
     def _sound_until(self) -> float:
         """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""
-        if (opening := self._opening()) is not None:
+        if (opening := self._opening()) is not None and opening.leap() > 1:
             return opening.first_step
         now = max((history.last_step for history in self._histories.values()), default=0)
         active = [history for history in self._histories.values() if history.last_step >= now - 10 * self.window]

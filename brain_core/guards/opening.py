@@ -14,7 +14,7 @@ UPDATES = 6 * BLOCK
 _STALLED = 0.07
 # Where a block's losses span more than this factor, the first batch's says nothing about the initial weights.
 _ERRATIC = 30.0
-# A loss this many times the first has not come back, however high it has been; and one that no bump reaches.
+# Multiples of the first loss: one that no bump stays above, and one that no bump reaches.
 _FAR, _ABSURD = 100.0, 1e5
 
 
@@ -38,15 +38,16 @@ class Opening:
         return max(early) / early[0] if jumped and early[0] > 0 else 1.0
 
     def judge_losses(self, bar: float) -> str | None:
-        """What is wrong, if the loss has leapt and then stalled, far above the first or with faded gradients."""
-        leap, spread = self.leap(), self._spread()
-        if leap < bar or spread > _ERRATIC or not self._has_stalled():
+        """What is wrong, if the loss has leapt, and has stayed far up or come to rest with nothing learnt."""
+        if (leap := self.leap()) < bar:
             return None
-        first, level = self.losses[0], median(self.losses[-BLOCK:])
-        is_stuck = min(self.losses[BLOCK:]) / first > max(bar / 2, min(math.sqrt(leap), _FAR))
+        first, level, spread = self.losses[0], median(self.losses[-BLOCK:]), self._spread()
+        lowest = min(self.losses[BLOCK:]) / first
+        is_stuck = lowest > max(bar / 2, math.sqrt(leap) / 2)
         has_faded = spread < 2 and bar * median(self.norms[-BLOCK:]) < self.norms[0]
-        if is_stuck or (level > (1 - 2 * _STALLED) * first and (has_faded or leap > _ABSURD)):
-            return f"the loss leapt from {first:.4g} to {leap * first:.4g} at once, and has stalled at {level:.4g}"
+        is_dead = level > (1 - 2 * _STALLED) * first and (has_faded or leap > _ABSURD)
+        if lowest > max(bar, _FAR) or ((is_stuck or is_dead) and spread <= _ERRATIC and self._has_stalled()):
+            return f"the loss leapt from {first:.4g} to {leap * first:.4g} at once, and is still at {level:.4g}"
         return None
 
     def judge_growth(self, growth: float, bar: float) -> str | None:
@@ -55,8 +56,9 @@ class Opening:
             return None
         first, level, spread = self.losses[0], median(self.losses[-BLOCK:]), self._spread()
         grown = f"the weights have grown {growth:.3g}-fold in {len(self.losses)} updates"
-        if growth > math.sqrt(bar) and spread <= _ERRATIC and self.leap() > bar * spread:
+        if growth > 1 + (bar - 1) / 4 and spread <= _ERRATIC and self.leap() > bar * spread:
             return f"the loss leapt from {first:.4g} to {self.leap() * first:.4g} at once, and {grown}"
+        # A loss that has fallen to a third may simply have converged.
         if growth > bar and first - level < 2 / 3 * abs(first) and self._has_stalled():
             return f"{grown}, and the loss, which began at {first:.4g}, is at {level:.4g} and not falling"
         return None

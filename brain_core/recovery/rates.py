@@ -76,6 +76,14 @@ def lowered_caps(caps: Rates, survived: Rates, highest: Rates, last: Rates, fact
     return lowered
 
 
+def limited(rates: Rates, caps: Rates) -> Rates:
+    """The rates, with none above its cap."""
+    return {
+        name: [min(rate, _of(caps, name, group) or math.inf) for group, rate in enumerate(own)]
+        for name, own in rates.items()
+    }
+
+
 def within(rates: Rates, caps: Rates) -> bool:
     """Whether no rate is above its cap."""
     return all(_of(rates, name, group) <= cap for name, own in caps.items() for group, cap in enumerate(own))

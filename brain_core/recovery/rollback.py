@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from brain_core.logs import logger
 from brain_core.protocols import Requests, Run
 from brain_core.records import Step
 from brain_core.recovery.growth import growth
-from brain_core.recovery.rates import Rates, as_rates, find_onset, lowered_caps, note_highest, within
+from brain_core.recovery.rates import Rates, as_rates, find_onset, limited, lowered_caps, note_highest, within
 from brain_core.recovery.search import DEPTH, RateSearch
 from brain_core.recovery.shelf import Shelf, Snapshot
 from brain_core.spans import Spans
@@ -158,13 +157,8 @@ class Rewinder(Callback):
         self._shelf.close(self._needed() if error is None else None)
         if error is not None:
             return
-        if self._ledger.search is not None:
-            logger.warning("The run has ended before Rollback found a learning rate that works. Train for longer.")
-        elif self._ledger.caps and not self._state.health.findings():
-            logger.warning(
-                f"The learning rate that worked is {self._listed(self._rates_in_use())}. Put it in the hparams, as "
-                "the peak if there is a schedule, and the next run needs no repair."
-            )
+        if self._ledger.caps and not self._state.health.findings():
+            logger.warning(self._verdict_on_rate())
         if loss := self._loss(1):
             logger.warning(f"The model may be undertrained: {loss}. Raise the number of epochs to train on.")
 
@@ -193,7 +187,7 @@ class Rewinder(Callback):
         elif search is not None:
             if suspect:
                 caps, candidates = search.result(), self._candidates(min(since, search.best_step()), False)
-                search, rates = None, f"is capped at {self._listed(caps)} from here on, well below where the loss turned"
+                search, rates = None, f"is capped at {self._listed(caps)} from here on, well below the best point"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
             if search := self._new_search(candidates[0], suspect=suspect):
                 failed = self._listed(search.failed)
@@ -347,13 +341,14 @@ class Rewinder(Callback):
             ledger.caps, snapshot.notes["highest"], ledger.highest, last, self._settings.lr_factor, suspect=suspect
         )
 
-    def _rates_in_use(self) -> Rates:
-        """The caps, or a group's own highest rate if it has stayed below."""
-        caps = self._ledger.caps
-        return {
-            name: [min(pair) for pair in itertools.zip_longest(own, caps.get(name, ()), fillvalue=math.inf)]
-            for name, own in self._ledger.highest.items()
-        } or caps
+    def _verdict_on_rate(self) -> str:
+        ledger = self._ledger
+        if ledger.search is not None or self._counters.global_step < ledger.answered + _LEAST_INTERVAL:
+            return "The run has ended before Rollback could show that a lower learning rate works. Train for longer."
+        return (
+            f"The learning rate that worked is {self._listed(limited(ledger.highest, ledger.caps))}. "
+            "Put it in the hparams in place of the one that failed, as the peak if there is a schedule."
+        )
 
     def _listed(self, rates: Rates) -> str:
         shown = {name: ", ".join(f"{rate:.3g}" for rate in own) for name, own in rates.items()}

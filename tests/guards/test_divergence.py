@@ -129,3 +129,55 @@ def test_each_setting_moves_the_alarm():
     assert first_alarm(DivergenceGuard(tolerance=0.5), records) is None
     assert first_alarm(DivergenceGuard(patience=10), records)[0] == 300 + 10 * 20
     assert first_alarm(DivergenceGuard(patience=10, window=10), records)[0] == 300 + 10 * 10
+
+
+# A bad start. The first loss is 2, and the first gradient norm is 1.
+
+BAD_STARTS = {
+    "stays up": [2, 15, 30] + [20] * 200,
+    "falls, but from far above": [2, 1e6] + [1e5 * 0.97**step for step in range(200)],
+    "back at chance, with faded gradients": [2, 40, 10, 4] + [(2.0, 0.1)] * 200,
+    "back at chance, after an absurd leap": [2, 1e8, 1e4, 10] + [2.1] * 200,
+}
+
+
+@pytest.mark.parametrize("start", BAD_STARTS)
+def test_a_bad_start_is_an_alarm_that_names_the_cause_and_the_fix(start):
+    step, verdict = first_alarm(DivergenceGuard(), stream(BAD_STARTS[start]))
+    assert (step, verdict.since) == (60, 1)
+    assert "far too high from the first step. Lower it" in verdict.reason and "Rollback" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("levels", "settings"),
+    [
+        ([2, 200, 50, 10, 4] + [2.2] * 200, {}),
+        ([2, 200, *learning(200, 100, 2)], {}),
+        ([2, 200, 50, *learning(200, 2, 0.5)], {}),
+        ([(2.0, 0.98**step) for step in range(200)], {}),
+        ([0.001] + [0.002, 3.0, 0.1, 0.02] * 50, {}),
+        ([5 + 4 * step**0.5 for step in range(150)] * 2, {"epoch_length": 150}),
+    ],
+    ids=["pretrained", "a long bump", "a leap, then progress", "plateau", "a lucky first batch", "length-sorted"],
+)
+def test_a_healthy_start_raises_no_alarm(levels, settings):
+    assert first_alarm(DivergenceGuard(), stream(levels, **settings)) is None
+
+
+def test_the_settings_reach_a_bad_start():
+    records = stream(BAD_STARTS["stays up"])
+    assert first_alarm(DivergenceGuard(tolerance=1), records) is None
+    assert first_alarm(DivergenceGuard(patience=5), records)[0] == 100
+
+
+def test_rivals_have_no_bad_start():
+    assert first_alarm(DivergenceGuard(), in_turns(critic=[1.0] * 203, generator=BAD_STARTS["stays up"])) is None
+
+
+def test_a_state_without_the_first_losses_loads_and_is_past_its_start():
+    guard, records = DivergenceGuard(), stream([2, 15, 30] + [20] * 200)
+    first_alarm(guard, records[:30])
+    state = guard.state_dict()
+    del state["histories"][0][1]["opening"]
+    guard.load_state_dict(state)
+    assert first_alarm(guard, records[30:]) is None
