@@ -51,7 +51,7 @@ class _BadStart(Alarm):
     """The snapshots show what no guard can see: weights that the first updates have blown up."""
 
 
-class _SearchOver(Alarm):
+class SearchOver(Alarm):
     """A search ends by going too far, so it goes back once more. That is part of the try that began it."""
 
 
@@ -165,13 +165,13 @@ class Rewinder(Callback):
     def recover(self, alarm: Alarm, *, bad_data: bool) -> Outcome:
         """Go back to before the trouble. ``bad_data`` says that the alarm's batches were not finite themselves."""
         state, ledger, tries = self._state, self._ledger, self._settings.max_tries
-        is_a_try = not isinstance(alarm, _SearchOver)
+        is_a_try = not isinstance(alarm, SearchOver)
         if is_a_try and ledger.tries >= tries:
             return Outcome(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
         now, applied = state.counters.global_step, state.counters.optimizer_step
         record, since = alarm.record, now if alarm.since is None else min(alarm.since, now)
         # What a save finds has spoilt no loss yet, so no update is known to be at fault.
-        sudden = not isinstance(alarm, _BadStart | _SearchOver)
+        sudden = not isinstance(alarm, _BadStart | SearchOver)
         if record is not None:
             alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
@@ -187,7 +187,9 @@ class Rewinder(Callback):
         elif search is not None:
             if suspect:
                 caps, candidates = search.result(), self._candidates(min(since, search.best_step()), False)
-                search, rates = None, f"is capped at {self._listed(caps)} from here on, well below the best point"
+                # A resume may have lost the snapshots from before the best point, which is no reason to stop.
+                candidates = candidates or self._shelf.loadable()
+                search, rates = None, f"is capped at {self._listed(caps)} from here on"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
             if search := self._new_search(candidates[0], suspect=suspect):
                 failed = self._listed(search.failed)
@@ -300,7 +302,7 @@ class Rewinder(Callback):
         self._optimizers.cap(ledger.caps)
         if search.is_over():
             best = int(search.best_step())
-            raise _SearchOver(
+            raise SearchOver(
                 f"The search for a learning rate is over at step {now}: the loss was lowest by step {best}.", since=best
             )
 

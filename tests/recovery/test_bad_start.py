@@ -142,6 +142,16 @@ def test_a_resume_before_in_and_after_the_search_changes_nothing(on_disk, tmp_pa
         assert rate_that_worked(caplog) == expected
 
 
+def test_a_search_that_is_resumed_without_its_snapshots_still_finds_its_rate(tmp_path, caplog):
+    fit(brain_with())
+    over, expected = search_end(caplog), rate_that_worked(caplog)
+    with pytest.raises(SystemExit):
+        fit(brain_with({over - 1: preempt}, Checkpointer(tmp_path)))
+    caplog.clear()
+    fit(brain_with(None, Checkpointer(tmp_path)))
+    assert restored_steps(caplog)[0] == over - 1 and f"capped at {expected[0]}, {expected[1]} from" in caplog.text
+
+
 @pytest.mark.parametrize("split", [10, 50])
 def test_a_second_fit_goes_on_with_the_repair(split, caplog):
     brain = fit(brain_with(), BATCHES[:split])
