@@ -47,11 +47,13 @@ class Counting:
 
     def _inspect(self, batch: Any, size: int) -> int:
         most = self._batch_size or len(recent_indices(self._loader, self._number()) or ())
-        if not 0 < size <= (most or size):
-            for key, items in _lists_in(batch).items():
-                # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
-                if could_be_examples(items, most or len(items)) and (most or _are_ragged(items)):
-                    self._examples_at = key if _are_ragged(items) else None
+        for key, items in _lists_in(batch).items():
+            # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
+            if could_be_examples(items, most or len(items)):
+                if _are_ragged(items) and (size in (0, len(items)) or size > (most or size)):
+                    self._examples_at = key
+                    return len(items)
+                if most and not 0 < size <= most:
                     return len(items)
         count = self._usual = count_examples(batch, most)
         if size == 0 and count == 1 and most != 1:

@@ -115,6 +115,11 @@ class Health:
         trends = self._trends.values()
         return bool(self.findings()) and any(each.levels.explosion() or each.refused_run >= _RUN for each in trends)
 
+    def is_leaping(self) -> bool:
+        """Whether the latest finite losses are far above the ordinary ones."""
+        self._catch_up()
+        return any(trend.finding and trend.peak > -math.inf for trend in self._trends.values())
+
     def findings(self) -> list[str]:
         """What is lastingly wrong with the latest losses."""
         self._catch_up()

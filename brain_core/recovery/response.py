@@ -23,7 +23,7 @@ from brain_core.recovery.incidents import Incidents
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying, take_over
 from brain_core.recovery.rerun import FailedStep
-from brain_core.recovery.rollback import Rewinder
+from brain_core.recovery.rollback import Rewinder, SearchOver
 from brain_core.recovery.values import copy_of, holds_bad_data
 from brain_core.rng import capture_rng, preserved_rng
 from brain_core.signals import uninterrupted
@@ -156,6 +156,8 @@ class AlarmResponse(Callback):
 
     def _explain(self, alarm: Alarm, window: Window | None) -> tuple[str, str]:
         """The alarm with its diagnosis, and the lines on its bundle. Both are the same on every rank."""
+        if isinstance(alarm, SearchOver):  # It was planned, so there is nothing to explain.
+            return str(alarm), ""
         state, step = self._scene.state, None
         if window is None or alarm.record is None:
             modules = state.layout.modules

@@ -130,13 +130,19 @@ class Rewinder(Callback):
             raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")
         if not self._counters.global_step:
             self._start_afresh()
+        settings = self._state.settings
+        settings.fit_rates(self._ledger.caps)
+        settings.fit_rates(self._ledger.highest)
         self._optimizers.cap(self._ledger.caps)
-        settings = self._state.settings  # An optimizer's state in a snapshot goes by the order of its parameters.
+        # An optimizer's state in a snapshot goes by the order of its parameters.
         self._shelf.snapshots = [
             each
             for each in self._shelf.snapshots
             if settings.has_same_order(each.notes.setdefault("built", settings.built))
         ]
+        for each in self._shelf.snapshots:
+            settings.fit_rates(each.notes["highest"], each.notes["built"])
+            settings.fit_rates(each.notes["rates"], each.notes["built"])
         self._shelf.open(self._folder and self._folder / "snapshots", self._counters.global_step)
         if not self._shelf.snapshots:
             self._take_snapshot()

@@ -89,8 +89,13 @@ class Shelf:
 
     def loadable(self) -> list[Snapshot]:
         """The snapshots that can be loaded: none from before an optimizer or a parameter was added."""
-        structure = _structure(self._state.learnt())
-        return [snapshot for snapshot in self.snapshots if snapshot.structure == structure]
+        parts, regrouped = self._state.learnt(), self._state.settings.regrouped
+        structure = _structure(parts, {})
+        return [
+            each
+            for each in self.snapshots
+            if each.structure == (_structure(parts, then) if (then := regrouped(each.notes["built"])) else structure)
+        ]
 
     def take(self, step: int, notes: dict[str, Any], needed: Snapshot | None, *, measure: bool) -> None:
         """Add a snapshot, unless the state has turned non-finite on some rank. ``needed`` does not make way.
@@ -106,12 +111,12 @@ class Shelf:
             return
         if measure:
             notes["sizes"] = sizes_in(content["modules"])
-        snapshot = Snapshot(step, f"step-{step}-{votes[0][1]}", _structure(parts), notes, content, written=False)
+        snapshot = Snapshot(step, f"step-{step}-{votes[0][1]}", _structure(parts, {}), notes, content, written=False)
         if self._on_disk:
             if not self._write(snapshot):
                 return
             snapshot.content = None
-        self.snapshots = [*(s for s in self.snapshots if s.structure == snapshot.structure), snapshot]
+        self.snapshots = [*self.loadable(), snapshot]
         while len(self.snapshots) > self._keep:
             del self.snapshots[self._least_useful(needed)]
         if self._on_disk:
@@ -120,11 +125,13 @@ class Shelf:
     def restore(self, snapshot: Snapshot) -> bool:
         """Load the snapshot and forget the later ones. If any rank cannot read it, forget it and load nothing."""
         content, problem = snapshot.content, None
-        if content is None:
-            try:
+        try:
+            if content is None:
                 content = read_snapshot(self._state.learnt(), self._path(snapshot))
-            except (OSError, KeyError, CheckpointError) as error:
-                problem = str(error)
+            content = self._state.settings.fitted(content, snapshot.notes["built"])
+            self._state.check(content)
+        except (OSError, KeyError, CheckpointError) as error:
+            problem = str(error)
         if (problem := next(filter(None, gather_from_ranks(problem)), None)) or content is None:
             logger.warning(f"The snapshot of step {snapshot.step} cannot be read, so it is passed over: {problem}")
             self.snapshots.remove(snapshot)
@@ -200,10 +207,11 @@ class Shelf:
                     path.unlink()
 
 
-def _structure(parts: Mapping[str, Any]) -> int:
+def _structure(parts: Mapping[str, Any], regrouped: Mapping[str, list[list[str]]]) -> int:
     outline: list[Any] = [world_size()]
     for name, part in sorted(parts.items()):
-        outline += [name, type(part).__name__, [len(group["params"]) for group in getattr(part, "param_groups", ())]]
+        groups = regrouped.get(name) or [group["params"] for group in getattr(part, "param_groups", ())]
+        outline += [name, type(part).__name__, [len(group) for group in groups]]
         if isinstance(part, nn.Module):
             outline += [
                 (key, type(weight).__name__, None if nn.parameter.is_lazy(weight) else tuple(weight.shape))

@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from brain_core.optim import masters_of, model_parameters_of, parameters_of
 from brain_core.spans import Spans
 from brain_core.torch_private import STEP_HOOKS
+from brain_core.update.schedules import follows_validation
 
 NO_OPTIMIZER = (
     "There is no optimizer. Give the Brain an opt_class, or fill self.optimizers_dict in init_optimizers, "
@@ -85,8 +85,7 @@ class Optimizers:
                 self._stepping = False
                 for group, rate in uncapped:
                     group["lr"] = rate
-            if name in self.schedulers:
-                self.schedulers[name].step()
+            self._step_schedule(name)
 
     def watch(self, name: str, tell: Callable[[], None]) -> None:
         """Tell when user code steps the optimizer, and keep its schedule going."""
@@ -98,12 +97,15 @@ class Optimizers:
         def after_step(optimizer: Optimizer, *_: Any) -> None:
             if not self._stepping:
                 self.last_lrs[name] = _rates(optimizer)
-                if name in self.schedulers:
-                    self.schedulers[name].step()
+                self._step_schedule(name)
 
         if hasattr(self.named[name], STEP_HOOKS):
             self.named[name].register_step_pre_hook(before_step)
             self.named[name].register_step_post_hook(after_step)
+
+    def _step_schedule(self, name: str) -> None:
+        if name in self.schedulers and not follows_validation(scheduler := self.schedulers[name]):
+            scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizers and schedulers themselves are parts of their own."""
@@ -167,11 +169,6 @@ def _cap(optimizer: Optimizer, caps: list[float]) -> list[tuple[dict[str, Any], 
 
 
 def _checked(scheduler: Any) -> Any:
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise TypeError(
-            "scheduler_factory is stepped after every update, but ReduceLROnPlateau needs a validation "
-            "metric. Build it in init_optimizers, and step it in on_stage_end."
-        )
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise TypeError(
             "scheduler_factory must return an object with step, state_dict and load_state_dict, "

@@ -96,9 +96,8 @@ class TestEMA:
         for steps in range(1, 7):
             averaged.update_parameters(plain_loop((2 * BATCHES)[:steps], clip=5)[0])
         expected = averaged.eval()(BATCHES[0][0])
-        assert (fresh := brain()).evaluate(loader(BATCHES[:1])) == pytest.approx(
-            faulty_loss(expected, BATCHES[0]).item()
-        )
+        fresh = brain()
+        assert fresh.evaluate(loader(BATCHES[:1])) == pytest.approx(faulty_loss(expected, BATCHES[0]).item())
         assert_same(next(fresh.predict(loader(BATCHES))), expected.detach(), tolerance=1e-6)
         assert_same(fresh.modules, weights)
 

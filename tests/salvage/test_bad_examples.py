@@ -330,6 +330,18 @@ class TestPatience:
             fit(speller(network(norm=False), Broken, output_folder=tmp_path), data, size)
         assert [each.index for each in read_bad_examples(tmp_path / "bad_examples.jsonl")] == blamed
 
+    def test_examples_that_a_model_fails_on_as_it_blows_up_are_not_listed(self, tmp_path):
+        class BlowingUp(Speller):
+            def compute_objectives(self, predictions, batch, stage):
+                losses = nn.functional.cross_entropy(predictions, batch[1], reduction="none")
+                return (losses.square() * (1 + (self.global_step > 12) * 1e3) + overflow(self, batch)).mean()
+
+        def overflow(brain, batch):
+            return torch.where((batch[1] == ord("e")) & (brain.global_step > 13), torch.inf, 0.0)
+
+        brain = fit(speller(cls=BlowingUp, output_folder=tmp_path, max_grad_norm=1.0), examples(64 * 16)[0], 64)
+        assert brain.skipped_steps == 0 and not (tmp_path / "bad_examples.jsonl").exists()
+
     def test_lasting_nan_stops_the_run_as_it_does_without(self, tmp_path):
         class Broken(Speller):
             def compute_objectives(self, predictions, batch, stage):

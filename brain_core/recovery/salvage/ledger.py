@@ -22,6 +22,11 @@ _RECENT, _LEAST_STEPS, _LEAST_DROPPED = 100, 10, 32
 _WARNINGS, _NAMES_SHOWN = 20, 8
 
 
+def shows_in_data(example: BadExample) -> bool:
+    """Whether the fault is in the example for all to see, whatever the state of the model."""
+    return example.cause not in {fault.value for fault in Fault}
+
+
 class Ledger:
     """Writes each bad example down once. Every rank gives it the same, and rank 0 writes."""
 
@@ -74,7 +79,7 @@ class Ledger:
                 f"is too many to be dirt. Mend the data, or if that is sound, lower the learning rate.{self._where()} "
                 f"If such a share is expected, raise Salvage's max_share from {self._max_share:g}.",
                 since=step + 1 - len(list(itertools.dropwhile(operator.not_, counts))),
-                blames_data=any(each.cause not in {fault.value for fault in Fault} for each in dropped),
+                blames_data=any(map(shows_in_data, dropped)),
             )
 
     def sum_up(self) -> None:

@@ -18,7 +18,7 @@ from brain_core.records import Step, StepRecord
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.runner import Passes, Runner, Score
 from brain_core.recovery.salvage.dirt import Dirt, Findings
-from brain_core.recovery.salvage.ledger import Ledger
+from brain_core.recovery.salvage.ledger import Ledger, shows_in_data
 from brain_core.recovery.salvage.limits import Limits, find_limits
 from brain_core.recovery.salvage.memory import EvaluationShortage, TrainingShortage
 from brain_core.recovery.salvage.retakes import Retakes
@@ -129,7 +129,9 @@ class Salvager(Runner):
         elif step.applied and self._unproven:
             self._ledger.write(self._unproven)
             self._unproven = []
-        self._ledger.write(dropped)
+        if dropped:  # A model that is blowing up fails on sound examples too. Bad ones will be met again.
+            is_blowing_up = self._scene.state.health.is_leaping()
+            self._ledger.write([each for each in dropped if not is_blowing_up or shows_in_data(each)])
         if not step.alarmed:
             self._ledger.count(self._counters.global_step, dropped, examples)
 
