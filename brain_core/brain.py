@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,8 +19,7 @@ from brain_core.callbacks.autosave import Autosave
 from brain_core.callbacks.keep_best import KeepBest
 from brain_core.callbacks.modes import Modes, ModeWarning
 from brain_core.data.batches import to_device
-from brain_core.data.dealing import deal, in_order
-from brain_core.data.feed import Feed, batches_of, length_of
+from brain_core.data.feed import Feed, length_of
 from brain_core.data.gaps import Gap
 from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
 from brain_core.data.selection import select_examples
@@ -38,6 +36,7 @@ from brain_core.logs import logger
 from brain_core.optim import sparing_vectors
 from brain_core.options import LATER_OPTIONS, OPTION_FIELDS, RunOptions
 from brain_core.parts import read_parts
+from brain_core.prediction import Predictions
 from brain_core.recovery.outcome import LastWords
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying
@@ -180,7 +179,6 @@ class Brain(SpeechBrainNames):
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
         self.__optimizer_origin: object = None
-        self.__prediction: contextlib.ExitStack | None = None
         self.__watch_buffers()
 
     # The task
@@ -417,20 +415,7 @@ class Brain(SpeechBrainNames):
 
         The checkpoint is chosen as in :meth:`evaluate`. Ranks share the work of a data set, and each yields it all.
         """
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.__testing(progressbar))
-            self.__prediction = stack
-            with working_alone():
-                loader = self.__loader(data, Stage.TEST, loader_kwargs)
-            self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            logger.info(f"Predicting with {self.__saves.describe_weights()}.")
-            is_dealt = deal(loader, self.__mesh)
-            results = self.__predictions(stack.enter_context(self.__predicting(loader)))
-            for predictions in itertools.chain.from_iterable(in_order(results) if is_dealt else results):
-                yield predictions
-                if self.__prediction is not stack:
-                    raise RuntimeError("The Brain was put to other work before this prediction had ended.")
-            self.__prediction = None
+        return self.__predictions.stream(self.__predicting(data, loader_kwargs, max_key, min_key, progressbar))
 
     def __train(self, feed: Feed, valid: Any, epoch: Any) -> None:
         progress = self.__progress
@@ -513,16 +498,6 @@ class Brain(SpeechBrainNames):
         loss = self.evaluate_batch(self.transfer_batch_to_device(batch), self.__progress.current.stage)
         return as_number(loss, "The loss"), weight
 
-    def __predictions(self, batches: Batches) -> Iterator[list[Any]]:
-        for batch in batches:
-            self.__progress.count_batch()
-            if type(batch) is Gap:
-                yield []
-                continue
-            with torch.no_grad(), self.__metrics.ignoring_logs():
-                predictions = self.predict_batch(self.transfer_batch_to_device(batch))
-            yield [to_device(predictions, torch.device("cpu"))]
-
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         self.__bookmark.start_stage(stage, epoch, loader)
         has_hooks = (self.__users_callbacks or is_users(self, "on_stage_start")) and self.__bookmark.is_in_turn
@@ -603,8 +578,6 @@ class Brain(SpeechBrainNames):
     def __assemble(self, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
         options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
         parts = read_parts(hparams)
-        if is_users(self, "valid_interval_steps"):
-            options.valid_interval_steps = None
         ddp_init_group(vars(options))
         device = select_device(options.device)
         options = self.__options = dataclasses.replace(options, device=str(device))
@@ -624,6 +597,7 @@ class Brain(SpeechBrainNames):
         optimizers = Optimizers(with_total_steps(parts.scheduler_factory, lambda: progress.plan.total_steps()), spans)
         self.__modes, self.__mode_warning = Modes(modules, optimizers, spans), ModeWarning()
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
+        self.__predictions = Predictions(self, progress, layout, self.__callbacks, metrics.ignoring_logs)
         skips = SkipLog(outlets.event)
         updater = Updater(
             task=self,
@@ -659,7 +633,9 @@ class Brain(SpeechBrainNames):
     @contextlib.contextmanager
     def __fitting(self, loader: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
         """Load any checkpoint, go to its place in the run, and start the callbacks."""
-        self.__end_prediction()
+        self.__predictions.end()
+        if is_users(self, "valid_interval_steps"):  # The subclass has its own use for that name.
+            self.__options.valid_interval_steps = None
         with contextlib.ExitStack() as stack:
             enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
             enter(self.__autosave.standing_by())
@@ -684,7 +660,7 @@ class Brain(SpeechBrainNames):
     @contextlib.contextmanager
     def __testing(self, bar: bool | None) -> Iterator[None]:
         """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
-        self.__end_prediction()
+        self.__predictions.end()
         inside_fit = self.__bookmark.feed is not None
         with (
             all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
@@ -694,23 +670,15 @@ class Brain(SpeechBrainNames):
             yield
 
     @contextlib.contextmanager
-    def __predicting(self, loader: Any) -> Iterator[Batches]:
-        """A test stage for the callbacks alone. It ends in good order if the caller has had enough."""
-        self.__progress.start_stage(Stage.TEST, None, loader)
-        self.__callbacks.on_stage_start(Stage.TEST, None)
-        self.modules.eval()
-        try:
-            batches = self.__progress.measured(batches_of(loader, used_before=False), loader)
-            with self.__layout.evaluating(), self.__callbacks.around_batches(Stage.TEST, batches) as batches:
-                yield batches
-        finally:
-            self.__callbacks.on_stage_end(Stage.TEST, {}, None, lambda _: {})
-
-    def __end_prediction(self) -> None:
-        """One that the caller has neither finished nor let go of still has the modules in its stage."""
-        prediction, self.__prediction = self.__prediction, None
-        if prediction is not None:
-            prediction.close()
+    def __predicting(
+        self, data: Any, arguments: Mapping[str, Any] | None, max_key: str | None, min_key: str | None, bar: bool | None
+    ) -> Iterator[Any]:
+        with self.__testing(bar):
+            with working_alone():  # Its batches are dealt out whole, so that their order is kept.
+                loader = self.__loader(data, Stage.TEST, arguments)
+            self.on_evaluate_start(max_key=max_key, min_key=min_key)
+            logger.info(f"Predicting with {self.__saves.describe_weights()}.")
+            yield loader
 
     @contextlib.contextmanager
     def __driven_by(self, driver: Driver) -> Iterator[None]:
@@ -803,7 +771,7 @@ class Brain(SpeechBrainNames):
         return weight, Brain.batch_weight(self, batch)
 
     def __doubt_weights(self, doubt: str) -> None:
-        if self.__doubts_weights and self.__prediction is None:
+        if self.__doubts_weights:
             self.__doubts_weights = False
             logger.warning(doubt)
 

@@ -27,7 +27,7 @@ LAYERS = [
     {"data", "guards", "checkpoints"},
     {"update"},
     {"state"},
-    {"telemetry", "recovery", "callbacks"},
+    {"telemetry", "recovery", "callbacks", "prediction"},
     {"interop"},
     {"brain"},
 ]
