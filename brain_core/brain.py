@@ -665,7 +665,7 @@ class Brain(SpeechBrainNames):
         with (
             all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
             self.__progress.interlude(Stage.TEST, inside_fit=inside_fit),
-            self.__callbacks.using(self.__watchers(bar, [])),
+            self.__callbacks.testing(self.__watchers(bar, [])),
         ):
             yield
 

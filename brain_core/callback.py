@@ -51,6 +51,7 @@ class Callbacks:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._take(())
+        self._in_test: list[Callback] = []
 
     @contextlib.contextmanager
     def using(self, members: Sequence[Callback]) -> Iterator[None]:
@@ -75,9 +76,24 @@ class Callbacks:
                 stack.push(functools.partial(end, callback))
             yield
 
+    @contextlib.contextmanager
+    def testing(self, members: Sequence[Callback]) -> Iterator[None]:
+        """:meth:`using`, for a test. Each that has seen the stage start sees it end, if need be with no metrics."""
+        outer, self._in_test = self._in_test, []
+        try:
+            with self.using(members):
+                yield
+        finally:
+            unfinished, self._in_test = self._in_test, outer
+            for callback in unfinished:
+                with contextlib.suppress(KeyError):  # It has asked for a metric, and there are none.
+                    callback.on_stage_end(self._run, Stage.TEST, {}, None)
+
     def on_stage_start(self, stage: Stage, epoch: Any) -> None:
         for callback in self._members:
             callback.on_stage_start(self._run, stage, epoch)
+            if stage is Stage.TEST:
+                self._in_test.append(callback)
 
     @contextlib.contextmanager
     def around_batches(self, stage: Stage, batches: Batches) -> Iterator[Batches]:
@@ -99,6 +115,8 @@ class Callbacks:
     ) -> None:
         """``after`` follows each turn, and returns what that has added to the metrics."""
         for callback in self._members:
+            if stage is Stage.TEST:
+                del self._in_test[0]
             callback.on_stage_end(self._run, stage, metrics, epoch)
             metrics = {**metrics, **after(callback)}
 

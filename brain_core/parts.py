@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from brain_core.logs import logger
+
 
 def _factory(key: str, value: Any, example: str) -> Any:
     if value is not None and not callable(value):
@@ -39,7 +41,12 @@ def _if_ours(key: str, value: Any, example: str, method: str) -> Any:
 
 
 def _those_of_ours(key: str, value: Any, example: str, method: str) -> list[Any]:
-    return [each for each in listed(value) if _if_ours(key, each, example, method) is not None]
+    items = [*value.values()] if isinstance(value, Mapping) else listed(value)
+    ours = [each for each in items if _if_ours(key, each, example, method) is not None]
+    if ours and len(ours) < len(items):
+        others = ", ".join(type(each).__name__ for each in items if not hasattr(each, method))
+        logger.warning(f"Of {key}, the Brain calls only those that derive from brain_core.Callback, so not {others}.")
+    return ours
 
 
 def listed(value: Any) -> list[Any]:

@@ -57,12 +57,9 @@ class Predictions:
         self._progress.start_stage(Stage.TEST, None, loader)
         self._callbacks.on_stage_start(Stage.TEST, None)
         self._layout.modules.eval()
-        try:
-            data = self._progress.measured(batches_of(loader, used_before=False), loader)
-            with self._layout.evaluating(), self._callbacks.around_batches(Stage.TEST, data) as batches:
-                yield batches
-        finally:  # The caller may have had enough.
-            self._callbacks.on_stage_end(Stage.TEST, {}, None, lambda _: {})
+        data = self._progress.measured(batches_of(loader, used_before=False), loader)
+        with self._layout.evaluating(), self._callbacks.around_batches(Stage.TEST, data) as batches:
+            yield batches
 
     def _predict(self, batch: Any) -> list[Any]:
         self._progress.count_batch()

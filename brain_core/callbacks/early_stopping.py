@@ -34,6 +34,8 @@ class EarlyStopping(Callback):
     def on_fit_start(self, run: Run) -> None:
         if not run.global_step:  # It may have served another run.
             self._best, self._waited = None, 0
+        elif run.checkpointer is None:  # Each fit is then a run of its own.
+            self._waited = 0
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         if stage != Stage.VALID:

@@ -45,8 +45,7 @@ class Freeze(Callback):
     def on_fit_start(self, run: Run) -> None:
         named = {plain_key(run.modules, name): module for name, module in run.modules.named_modules() if name}
         self._found = [module for pattern in self.modules for module in _matching(pattern, named)]
-        known = set(self._weights)
-        self._weights = [w for module in self._found for w in module.parameters() if w.requires_grad or w in known]
+        self._weights = [weight for module in self._found for weight in module.parameters() if weight.requires_grad]
         self._epoch = self._epoch if run.global_step else None
         self._set(frozen=not self._is_over(run))
 
@@ -60,7 +59,9 @@ class Freeze(Callback):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._release()
-        self._found = []
+        for weight in self._weights:
+            weight.requires_grad_()
+        self._found, self._weights = [], []
 
     def _is_over(self, run: Run) -> bool:
         by_epoch = self.until_epoch is not None and self._epoch is not None and self._epoch >= self.until_epoch

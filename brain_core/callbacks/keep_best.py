@@ -9,6 +9,7 @@ from brain_core.callback import Callback
 from brain_core.callbacks.criterion import Criterion
 from brain_core.distributed.collectives import run_on_main
 from brain_core.guards import settings
+from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.stage import Stage
 
@@ -35,16 +36,24 @@ class KeepBest(Callback):
             return
         criterion, key = self._criterion, self._criterion.key
         value = criterion.read(metrics)
-        kept = run_on_main(lambda: [each.meta[key] for each in run.checkpointer.list_checkpoints() if self._owns(each)])
+        kept = self._kept(run)
         if criterion.beats(value, None) and sum(not criterion.beats(value, other) for other in kept) < self.num_to_keep:
             run.checkpointer.save_and_keep_only(
-                meta={key: value, "best_by": key, "step": run.global_step},
+                meta={key: value, f"valid/{key}": value, "best_by": key, "step": run.global_step},
                 num_to_keep=self.num_to_keep,
                 keep_recent=False,
                 importance_keys=[],  # SpeechBrain's Checkpointer appends to its default.
                 ckpt_predicate=self._owns,
                 **{"max_keys" if criterion.is_max else "min_keys": [key]},
             )
+
+    def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        if error is None and not self._kept(run):
+            logger.warning(f"KeepBest has saved nothing: no validation has had a finite {self._criterion.key}.")
+
+    def _kept(self, run: Run) -> list[float]:
+        key = self._criterion.key
+        return run_on_main(lambda: [each.meta[key] for each in run.checkpointer.list_checkpoints() if self._owns(each)])
 
     def _owns(self, checkpoint: Any) -> bool:
         return bool(checkpoint.meta.get("best_by") == self._criterion.key)

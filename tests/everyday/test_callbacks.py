@@ -68,7 +68,22 @@ def test_a_stop_lasts_through_a_requeue_and_more_epochs(tmp_path, caplog):
     assert "stopped for good at step 2: 1 validation(s) have not beaten the best score, 1." in caplog.text
 
 
-def test_callbacks_that_cannot_act_say_so(caplog):
+def test_without_a_checkpointer_a_second_fit_has_its_own_patience():
+    brain = scored([1, 0, 0, 0], EarlyStopping(patience=2, max_key="score"))
+    brain.fit([1, 2, 3], loader(BATCHES[:1]), loader(BATCHES[:1]))
+    assert brain.global_step == 3 + 2
+
+
+def test_callbacks_may_be_named_and_one_that_is_not_ours_beside_them_gets_a_warning(caplog):
+    brain = make_brain(callbacks={"stop": EarlyStopping(patience=1, min_delta=99), "mine": Scored})
+    brain.fit(range(9), loader(BATCHES), loader(BATCHES))
+    assert brain.global_step == 6 and "only those that derive from brain_core.Callback" in warnings_in(caplog)[0]
+
+
+def test_callbacks_that_cannot_act_say_so(tmp_path, caplog):
+    make_brain(callbacks=[KeepBest()], checkpointer=Checkpointer(tmp_path)).fit(range(1), loader(BATCHES))
+    assert warnings_in(caplog) == ["KeepBest has saved nothing: no validation has had a finite loss."]
+    caplog.clear()
     make_brain(callbacks=[EarlyStopping()]).fit(range(1), loader(BATCHES))
     assert warnings_in(caplog) == ["EarlyStopping has seen no validation. Give fit a valid_set."]
     with pytest.raises(ValueError, match="KeepBest saves checkpoints"):
@@ -79,7 +94,7 @@ def test_the_best_are_kept_beside_the_latest_and_never_a_nan(tmp_path):
     brain = scored([NAN, 5, 9, 7, NAN, 7, 1, 2], KeepBest(max_key="score", num_to_keep=2), folder=tmp_path)
     kept = [(each.meta["step"], each.meta.get("score")) for each in brain.checkpointer.list_checkpoints()]
     assert kept == [(3, 9), (4, 7), (7, None), (8, None)]
-    brain.evaluate(loader(BATCHES), max_key="score")
+    brain.evaluate(loader(BATCHES), max_key="valid/score")
     assert_same(brain.modules.model, plain_loop(BATCHES[:1], epochs=3, clip=5)[0], tolerance=1e-6)
 
 
@@ -111,13 +126,15 @@ class TestEMA:
         kept = {name: each.dtype for name, each in ema.state_dict()["averages"].items()}
         assert kept == {"model.4.weight": torch.float32, "model.4.bias": torch.float32}
 
-    def test_an_error_in_a_validation_leaves_the_trained_weights(self):
+    def test_an_error_in_a_validation_or_a_test_leaves_the_trained_weights(self):
         class Failing(Regressor):
             def evaluate_batch(self, batch, stage):
                 raise KeyError
 
         with pytest.raises(KeyError):
             (brain := make_brain(cls=Failing, callbacks=[EMA()])).fit(range(1), loader(BATCHES), loader(BATCHES))
+        with pytest.raises(KeyError):
+            brain.evaluate(loader(BATCHES))
         assert_same(brain.modules.model, plain_loop(BATCHES, clip=5)[0], tolerance=1e-6)
 
 
@@ -135,9 +152,10 @@ class TestFreeze:
         assert (thawed := run(3))[1].num_batches_tracked == 3 and not torch.equal(thawed[0].weight, model[0].weight)
         assert warnings_in(caplog) == [] and "train" not in vars(thawed[0])
 
-    def test_what_the_user_had_frozen_stays_so(self):
+    @pytest.mark.parametrize("until", [1, None])
+    def test_it_leaves_the_flags_as_the_user_had_them(self, until):
         (model := mlp())[0].bias.requires_grad_(False)
-        make_brain(model, callbacks=[Freeze("model.0", until_step=1)]).fit(range(1), loader(BATCHES))
+        make_brain(model, callbacks=[Freeze("model.0", until_step=until)]).fit(range(1), loader(BATCHES))
         assert [each.requires_grad for each in model[0].parameters()] == [True, False]
 
     def test_a_command_without_it_trains_them_on_a_resume(self, tmp_path, caplog):
