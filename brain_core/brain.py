@@ -692,7 +692,7 @@ class Brain(SpeechBrainNames):
     def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
         bars = Bars(self.__progress, bar, self.__metrics.describe)
         users = [*self.__users_callbacks, *self.__metrics.row_writers()]
-        return [self.__metrics, *meters, bars, self.__mode_warning, *users, self.__runner]
+        return [self.__metrics, *users, *meters, bars, self.__mode_warning, self.__runner]
 
     def __after_turn(self, callback: Callback) -> Mapping[str, float]:
         """What a user's callback has done at a stage's end is known to those after it."""

@@ -205,7 +205,7 @@ def returning(make_loss):
         ({"opt_class": None}, "no optimizer"),
         ({"opt_class": torch.optim.LBFGS}, "needs a closure"),
         ({"opt_class": ADAM(nn.Linear(1, 1).parameters())}, "opt_class must"),
-        ({"scheduler_factory": torch.optim.lr_scheduler.ReduceLROnPlateau}, "on_stage_end"),
+        ({"scheduler_factory": torch.optim.lr_scheduler.ReduceLROnPlateau}, "no valid_set"),
         ({"scaler_factory": {"init_scale": 4}}, "!name:torch.amp.GradScaler"),
         ({"guards": [ScaleGuard]}, "!new:"),
     ],

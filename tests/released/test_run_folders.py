@@ -62,7 +62,11 @@ def assert_same_metrics(name, resumed_folder, straight_folder):
     if by_limit:  # The first part ended its stage there, and validated.
         for key in ("train/stage_loss", "valid/loss", "valid/error", "valid/gap"):
             del values[case.stop][key]
-    torch.testing.assert_close(values, values_in(straight), **tolerance_of(name))
+    # The release averaged a user's values without weights, and on rank 0 alone. Its rows stay as they are.
+    expected, released = values_in(straight), values_in(rows_of(FIXTURES / name))
+    for step, row in released.items():
+        expected[step] |= {key: row[key] for key in row if key.endswith("/error") and key in expected[step]}
+    torch.testing.assert_close(values, expected, **tolerance_of(name))
     at_stop = [event["kind"] for event in events if event["step"] == case.stop]
     assert at_stop == ["end" if by_limit else "preempted", "resume"]
     assert [event for event in events if event["step"] != case.stop] == events_in(straight)

@@ -183,6 +183,9 @@ def test_a_run_that_is_mostly_non_finite_stops():
 
 def test_each_skip_warns_once_with_step_cause_patience_and_examples(caplog):
     class Named(Regressor):
+        def batch_weight(self, batch):
+            return len(batch["id"])
+
         def compute_forward(self, batch, stage):
             return super().compute_forward(batch["data"], stage)
 
