@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from brain_core.callback import Callback
+from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.logs import logger
 from brain_core.protocols import Run
-from brain_core.records import Step
 from brain_core.spans import NOTHING, Context, Spans
+from brain_core.stage import Stage
 from brain_core.torch_private import NormLayer
 from brain_core.update.optimizers import Optimizers
 
@@ -94,10 +95,14 @@ class ModeWarning(Callback):
                     if is_frozen or is_chosen:
                         self._suspects[name] = layer
 
-    def on_step_end(self, run: Run, step: Step) -> None:
-        if not self._suspects:
-            return
-        names, self._suspects = [name for name, layer in self._suspects.items() if layer.training], {}
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+        return contextlib.nullcontext(self._checked(run, batches) if self._suspects else batches)
+
+    def _checked(self, run: Run, batches: Batches) -> Batches:
+        """A hook of each batch may put them back, so look again after the first."""
+        suspects, self._suspects = self._suspects or {}, {}
+        yield from itertools.islice(batches, 1)
+        names = [name for name, layer in suspects.items() if layer.training]
         if names:
             self._suspects = None
             others = f", like {len(names) - 1} more," if names[1:] else ""
@@ -105,3 +110,4 @@ class ModeWarning(Callback):
                 f"{plain_key(run.modules, names[0])}{others} was in eval mode, but each epoch puts all modules in "
                 "training mode, so its running statistics are changing. To keep them, add Freeze to callbacks."
             )
+        yield from batches

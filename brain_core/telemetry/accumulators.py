@@ -27,14 +27,18 @@ def is_accumulator(value: object) -> bool:
 
 
 class Accumulators:
-    """Computes and resets those that were given to ``log``. A skip leaves no trace in any that the Brain holds."""
+    """Computes and resets those that were given to ``log``. A skip leaves no trace in any that the Brain holds.
+
+    Attributes:
+        training: Those that a training step may add to.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._held: dict[str, Any] = {}  # By where the Brain holds them.
         self._logged: dict[Stage, dict[str, Any]] = {stage: {} for stage in Stage}
         self._computed: dict[Stage, dict[str, Any]] = {stage: {} for stage in Stage}
-        self._training: list[Any] = []
+        self.training: list[Any] = []
         self._before_step: States = []
         self._waiting: Mapping[str, Any] = {}
 
@@ -55,22 +59,21 @@ class Accumulators:
         self._logged[stage] |= {
             name: self._held[at] for name, at in waiting.get("names", {}).items() if at in self._held
         }
-        self._training = _members(self._held)
-        self._before_step = _states(self._training)
+        self.training = _members(self._held)
+        self._before_step = _states(self.training)
 
     def add(self, stage: Stage, name: str, metric: Any) -> None:
         """Have it computed at the stage's end."""
         if self._logged[stage].get(name) is not metric:
             self._logged[stage][name] = metric
             if stage is Stage.TRAIN:
-                self._training = list(dict.fromkeys([*self._training, *_members({name: metric})]))
+                self.training = list(dict.fromkeys([*self.training, *_members({name: metric})]))
 
     def end_step(self, *, skipped: bool) -> None:
         """Keep or undo what the step has added."""
         if skipped:
             _put_back(self._before_step)
-        if self._training:
-            self._before_step = _states(self._training)
+        self._before_step = _states(self.training)
 
     @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -81,7 +84,7 @@ class Accumulators:
             metric.reset()
         yield
         _put_back(states)
-        self._held, self._before_step = held, _states(self._training)
+        self._held, self._before_step = held, _states(self.training)
 
     def compute(self, stage: Stage) -> dict[str, float]:
         """The values of those that were logged since the last call. Every rank must call this."""

@@ -233,7 +233,8 @@ class Metrics(Callback):
 
     def on_step_end(self, run: Run, step: Step) -> None:
         """Take in the step. Its row waits for what the user's callbacks log."""
-        self._accumulators.end_step(skipped=step.skipped)
+        if self._accumulators.training:
+            self._accumulators.end_step(skipped=step.skipped)
         if step.skipped:
             self.logged.clear()
         for loss, weight in step.losses:
