@@ -3,10 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test test-interop lint bench
+.PHONY: train finetune finetune-lora test test-interop lint bench bench-finetune
 
 train: .venv/.base
 	$(BIN)/python recipes/language_model/train.py hparams/language_model.yaml $(ARGS)
+
+finetune: .venv/.finetune
+	$(BIN)/python recipes/finetune/train.py hparams/finetune.yaml $(ARGS)
+
+finetune-lora: .venv/.finetune
+	$(BIN)/python recipes/finetune/train.py hparams/finetune_lora.yaml $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --quiet $(ARGS)
@@ -20,6 +26,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy recipes/language_model
+	$(BIN)/mypy recipes/finetune
 	$(BIN)/mypy recipes/speech recipes/spoken_digits
 	$(BIN)/mypy recipes/speech recipes/ctc_asr
 
@@ -28,9 +35,16 @@ bench:
 	.venv-bench/bin/python -m benchmarks.speed
 	.venv-bench/bin/python -m benchmarks.faults
 
+bench-finetune: .venv/.finetune
+	$(BIN)/python -m benchmarks.finetune $(ARGS)
+
 .venv/.base: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) .
+	touch $@
+
+.venv/.finetune: .venv/.base
+	$(INSTALL) ".[finetune]"
 	touch $@
 
 .venv/.dev: .venv/.base
