@@ -18,10 +18,10 @@ batch_size: 4
 grad_accumulation_factor: 1
 
 # The run ends at whichever comes first, or when it has stopped getting better.
-steps: 90
+steps: 60
 number_of_epochs: 3
 optimizer_step_limit: !ref <steps>
-valid_interval_steps: 30
+valid_interval_steps: 20
 patience: 3
 
 lr: 0.0001

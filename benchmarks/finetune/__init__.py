@@ -1,0 +1,1 @@
+"""The fine-tuning recipe beside the Hugging Face Trainer."""
