@@ -32,6 +32,9 @@ class Job:
         text = blocks.read_text(hparams["text_file"], hparams["encoding"])
         tokens = pretrained.load_tokenizer(name).encode(text, verbose=False)
         train_set, valid_set, _ = blocks.split(tokens, context, hparams["held_out_tokens"])
+        # Nothing predicts a block's first token, but for GPT-2 the Trainer counts its label in the loss's divisor.
+        for block in train_set + valid_set:
+            block["labels"][0] = blocks.IGNORED
         return hparams, pretrained.load_model(name, context, hparams["lora"], **NO_DROPOUT), train_set, valid_set
 
 

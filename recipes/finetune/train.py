@@ -39,11 +39,15 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot fine-tune {name}: {error}")
 
-    brain = FineTuner({"model": model}, hparams["opt_class"], hparams)
+    brain = FineTuner({"model": model}, hparams["opt_class"], hparams, checkpointer=hparams["checkpointer"])
     loader = {"batch_size": hparams["batch_size"]}
-    before = brain.evaluate(test_set, test_loader_kwargs=loader)
-    brain.checkpointer = hparams["checkpointer"]  # Only now, or a resumed run would have tested its checkpoint.
 
+    def test_pretrained() -> float:
+        """By a Brain that is no part of the run, and so loads no checkpoint when the run resumes."""
+        options = {"device": brain.device, "eval_precision": brain.eval_precision, "noprogressbar": brain.noprogressbar}
+        return FineTuner({"model": model}, run_opts=options).evaluate(test_set, test_loader_kwargs=loader)
+
+    before = run_on_main(test_pretrained)
     brain.fit(
         hparams["epoch_counter"],
         train_set,
@@ -51,8 +55,8 @@ def main() -> None:
         train_loader_kwargs={**loader, "shuffle": True},
         valid_loader_kwargs=loader,
     )
-
     after = brain.evaluate(test_set, min_key="loss", test_loader_kwargs=loader)  # It loads the best checkpoint.
+
     folder = Path(hparams["output_folder"], "model")
     run_on_main(pretrained.export, [model, tokenizer, folder])
     run_on_main(print, [f"Held-out loss: {before:.4f} before, {after:.4f} after, in nats a token\nExported: {folder}"])
