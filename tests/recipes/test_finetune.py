@@ -137,7 +137,7 @@ def test_lora_checkpoints_hold_the_adapters_alone_and_peft_loads_the_exported_on
 
 
 def test_a_run_that_overfits_stops_for_good_and_exports_its_best_weights(run, tmp_path):
-    """The training part has one letter, and the held-out parts have the usual text."""
+    """The training part is nearly all one letter, and the held-out parts are the usual text."""
     (tmp_path / "text").write_text("e" * 2000 + TEXT.encode()[-2 * HELD_OUT - 20 :].decode(errors="ignore"), "utf-8")
     for _ in range(2):
         run(tmp_path, text_file=tmp_path / "text", steps=60, patience=2, valid_interval_steps=2)
@@ -211,7 +211,9 @@ def test_the_parts_share_no_token_and_every_block_has_one_to_predict(length):
 def test_the_recipe_has_the_trainers_losses(hparams, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(RECIPE)
-    job = contenders.Job(hparams, {**SMALL, **inputs, "weight_decay": 1.0, "warmup_share": 0.25})
+    # No held-out block is padded, since the Trainer weighs its validation batches by examples, not by tokens.
+    changes = {"held_out_tokens": 6 * CONTEXT, "weight_decay": 1.0, "warmup_share": 0.25}
+    job = contenders.Job(hparams, {**SMALL, **inputs, **changes})
     ours, theirs = [], []
     for train, losses in ((contenders.recipe, ours), (contenders.trainer, theirs)):
         losses.append(train(job, losses.append)[0])
