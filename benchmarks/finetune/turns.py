@@ -21,6 +21,7 @@ UNTIMED_STEPS = 2  # The first includes the start-up.
 class Result(NamedTuple):
     losses: list[float]  # Of each step, and then of the validation.
     seconds: list[float]  # Of each timed step.
+    processor_seconds: list[float]  # The same, less the waits for a core or the disk.
     peak_mib: float
     checkpoint_mb: float
 
@@ -41,19 +42,20 @@ def measure(job: Job) -> dict[str, Result]:
 
 def _run(pipe: Connection, name: str, job: Job) -> None:
     fix_allocator(keep_freed=False)
-    losses, seconds = [], []
+    losses, seconds, worked = [], [], []
     pipe.recv()
-    start = time.perf_counter()
+    start = time.perf_counter(), time.process_time()
 
     def end_step(loss: float) -> None:
         nonlocal start
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.perf_counter() - start[0])
+        worked.append(time.process_time() - start[1])
         losses.append(loss)
         pipe.send(None)
         pipe.recv()
-        start = time.perf_counter()
+        start = time.perf_counter(), time.process_time()
 
     valid_loss, checkpoint = CONTENDERS[name](job, end_step)
     peak = int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
     size = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file()) / 1e6
-    pipe.send(Result([*losses, valid_loss], seconds[UNTIMED_STEPS:], peak, size))
+    pipe.send(Result([*losses, valid_loss], seconds[UNTIMED_STEPS:], worked[UNTIMED_STEPS:], peak, size))

@@ -229,11 +229,12 @@ def test_the_recipe_has_the_trainers_losses(hparams, inputs, tmp_path, monkeypat
         ({"losses": [3.0, math.nan]}, ["largest gap in a loss"]),
         ({"seconds": [1.01] * 3}, ["time, median step", "time, all steps"]),
         ({"seconds": [0.9, 0.9, 2.0]}, ["time, all steps"]),
+        ({"processor_seconds": [1.01] * 3}, ["processor time, median step"]),
         ({"peak_mib": 106.0}, ["peak memory"]),
         ({"checkpoint_mb": 2.1}, ["checkpoint"]),
     ],
 )
 def test_the_benchmark_marks_each_miss(change, missed):
-    theirs = Result([3.0, 2.0], [1.0] * 3, 100.0, 1.0)
+    theirs = Result([3.0, 2.0], [1.0] * 3, [1.0] * 3, 100.0, 1.0)
     rows = targets.rows(theirs._replace(**change), theirs, is_lora=True)
     assert [what for what, *_, verdict in rows if verdict == "MISSED"] == missed
