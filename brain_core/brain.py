@@ -350,6 +350,9 @@ class Brain(SpeechBrainNames):
 
     def stop_training(self, reason: str) -> None:
         """End the run after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
+        if self.__progress.current.stage is Stage.VALID and self.__alarms.is_searching:
+            logger.info("The run goes on, since the search for a learning rate makes the loss rise on purpose.")
+            return
         self.__progress.ask_to_stop(str(reason).rstrip("."))
 
     # The loop
@@ -379,6 +382,8 @@ class Brain(SpeechBrainNames):
         self.__alarms.before_fit(self.__start_fit)
         train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
         valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
+        if valid is train and self.__options.valid_interval_steps and getattr(train, "persistent_workers", False):
+            raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
         with self.__fitting(train, epoch_counter, progressbar) as feed:
             check_validation_followers(self.__state.optimizers.schedulers, validates=valid is not None)
             for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
@@ -481,36 +486,38 @@ class Brain(SpeechBrainNames):
 
     def __fit_batch(self, batch: Any) -> Tensor | float:
         if type(batch) is Gap:
-            return self.__pass_over(batch.stand_in)
+            return self.__pass_over(batch.stand_in, self.fit_batch)
         moved = self.transfer_batch_to_device(batch)
         with self.__spans.span("batch"):
             loss: Tensor | None = self.fit_batch(moved)
         if loss is None and self.__driver.pass_over():
-            return self.__pass_over(self.__driver.stand_in())
+            return self.__pass_over(self.__driver.stand_in(), self.fit_batch)
         return as_number(loss, "What fit_batch returns")
 
     def __evaluate_batch(self, batch: Any) -> Score:
         weight = self.__metrics.weight = self.__weigh(batch)[0]
-        batch, is_gap = (batch.stand_in, True) if type(batch) is Gap else (batch, False)
-        self.__progress.current.passed_over += is_gap
-        if is_gap and batch is None:
-            return 0.0, 0.0
-        loss = self.evaluate_batch(self.transfer_batch_to_device(batch), self.__progress.current.stage)
-        return as_number(loss, "The loss"), weight
+        stage = self.__progress.current.stage
+        if type(batch) is Gap:
+            return self.__pass_over(batch.stand_in, lambda moved: self.evaluate_batch(moved, stage)), 0.0
+        return as_number(self.evaluate_batch(self.transfer_batch_to_device(batch), stage), "The loss"), weight
 
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         self.__bookmark.start_stage(stage, epoch, loader)
         has_hooks = (self.__users_callbacks or is_users(self, "on_stage_start")) and self.__bookmark.is_in_turn
-        with self.__alarms.answering(), self.__state.repeatable() if has_hooks else NOTHING:
-            self.__callbacks.on_stage_start(stage, epoch)
-            self.on_stage_start(stage, epoch)
+        with self.__alarms.answering():
+            if stage is not Stage.TRAIN:  # What they swap in must stay in, on a resume too.
+                self.__callbacks.on_stage_start(stage, epoch)
+            with self.__state.repeatable() if has_hooks else NOTHING:
+                if stage is Stage.TRAIN:
+                    self.__callbacks.on_stage_start(stage, epoch)
+                self.on_stage_start(stage, epoch)
 
     def __end_stage(self, stage: Stage, epoch: Any) -> float:
         self.__progress.agree_on_stop()
         self.__bookmark.finish_stage()
         loss = self.__metrics.stage_loss()
         with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
-            if stage is Stage.VALID:
+            if stage is Stage.VALID and not self.__bookmark.is_cut_short:
                 step_on_validation(self.__state.optimizers.schedulers, loss)
             self.on_stage_end(stage, loss, epoch)
         self.__bookmark.leave_stage()
@@ -594,7 +601,7 @@ class Brain(SpeechBrainNames):
 
         folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
         outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
-        optimizers = Optimizers(with_total_steps(parts.scheduler_factory, lambda: progress.plan.total_steps()), spans)
+        optimizers = Optimizers(with_total_steps(parts.scheduler_factory, progress.total_steps), spans)
         self.__modes, self.__mode_warning = Modes(modules, optimizers, spans), ModeWarning()
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
         self.__predictions = Predictions(self, progress, layout, self.__callbacks, metrics.ignoring_logs)
@@ -775,11 +782,13 @@ class Brain(SpeechBrainNames):
             self.__doubts_weights = False
             logger.warning(doubt)
 
-    def __pass_over(self, stand_in: Any) -> float:
+    def __pass_over(self, stand_in: Any, run: Callable[[Any], Any]) -> Tensor | float:
+        """Its weight is 0, so the loss that is returned counts for nothing."""
         self.__progress.current.passed_over += 1
-        if stand_in is not None:
-            self.fit_batch(self.transfer_batch_to_device(stand_in))
-        return 0.0
+        if stand_in is None:
+            return 0.0
+        with self.__metrics.ignoring_logs():
+            return as_number(run(self.transfer_batch_to_device(stand_in)), "The loss")
 
     def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
         if is_loader(data) or loaders.is_looped(data):

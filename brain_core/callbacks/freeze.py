@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from brain_core.parts import listed
 from brain_core.protocols import Run
 from brain_core.records import Step
 from brain_core.stage import Stage
+
+# For each frozen weight and module, how many hold it, since the names of two callbacks may overlap, and its undo.
+_HOLDS: dict[Any, tuple[int, Callable[[], object]]] = {}
 
 
 class Freeze(Callback):
@@ -37,15 +41,13 @@ class Freeze(Callback):
         self.until_step = None if until_step is None else settings.count(self, "until_step", until_step, least=0)
         self.until_epoch = None if until_epoch is None else settings.count(self, "until_epoch", until_epoch, least=0)
         self._found: list[nn.Module] = []
-        self._weights: list[Tensor] = []  # Those that would train.
-        self._undo: list[Callable[[], None]] = []
+        self._held: list[Any] = []
         self._epoch: Any = None
         self._is_frozen = True
 
     def on_fit_start(self, run: Run) -> None:
         named = {plain_key(run.modules, name): module for name, module in run.modules.named_modules() if name}
         self._found = [module for pattern in self.modules for module in _matching(pattern, named)]
-        self._weights = [weight for module in self._found for weight in module.parameters() if weight.requires_grad]
         self._epoch = self._epoch if run.global_step else None
         self._set(frozen=not self._is_over(run))
 
@@ -59,9 +61,7 @@ class Freeze(Callback):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._release()
-        for weight in self._weights:
-            weight.requires_grad_()
-        self._found, self._weights = [], []
+        self._found = []
 
     def _is_over(self, run: Run) -> bool:
         by_epoch = self.until_epoch is not None and self._epoch is not None and self._epoch >= self.until_epoch
@@ -76,16 +76,20 @@ class Freeze(Callback):
     def _set(self, *, frozen: bool) -> None:
         self._release()
         self._is_frozen = frozen
-        for weight in self._weights:
-            weight.requires_grad_(not frozen)
         for module in self._found:
-            module.train(not frozen)
-            if frozen:
-                self._undo.append(intercept(module, "train", _stay_in_eval))
+            self._held += [*module.modules(), *module.parameters()] if frozen else []
+        for each in self._held:
+            _HOLDS[each] = (_HOLDS[each][0] + 1, _HOLDS[each][1]) if each in _HOLDS else (1, _hold(each))
+        for module in self._found:
+            module.train()  # What is held stays in eval mode.
 
     def _release(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        while self._held:
+            count, undo = _HOLDS.pop(each := self._held.pop())
+            if count > 1:
+                _HOLDS[each] = count - 1, undo
+            else:
+                undo()
 
     def state_dict(self) -> dict[str, Any]:
         return {"frozen": self._is_frozen, "epoch": self._epoch}
@@ -105,6 +109,14 @@ def _matching(pattern: str, named: Mapping[str, nn.Module]) -> list[nn.Module]:
         known = ", ".join((peers or list(named))[:20])
         raise ValueError(f"Freeze finds no module {pattern!r}. A name begins with its key in modules, as in {known}.")
     return [named[name] for name in names]
+
+
+def _hold(part: Tensor | nn.Module) -> Callable[[], object]:
+    if isinstance(part, nn.Module):
+        return intercept(part, "train", _stay_in_eval)
+    undo = functools.partial(setattr, part, "requires_grad", part.requires_grad)
+    part.requires_grad = False
+    return undo
 
 
 def _stay_in_eval(train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:

@@ -12,6 +12,7 @@ from brain_core.guards import settings
 from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.stage import Stage
+from brain_core.state.good import BEST_BY
 
 
 class KeepBest(Callback):
@@ -26,6 +27,8 @@ class KeepBest(Callback):
     def __init__(self, *, min_key: str | None = None, max_key: str | None = None, num_to_keep: int = 1) -> None:
         self.num_to_keep = settings.count(self, "num_to_keep", num_to_keep, least=1)
         self._criterion = Criterion(self, min_key, max_key)
+        sign = -1 if self._criterion.is_max else 1
+        self._marks = {BEST_BY: self._criterion.key, "best_sign": sign, "best_count": self.num_to_keep}
 
     def on_fit_start(self, run: Run) -> None:
         if run.checkpointer is None:
@@ -39,7 +42,7 @@ class KeepBest(Callback):
         kept = self._kept(run)
         if criterion.beats(value, None) and sum(not criterion.beats(value, other) for other in kept) < self.num_to_keep:
             run.checkpointer.save_and_keep_only(
-                meta={key: value, f"valid/{key}": value, "best_by": key, "step": run.global_step},
+                meta={key: value, f"valid/{key}": value, "step": run.global_step, **self._marks},
                 num_to_keep=self.num_to_keep,
                 keep_recent=False,
                 importance_keys=[],  # SpeechBrain's Checkpointer appends to its default.
@@ -56,4 +59,4 @@ class KeepBest(Callback):
         return run_on_main(lambda: [each.meta[key] for each in run.checkpointer.list_checkpoints() if self._owns(each)])
 
     def _owns(self, checkpoint: Any) -> bool:
-        return bool(checkpoint.meta.get("best_by") == self._criterion.key)
+        return bool(checkpoint.meta.get(BEST_BY) == self._criterion.key)

@@ -12,6 +12,7 @@ from torch import nn
 from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.logs import logger
+from brain_core.optim import masters_of
 from brain_core.protocols import Run
 from brain_core.spans import NOTHING, Context, Spans
 from brain_core.stage import Stage
@@ -68,9 +69,10 @@ class Modes:
             self._switch(training=before)
 
     def _switch(self, *, training: bool) -> None:
-        self._is_training = training
-        for optimizer in self._with_modes():
-            (optimizer.train if training else optimizer.eval)()
+        was_training, self._is_training = self._is_training, training
+        for optimizer in self._with_modes() if training or was_training else ():
+            with masters.moving() if (masters := masters_of(optimizer)) else NOTHING:
+                (optimizer.train if training else optimizer.eval)()
 
     def _with_modes(self) -> list[Any]:
         optimizers = self._optimizers.named.values()

@@ -46,11 +46,13 @@ class Counting:
         return self._inspect(batch, size)
 
     def _inspect(self, batch: Any, size: int) -> int:
-        most = self._batch_size or len(recent_indices(self._loader, self._number()) or ())
+        asked = len(recent_indices(self._loader, self._number()) or ())
+        most, exact = self._batch_size or asked, asked or (self._number() == 1 and self._batch_size)
         for key, items in _lists_in(batch).items():
             # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
             if could_be_examples(items, most or len(items)):
-                if _are_ragged(items) and (size in (0, len(items)) or size > (most or size)):
+                are_ragged = _are_ragged(items) and (size in (0, len(items)) or size > (most or size))
+                if are_ragged or 1 < len(items) == exact != size:
                     self._examples_at = key
                     return len(items)
                 if most and not 0 < size <= most:

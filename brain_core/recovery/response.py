@@ -60,6 +60,11 @@ class AlarmResponse(Callback):
         self._rng: list[dict[str, Any]] = []
         self._copies: list[Any] = []
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether a search for a learning rate is under way."""
+        return self._rewinder is not None and self._rewinder.is_searching
+
     def before_fit(self, start_fit: Callable[[], None]) -> None:
         """Called first in ``fit``, before anything is loaded or written. A replay may not return from it."""
         fit = self._incidents.count_fit()

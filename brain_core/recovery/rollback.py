@@ -125,6 +125,11 @@ class Rewinder(Callback):
         self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
         self._start_afresh()
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether a search for a learning rate is under way."""
+        return self._ledger.search is not None
+
     def on_fit_start(self, run: Run) -> None:
         if self._settings.on_disk and self._folder is None:
             raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")

@@ -105,7 +105,7 @@ class Shelf:
         if len(self.snapshots) == self._keep == 2 and self.snapshots[0] is needed:
             return  # If the newer one always made way, it would never grow old enough to be trusted.
         parts = self._state.learnt()
-        content = self._state.capture(parts)
+        content = self._state.capture(parts, lend=self._on_disk)
         votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
         if not all(finite for finite, _ in votes):
             return

@@ -75,12 +75,12 @@ class Bookmark:
             self._mesh.reseed()
         else:
             self._go_to(self._waiting, feed)
-        self.feed = feed
+        self.feed, self.progress.is_under_way = feed, True
         self.progress.agree_on_stop()
         try:
             yield
         finally:
-            self.feed = None  # With it go any workers.
+            self.feed, self.progress.is_under_way = None, False  # With it go any workers.
 
     @contextlib.contextmanager
     def interlude(self, stage: Stage) -> Iterator[None]:
@@ -122,6 +122,11 @@ class Bookmark:
         if self.is_in_turn:
             self._before_end = self._validation_rng = None
         self.progress.leave_stage()
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether ``optimizer_step_limit`` has ended the run inside an epoch, where a higher one would go on."""
+        return self._cut is not None and self.progress.limit_reached
 
     @property
     def is_in_turn(self) -> bool:

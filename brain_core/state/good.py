@@ -14,6 +14,7 @@ from brain_core.checkpoints.manifest import BRAIN
 
 # SpeechBrain's key for the same thing, which its users' retention predicates test for.
 AUTOMATIC = "brain_intra_epoch_ckpt"
+BEST_BY = "best_by"
 SET_ASIDE = "set_aside"
 
 
@@ -27,6 +28,17 @@ def after_the_last_good(checkpoints: Sequence[Any], doubt_at: Callable[[int], in
         if not doubt:
             break
     return ordered[good] if good >= 0 else None, ordered[good + 1 :]
+
+
+def kept_as_best(checkpoints: Sequence[Any]) -> list[Any]:
+    """Those that ``KeepBest`` has a use for, which no other retention rule may delete."""
+    kept = []
+    ordered = sorted((each for each in checkpoints if BEST_BY in each.meta), key=lambda each: each.meta["unixtime"])
+    for key in {each.meta[BEST_BY] for each in ordered}:
+        own = [each for each in ordered if each.meta[BEST_BY] == key]
+        sign, count = own[-1].meta["best_sign"], own[-1].meta["best_count"]
+        kept += [each for _, _, each in sorted((sign * it.meta[key], at, it) for at, it in enumerate(own))[:count]]
+    return kept
 
 
 def step_of(checkpoint: Any) -> int:

@@ -98,6 +98,7 @@ class Progress:
     Attributes:
         plan: The epochs and the training data of the fit, from before its first hook.
         wish: The first step that this rank has asked not to be made, and why, until the ranks have agreed on it.
+        is_under_way: Whether a fit has gone to its place in the run.
     """
 
     def __init__(self, options: RunOptions, mesh: Mesh, doubt: Callable[[str], None]) -> None:
@@ -107,6 +108,8 @@ class Progress:
         self.current = CurrentStage(Stage.TRAIN)
         self.plan = Plan(None, None, options)
         self.wish: tuple[int, str] | None = None
+        self.is_under_way = False
+        self._promised: int | None = None
         self._resume_at: str | None = None
         self._last_stage = Stage.TRAIN
         self._paused_step: int | None = None
@@ -129,10 +132,15 @@ class Progress:
             return False
         return self._last_stage is Stage.VALID and not (self.has_ended or self.counters.step == self.current.last)
 
+    def total_steps(self) -> int:
+        """The run's number of updates, for a schedule that is being built."""
+        self._promised = self.plan.total_steps()
+        return self._promised
+
     def ask_to_stop(self, reason: str) -> None:
         """End the run after this window."""
         self.wish = self.wish or (self.counters.global_step + 1, reason)
-        if self._mesh.ranks == 1 and self.plan.epochs is not None:
+        if self._mesh.ranks == 1 and self.is_under_way:
             self.agree_on_stop()
 
     def agree_on_stop(self) -> None:
@@ -181,6 +189,8 @@ class Progress:
         for epoch in () if self.limit_reached and position.remaining is None else position.epochs_left(epoch_counter):
             self._resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), self._resume_at or "train"
+            if not count and position.remaining == "train":
+                self._check_promise(epoch)
             yield epoch
             if position.remaining is not None:  # The checkpoint's run had a validation set, and this one has none.
                 self._finish_epoch()
@@ -247,6 +257,15 @@ class Progress:
     def leave_stage(self) -> None:
         """Called after ``on_stage_end``, which still sees the number of batches."""
         self.counters.step = 0
+
+    def _check_promise(self, epoch: Any) -> None:
+        end = self.counters.optimizer_step + (self.plan.steps_left(self.counters, epoch) or 0)
+        if self._promised is not None and end > self._promised:
+            logger.warning(
+                f"The schedule was built for TotalSteps of {self._promised}, but this fit goes on to update {end}, "
+                "where its rate may be zero. Give a new Brain all the run's epochs, as in range(6) for range(3, 6): "
+                "with a checkpointer the finished ones are not repeated."
+            )
 
     def _finish_epoch(self) -> None:
         position = self.position

@@ -66,12 +66,12 @@ class RunState:
         """Count whatever comes to be among a checkpointer's recoverables as learnt."""
         self._recoverables = recoverables
 
-    def capture(self, names: Iterable[str]) -> dict[str, Any]:
+    def capture(self, names: Iterable[str], *, lend: bool = False) -> dict[str, Any]:
         """Copy the state of these parts to main memory. Every rank must call this."""
         parts = self._onward | self.learnt()
         chosen = {name: parts[name] for name in names}
         note_frozen(chosen, self.origins)
-        return take_snapshot(chosen, self.origins)
+        return take_snapshot(chosen, self.origins, lend=lend)
 
     def check(self, captured: Mapping[str, Any]) -> None:
         """Raise ``CheckpointError`` if frozen weights that the capture leaves out have been overwritten."""
@@ -137,7 +137,7 @@ def _marks_of(part: Any) -> list[Any]:
     return [
         version_of(leaf) if isinstance(leaf, Tensor) else repr(leaf)
         for _, leaf in leaves(part)
-        if isinstance(leaf, Tensor | int | float | str)
+        if isinstance(leaf, Tensor | int | float | str) and not nn.parameter.is_lazy(leaf)
     ]
 
 

@@ -21,7 +21,7 @@ from brain_core.options import RunOptions
 from brain_core.spans import Spans
 from brain_core.state.brain_file import BrainFile
 from brain_core.state.built import Change, changes_between
-from brain_core.state.good import AUTOMATIC, SET_ASIDE, after_the_last_good, set_aside, step_of
+from brain_core.state.good import AUTOMATIC, SET_ASIDE, after_the_last_good, kept_as_best, set_aside, step_of
 from brain_core.state.registration import unregistered
 from brain_core.state.run import RunState
 
@@ -251,10 +251,11 @@ class Saves(Client):
     # The last good checkpoint
 
     def spared(self, checkpoints: Sequence[Any]) -> set[Path]:
-        """The last from before the present trouble, and the last from before a rise that has become the normal."""
+        """The last from before the present trouble, the last from before a rise that has lasted, and the best."""
         health = self._state.health
         found = [after_the_last_good(checkpoints, doubt) for doubt in (health.doubt, health.doubt_since_best)]
-        return {good.path for good, later in found if good is not None and later}
+        good = [good for good, later in found if good is not None and later]
+        return {each.path for each in (*good, *kept_as_best(checkpoints))}
 
     def describe_good(self) -> str:
         """A sentence that names the last good checkpoint, if later ones are bad. Every rank must call this."""

@@ -37,14 +37,15 @@ class _Shard:
     stride: tuple[int, ...]
 
 
-def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None) -> dict[str, Any]:
+def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None, *, lend: bool = False) -> dict[str, Any]:
     """Copy the state of each object to the CPU. Nothing in the result is shared with the objects.
 
     With ``origins``, weights that never trained are left out, and it takes the same to restore the snapshot.
+    With ``lend``, tensors that are on the CPU are not copied: write the snapshot before they change.
     """
     states = {name: _state_of(part) for name, part in parts.items()}
     states = without_frozen(parts, states, origins) if origins else states
-    return {name: mapped(state, _to_host, _is_state) for name, state in states.items()}
+    return {name: mapped(state, _lent if lend else _to_host, _is_state) for name, state in states.items()}
 
 
 def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], origins: Origins | None = None) -> None:
@@ -164,6 +165,10 @@ def _to_host(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().to("cpu", copy=True)
     return value if callable(value) else copy.deepcopy(value)
+
+
+def _lent(value: Any) -> Any:
+    return value.detach() if type(value) is Tensor and value.is_cpu else _to_host(value)
 
 
 def _from_host(value: Any) -> Any:

@@ -41,6 +41,9 @@ class Accumulators:
         self.training: list[Any] = []
         self._before_step: States = []
         self._waiting: Mapping[str, Any] = {}
+        self._fed: set[int] = set()  # The ids of those that this epoch's steps have added to.
+        self._attributes: dict[str, Any] = {}
+        self._held_in_training: dict[str, Any] = {}
 
     def start_batches(self, run: Run, stage: Stage) -> None:
         """Find those that the stage's first hook has left. Training that resumes gives them their sums back."""
@@ -59,7 +62,8 @@ class Accumulators:
         self._logged[stage] |= {
             name: self._held[at] for name, at in waiting.get("names", {}).items() if at in self._held
         }
-        self.training = _members(self._held)
+        self._fed = {id(self._held[at]) for at in waiting.get("fed", ()) if at in self._held}
+        self.training, self._attributes, self._held_in_training = _members(self._held), vars(run), self._held
         self._before_step = _states(self.training)
 
     def add(self, stage: Stage, name: str, metric: Any) -> None:
@@ -73,25 +77,44 @@ class Accumulators:
         """Keep or undo what the step has added."""
         if skipped:
             _put_back(self._before_step)
+        self._fed |= {id(each) for each, state in self._before_step if each.update_count != state["_update_count"]}
         self._before_step = _states(self.training)
 
     @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """For a pass that is not to count."""
+        states = _states(_members(self._held))
+        try:
+            yield
+        finally:
+            _put_back(states)
+
+    @contextlib.contextmanager
     def set_aside(self) -> Iterator[None]:
-        """For an evaluation in the midst of training, which may use the same objects."""
-        logged = self._logged[Stage.TRAIN]
-        held, states = self._held, _states(_members(logged))
+        """For an evaluation in the midst of training, which may use the same objects, or replace them."""
+        logged = {*map(id, _members(self._logged[Stage.TRAIN]))}
+        held, states = self._held, _states([each for each in self.training if id(each) in self._fed | logged])
+        fed = {id(each) for each, _ in states}
+        names = {name: each for name, each in self._attributes.items() if fed & {*map(id, _members({name: each}))}}
         for metric, _ in states:
             metric.reset()
         yield
         _put_back(states)
+        self._attributes.update(names)
         self._held, self._before_step = held, _states(self.training)
+
+    def discard(self, stage: Stage) -> None:
+        """Reset those of a stage that has not come to its end."""
+        self._computed[stage] |= self._logged[stage]
+        self._logged[stage] = {}
+        self.reset(stage)
 
     def compute(self, stage: Stage) -> dict[str, float]:
         """The values of those that were logged since the last call. Every rank must call this."""
         logged, self._logged[stage] = self._logged[stage], {}
         values: dict[str, float] = {}
         # Computing is a collective, and a rank that has had no batch has not logged.
-        places = {name: at for own in gather_from_ranks(self._places(logged)) for name, at in own.items()}
+        places = {name: at for own in gather_from_ranks(_places(logged, self._held)) for name, at in own.items()}
         for name, at in places.items():
             metric = self._computed[stage][name] = logged[name] if name in logged else self._held[at]
             with contextlib.nullcontext() if self._mesh.splits(stage) else _unsynced(metric):
@@ -100,21 +123,26 @@ class Accumulators:
 
     def reset(self, stage: Stage) -> None:
         """Called after the stage's last hook, which may compute them too."""
+        if stage is Stage.TRAIN:
+            self._before_step, self.training = [], []
         while self._computed[stage]:
             self._computed[stage].popitem()[1].reset()
-
-    def _places(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        places = {id(metric): at for at, metric in self._held.items()}
-        return {name: places.get(id(metric)) for name, metric in metrics.items()}
 
     def state_dict(self) -> Mapping[str, Any]:
         """The sums of the epoch so far."""
         members = {id(metric): to_device(state, torch.device("cpu")) for metric, state in self._before_step}
-        sums = {at: members[id(metric)] for at, metric in self._held.items() if id(metric) in members}
-        return self._waiting or {"sums": sums, "names": self._places(self._logged[Stage.TRAIN])}
+        held = self._held_in_training
+        sums = {at: members[id(metric)] for at, metric in held.items() if id(metric) in members}
+        fed = [at for at, metric in held.items() if id(metric) in self._fed]
+        return self._waiting or {"sums": sums, "fed": fed, "names": _places(self._logged[Stage.TRAIN], held)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waiting = state
+
+
+def _places(metrics: Mapping[str, Any], held: Mapping[str, Any]) -> dict[str, Any]:
+    places = {id(metric): at for at, metric in held.items()}
+    return {name: places.get(id(metric)) for name, metric in metrics.items()}
 
 
 def _members(metrics: Mapping[str, Any]) -> list[Any]:

@@ -131,10 +131,11 @@ class Metrics(Callback):
 
     @contextlib.contextmanager
     def ignoring_logs(self) -> Iterator[None]:
-        """Drop what is logged inside the block."""
+        """Drop what is logged inside the block, and what is added to metric objects."""
         count = len(self.logged)
         try:
-            yield
+            with self._accumulators.undone():
+                yield
         finally:
             del self.logged[count:]
 
@@ -220,6 +221,11 @@ class Metrics(Callback):
             self._restart_clock()
         try:
             yield batches
+        except BaseException:
+            if stage is not Stage.TRAIN:  # The next evaluation must not count this one's first part.
+                self.logged.clear()
+                self._accumulators.discard(stage)
+            raise
         finally:
             self.weight = 1.0
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,13 @@ class Masters:
                 grad, model.grad = model.grad.float(), None
                 master.grad = grad if master.grad is None else master.grad + grad
 
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        """For a block in which the optimizer moves the masters without a step."""
+        self._follow_model(self.models)
+        yield
+        self._lead_model(self.models)
+
     def _zero_both(self, zero_grad: Callable[[bool], None], set_to_none: bool = True) -> None:
         zero_grad(set_to_none)
         clear_gradients([self.models.values()])
@@ -88,19 +96,24 @@ class Masters:
                     group["params"][place] = self._master_for(parameter)
                 index += 1
 
-    @torch.no_grad()
     def _before_step(self, *_: Any) -> None:
         self.take_gradients()
-        # The model may have been written to since (pretrained weights, a clamp): it wins where it differs.
-        for master, model in self.models.items():
-            if master.grad is not None:
-                master.copy_(torch.where(master.to(model.dtype) == model, master, model))
+        self._follow_model(master for master in self.models if master.grad is not None)
+
+    def _after_step(self, *_: Any) -> None:
+        self._lead_model(master for master in self.models if master.grad is not None)
 
     @torch.no_grad()
-    def _after_step(self, *_: Any) -> None:
-        for master, model in self.models.items():
-            if master.grad is not None:
-                model.copy_(master)
+    def _follow_model(self, masters: Iterable[Tensor]) -> None:
+        """The model may have been written to since (pretrained weights, a clamp): it wins where it differs."""
+        for master in masters:
+            model = self.models[master]
+            master.copy_(torch.where(master.to(model.dtype) == model, master, model))
+
+    @torch.no_grad()
+    def _lead_model(self, masters: Iterable[Tensor]) -> None:
+        for master in masters:
+            self.models[master].copy_(master)
 
     def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         state["master_weights"] = [

@@ -49,7 +49,7 @@ class Growth:
         self._saved = [each.saved[0] for each in layers] + [each.saved[1] for each in layers]
         self._places = [(each.table, each.spread) for each in layers] + [(each.table, each.mean) for each in layers]
         sizes = torch.tensor([each.saved[0].numel() for each in layers])
-        self._owners, self._ones = torch.repeat_interleave(sizes).to(device), sizes.to(device, torch.float32)
+        self._owners, self._ones = torch.repeat_interleave(sizes).to(device).expand(4, -1), sizes.to(device).float()
 
     def largest(self, *, is_first: bool) -> Tensor | None:
         """The most that a layer's spread has grown by, plus the squared shift of its mean as a share of its size.
@@ -58,11 +58,11 @@ class Growth:
         """
         try:
             values = flattened([*self._saved, *(table[name] for table, name in self._places)]).detach().float()
-            values = values.view(4, len(self._owners))
+            values = values.view(self._owners.shape)
         except (KeyError, RuntimeError, TypeError):  # One has been deleted, moved or resized.
             return None
         values[3].sub_(values[1])
         values[1::2].square_()
-        spread, size, grown, shift = values.new_zeros(4, len(self._layers)).index_add_(1, self._owners, values)
+        spread, size, grown, shift = values.new_zeros(4, len(self._layers)).scatter_add_(1, self._owners, values)
         spread.masked_fill_(spread == 0 if is_first else (spread == self._ones).logical_or_(spread == 0), torch.inf)
         return torch.max(grown.div_(spread).addcdiv_(shift, size.add_(spread)))

@@ -88,7 +88,7 @@ class Window:
 
     def _returned_what_was_judged(self) -> bool:
         if len(self.returned) != len(self.judged):
-            return False
+            return self.is_rerun and len(self.returned) < len(self.judged)  # A batch was run in parts.
         for index, returned in enumerate(self.returned):
             if type(returned) is not Tensor or returned.data_ptr() != self.judged[index].value.data_ptr():
                 return False

@@ -73,7 +73,7 @@ def test_negative_values_turn_clipping_and_intervals_off():
     assert (brain.max_grad_norm, brain.ckpt_interval_steps, brain.ckpt_interval_minutes) == (None, 0, 0)
 
 
-@pytest.mark.parametrize("name", ["jit", "auto_mix_prec", "remove_vector_weight_decay"])
+@pytest.mark.parametrize("name", ["jit", "auto_mix_prec"])
 @pytest.mark.parametrize("source", ["command line", "dict", "hparams"])
 def test_a_set_option_that_we_lack_is_reported(caplog, name, source):
     build(
@@ -82,6 +82,11 @@ def test_a_set_option_that_we_lack_is_reported(caplog, name, source):
         )
     )
     assert f"run option {name} has no effect" in caplog.text
+
+
+def test_remove_vector_weight_decay_is_taken_from_the_command_line(caplog):
+    assert build(run_opts=parsed("--remove_vector_weight_decay")).remove_vector_weight_decay is True
+    assert "no effect" not in caplog.text
 
 
 def test_defaults_are_not_reported(caplog):
