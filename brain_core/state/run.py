@@ -137,7 +137,7 @@ def _marks_of(part: Any) -> list[Any]:
     return [
         version_of(leaf) if isinstance(leaf, Tensor) else repr(leaf)
         for _, leaf in leaves(part)
-        if isinstance(leaf, Tensor | int | float | str) and not nn.parameter.is_lazy(leaf)
+        if isinstance(leaf, int | float | str) or (isinstance(leaf, Tensor) and not nn.parameter.is_lazy(leaf))
     ]
 
 
