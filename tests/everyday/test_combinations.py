@@ -9,10 +9,22 @@ from torch import nn
 from torch.optim.lr_scheduler import LinearLR, ReduceLROnPlateau
 from torch.utils.data import TensorDataset
 
-from brain_core import EMA, Callback, Checkpointer, Freeze, KeepBest, MasterWeights, Stage, TotalSteps
+from brain_core import (
+    EMA,
+    Callback,
+    Checkpointer,
+    DivergenceGuard,
+    Freeze,
+    KeepBest,
+    MasterWeights,
+    Rollback,
+    Stage,
+    TotalSteps,
+)
 from tests.everyday.test_callbacks import Scored
 from tests.everyday.test_numbers import column, readable, weights_of
 from tests.ranks import run_ranks
+from tests.recovery.test_bad_start import net, noisy_curve
 from tests.tasks import ADAM, NAN, Regressor, assert_same, joined, loader, make_batches, make_brain, mlp, warnings_in
 
 BATCHES = make_batches(6)
@@ -55,11 +67,24 @@ def test_images_of_unequal_sizes_are_counted(labelled):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_weight_thaws_when_the_last_freeze_lets_go(order):
-    callbacks = [Freeze(["model.0", "model.1", "model.4"], until_step=2), Freeze("model.[01]")][::order]
+    callbacks = [Freeze("model.[01]", until_step=2), Freeze("model.0")][::order]
     (brain := make_brain(callbacks=callbacks)).fit(range(1), loader(BATCHES))
-    assert_same(brain.modules.model[:2], mlp()[:2])
-    assert not torch.equal(brain.modules.model[4].weight, mlp()[4].weight)
+    assert_same(brain.modules.model[0], mlp()[0])
+    assert brain.modules.model[1].num_batches_tracked == 4
+    assert not torch.equal(brain.modules.model[1].weight, mlp()[1].weight)
     assert all(weight.requires_grad for weight in brain.modules.parameters())
+
+
+def test_no_validation_stops_a_search_for_a_rate(caplog):
+    class Impatient(Callback):
+        def on_stage_end(self, brain, stage, metrics, epoch):
+            if stage == Stage.VALID and "now climbs" in caplog.text:
+                brain.stop_training("no gain")
+
+    settings = {"guards": [DivergenceGuard()], "recovery": Rollback(), "valid_interval_steps": 10}
+    brain = make_brain(net(), partial(torch.optim.Adam, lr=1.0), callbacks=[Impatient()], **settings)
+    brain.fit(range(2), loader(noisy_curve(0)), loader(BATCHES[:1]))
+    assert "The search for a learning rate is over" in caplog.text and brain.global_step < 340
 
 
 def test_a_stop_at_the_fits_start_is_obeyed():
