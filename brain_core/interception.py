@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 
@@ -21,6 +22,8 @@ def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[
     attributes, method = vars(owner), getattr(owner, name)
     was_assigned = name in attributes
     stand_in = attributes[name] = functools.update_wrapper(functools.partial(around, method), method)
+    # One of torch's schedulers that is built later takes an optimizer's step for a bound method.
+    vars(stand_in)["__func__"] = lambda _, /, *args, **kwargs: around(method, *args, **kwargs)
 
     def undo() -> None:
         if attributes.get(name) is stand_in:  # Otherwise a hook has put a method of its own there.
@@ -39,6 +42,23 @@ def intercepting(owner: object, name: str, around: Callable[..., Any]) -> Iterat
         yield
     finally:
         undo()
+
+
+@contextlib.contextmanager
+def patching(owner: type | ModuleType, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Likewise for a function of a class or a module, where the objects that it will serve cannot be known."""
+    function = vars(owner)[name]
+
+    @functools.wraps(function)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs)
+
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        if vars(owner)[name] is stand_in:
+            setattr(owner, name, function)
 
 
 def attribute_restorer(owner: object) -> Callable[[], None]:

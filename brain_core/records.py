@@ -18,7 +18,7 @@ class StepRecord:
     Attributes:
         step: The ``global_step`` of the update.
         loss: The unscaled loss, as a weighted mean over the window and all ranks. ``None`` only if a
-            hand-written ``fit_batch`` showed its loss to neither ``backward`` nor the scaler.
+            hand-written ``fit_batch`` made its gradients without a backward pass from a scalar.
         grad_norm: The gradient norm over the optimizers being stepped, unscaled and before clipping.
         loss_scale: The GradScaler's scale in fp16, else ``None``.
         optimizers: The names of the optimizers being stepped, sorted. A guard that keeps statistics should
@@ -107,6 +107,7 @@ class Reading(NamedTuple):
         bad_ranks: The ranks whose own numbers are not finite, unless that is all of them.
         unsynced: Whether some rank knows of gradients that were not averaged.
         drifted: Whether gradients that should be the same on every rank are not.
+        absent: The ranks on which a hand-written step has left this update out, unless that is all of them.
     """
 
     loss: float | None
@@ -124,6 +125,7 @@ class Reading(NamedTuple):
     bad_ranks: Sequence[int] = ()
     unsynced: bool = False
     drifted: bool = False
+    absent: Sequence[int] = ()
 
 
 class Update(NamedTuple):
@@ -133,6 +135,8 @@ class Update(NamedTuple):
         judge: The class of the guard whose verdict it is, by name.
         parameters: Those of each optimizer.
         norms: The norm of each optimizer's gradients, unscaled and before clipping.
+        by_user: Whether the user's code makes the step, and so does any clipping.
+        factor: What gives the gradients their true size, if the user's scaler has yet to unscale them.
     """
 
     record: StepRecord
@@ -141,6 +145,8 @@ class Update(NamedTuple):
     reading: Reading
     parameters: Mapping[str, list[Tensor]]
     norms: Mapping[str, float]
+    by_user: bool = False
+    factor: float = 1.0
 
 
 class Step(NamedTuple):

@@ -42,8 +42,6 @@ COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 GROWTH_COUNT = "_growth_tracker"
 # The attribute with a scaler's device. Given a loss from another one, it fails with no word of the cause.
 SCALER_DEVICE = "_device"
-# An optimizer's table of step hooks. A wrapper that never calls Optimizer.__init__ lacks it, and can take none.
-STEP_HOOKS = "_optimizer_step_post_hooks"
 # The attribute with the name that a key of torch's table of FLOP formulas has in a profile.
 PROFILED_NAME = "_qualified_op_name"
 # The operator behind item(), through which values leave the tensors.
@@ -132,6 +130,11 @@ def has_unscaled(scaler: GradScaler, optimizer: object) -> bool:
     """Whether the user has called ``unscale_`` for the optimizer since the last update. To repeat it would be wrong."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"] is not OptState.READY
+
+
+def overflows_found(scaler: GradScaler, optimizer: object) -> list[Tensor]:
+    """What ``unscale_`` has found for the optimizer: on each device, 1 if a gradient was not finite."""
+    return list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
 
 
 class SteerableLoader(DataLoader[Any]):

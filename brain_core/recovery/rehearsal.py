@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from brain_core.optim import model_parameters_of
 from brain_core.protocols import Run
 from brain_core.spans import Context
 from brain_core.state.run import RunState
+from brain_core.update.calls import Calls
 from brain_core.update.driver import Driver
 from brain_core.update.gradients import clear_gradients
 from brain_core.update.precision import LossScaling
@@ -63,11 +65,15 @@ class Rehearsal(Driver):
         self.scaling = LossScaling(scaler, device)
         self._real, self._updates_left = real, updates
         self.stepping: list[Tensor] = []
+        self.calls = Calls(self)
 
     @property
     def checked(self) -> list[Tensor]:
         """What was given to ``check_loss_isfinite`` for the last update."""
         return [*self.window.checked] if self.window and self.stepping else self._checked
+
+    def backward(self, loss: Tensor) -> None:
+        self.calls.backward(super().backward, loss)
 
     def weighted(self, loss: Tensor, window: Window) -> Tensor:
         return self._real.weighted(loss, window)
@@ -83,6 +89,24 @@ class Rehearsal(Driver):
         clear_gradients([parameters])
         return bool(optimizers)
 
+    def scale(self, scaling: LossScaling, outputs: Any) -> Any:
+        scaling.current()  # A scaler refuses to unscale until it has scaled something.
+        return self.scaling.scale(outputs)
+
+    def take_step(self, name: str, optimizer: Optimizer, step: Callable[[], object]) -> bool:
+        self.step({name: optimizer}, partial=len(self.updater.optimizers.named) > 1)
+        return False
+
+    def take_closure(self, name: str, optimizer: Optimizer, step: Callable[[], object]) -> None:
+        step()
+
+    def update_scale(self, scaling: LossScaling, update: Callable[[], object]) -> None:
+        scaling.hold()
+
+    def end_batch(self, returned: object) -> None:
+        if self.calls.objectives and not self.calls.has_backward:
+            self.check(self.calls.objective())
+
 
 @contextlib.contextmanager
 def disarmed(scene: Scene, driver: Rehearsal) -> Iterator[None]:
@@ -94,7 +118,8 @@ def disarmed(scene: Scene, driver: Rehearsal) -> Iterator[None]:
             intercept(optimizer, "step", lambda step, closure=None, **_: closure and closure())
         stack.enter_context(scene.state.layout.apart())
         stack.enter_context(scene.driven_by(driver))
-        stack.enter_context(driver.scaling.watching(driver.note))
+        stack.callback(driver.calls.release_scalers)
+        stack.enter_context(driver.calls.following())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

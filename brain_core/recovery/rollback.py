@@ -194,7 +194,7 @@ class Rewinder(Callback):
         if bad_data:
             rates = "is left as it is: the batches held non-finite values"
         elif record is not None and not record.optimizers:
-            rates = "is left as it is: fit_batch steps the optimizer by itself"
+            rates = "is left as it is: the updates of fit_batch are unguarded"
         elif search is not None:
             if suspect:
                 caps, candidates = search.result(), self._candidates(min(since, search.best_step()), False)

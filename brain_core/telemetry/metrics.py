@@ -232,7 +232,7 @@ class Metrics(Callback):
     def _on_update(self, run: Run, update: Update) -> None:
         norm = self._last_norm = update.record.grad_norm
         if self._wants_rows:
-            level = self._options.max_grad_norm
+            level = None if update.by_user else self._options.max_grad_norm
             self._means.add("train/grad_norm", norm)
             self._means.add("train/clipped_share", float(level is not None and max(update.norms.values()) > level))
             self._largest_norm = max(self._largest_norm, norm)

@@ -71,7 +71,7 @@ class Driver:
         if not math.isfinite(sum(to_host([loss.value for loss in self._losses]))):
             buffers.restore()
         if self._losses and not self.updater.has_updated:
-            logger.warning("fit_batch has called backward for a whole epoch, but never optimizers_step.")
+            logger.warning("fit_batch has called backward for a whole epoch, but never optimizers_step or a step.")
         self._losses, self._checked = [], []
 
     # A window
@@ -103,10 +103,11 @@ class Driver:
             return loss
         return loss / (window.divisor / weight) if weight else loss * 0.0
 
-    def note(self, loss: Tensor) -> Window:
+    def note(self, loss: Tensor, *, is_scaled: bool = True) -> Window:
         """Keep the loss for the next update's read."""
         window = self.window or self._lone_window()
-        self._losses.append(Loss(as_scalar(loss, "The loss"), window.weights[-1] * window.share, window.turns))
+        weight = window.weights[-1] * window.share
+        self._losses.append(Loss(as_scalar(loss, "The loss"), weight, window.turns, is_scaled))
         window.turns += 1
         if self._has_peers and window.batches and window.weights[-1]:
             self._latest = window.batches[-1]
@@ -136,28 +137,14 @@ class Driver:
 
     def owed(self, window: Window) -> list[str]:
         """The optimizers whose gradients a window without an update has accumulated."""
-        if window.size == 1 or not self._expects_updates():
+        if window.size == 1 or not self._may_owe_update():
             return []
         own = [name for name, optimizer in self.updater.optimizers.named.items() if has_gradients(optimizer)]
         return [name for names in gather_from_ranks(own) for name in names]
 
     def close(self, window: Window) -> None:
         """Finish what the window's updates have left open."""
-        self.window = None
-        if self.scaling.unsettled:
-            self.scaling.settle()
-        if window.skipped and self.updater.buffers.has_spared:
-            self.updater.buffers.restore()
-        if window.updates:
-            self._losses.clear()
-        elif not self._expects_updates():
-            # Code that steps by itself keeps patience on the only thing that it shows: the loss that it returns.
-            window.guarded, window.checked, self._losses, self._checked = False, self._checked, [], []
-            window.judged = [
-                Loss(torch.as_tensor(value, device=self.updater.layout.mesh.device), weight, 0)
-                for value, weight in zip(window.returned, window.weights, strict=False)
-            ]
-            self.updater.update(window, {})
+        self._end(window, keep_losses=not window.updates)
 
     def pass_over(self) -> bool:
         """Take the weight of the latest batch away if it has had no backward pass and no update. Return whether so."""
@@ -207,8 +194,7 @@ class Driver:
         self.window, self._losses, self._checked = None, [], []
         if self.scaling.unsettled:
             self.scaling.settle()
-        for optimizer in self.updater.optimizers.named.values():
-            optimizer.zero_grad()
+        self._clear_gradients()
 
     # Outside a fit
 
@@ -256,6 +242,19 @@ class Driver:
         window.checked, self._checked = self._checked, []
         return window
 
-    def _expects_updates(self) -> bool:
+    def _end(self, window: Window, *, keep_losses: bool) -> None:
+        self.window = None
+        if self.scaling.unsettled:
+            self.scaling.settle()
+        if window.skipped and self.updater.buffers.has_spared:
+            self.updater.buffers.restore()
+        if not keep_losses:
+            self._losses.clear()
+
+    def _clear_gradients(self) -> None:
+        for optimizer in self.updater.optimizers.named.values():
+            optimizer.zero_grad()
+
+    def _may_owe_update(self) -> bool:
         """Whether the step is known to leave the stepping to ``optimizers_step``."""
         return self.updater.has_updated or bool(self._losses)

@@ -83,6 +83,14 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
             foreach_mul_(dense, factor)
 
 
+def spoil_gradients(parameters: Sequence[Tensor], condition: Tensor) -> None:
+    """If the flag is set, make one of the gradients infinite, so that their next scan fails. Nothing is read back."""
+    for parameter in reversed(parameters):
+        if parameter.grad is not None and not parameter.grad.is_sparse and (grad := local_part(parameter.grad)).numel():
+            grad.detach().masked_fill_(condition.to(grad.device, non_blocking=True), math.inf)
+            return
+
+
 def clear_gradients(groups: Iterable[Iterable[Tensor]]) -> None:
     """Free the gradients of each group of parameters."""
     for group in groups:

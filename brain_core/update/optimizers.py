@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from brain_core.optim import masters_of, model_parameters_of, parameters_of
 from brain_core.spans import Spans
-from brain_core.torch_private import STEP_HOOKS
 from brain_core.update.schedules import follows_validation
 
 NO_OPTIMIZER = (
@@ -35,7 +34,6 @@ class Optimizers:
         self.schedulers: dict[str, Any] = {}
         self.last_lrs: dict[str, list[Any]] = {}
         self._caps: Mapping[str, list[float]] = {}
-        self._stepping = False
         self._overlapping = False
 
     def adopt(self, optimizers: Mapping[str, Optimizer]) -> dict[str, Optimizer]:
@@ -73,39 +71,19 @@ class Optimizers:
         """Limit each group's learning rate, around ``step`` only, so that no scheduler erases or compounds a cap."""
         self._caps = caps
 
-    def step(self, name: str, optimizer: Optimizer) -> None:
-        """Step the optimizer, and then its schedule."""
+    def step(self, name: str, optimizer: Optimizer, step: Callable[[], object] | None = None) -> None:
+        """Step the optimizer, by the user's call if one is given, and then its schedule."""
         with self._spans.span("optimizer"):
             uncapped = _cap(optimizer, self._caps[name]) if name in self._caps else ()
-            self.last_lrs[name] = _rates(optimizer)
-            self._stepping = True
+            if name in self.named:
+                self.last_lrs[name] = _rates(optimizer)
             try:
-                optimizer.step()
+                (step or optimizer.step)()
             finally:
-                self._stepping = False
                 for group, rate in uncapped:
                     group["lr"] = rate
-            self._step_schedule(name)
-
-    def watch(self, name: str, tell: Callable[[], None]) -> None:
-        """Tell when user code steps the optimizer, and keep its schedule going."""
-
-        def before_step(*_: Any) -> None:
-            if not self._stepping:
-                tell()
-
-        def after_step(optimizer: Optimizer, *_: Any) -> None:
-            if not self._stepping:
-                self.last_lrs[name] = _rates(optimizer)
-                self._step_schedule(name)
-
-        if hasattr(self.named[name], STEP_HOOKS):
-            self.named[name].register_step_pre_hook(before_step)
-            self.named[name].register_step_post_hook(after_step)
-
-    def _step_schedule(self, name: str) -> None:
-        if name in self.schedulers and not follows_validation(scheduler := self.schedulers[name]):
-            scheduler.step()
+            if name in self.schedulers and not follows_validation(scheduler := self.schedulers[name]):
+                scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizers and schedulers themselves are parts of their own."""

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from brain_core.interception import intercepting
 from brain_core.logs import logger
 from brain_core.records import StepRecord
 from brain_core.spans import NOTHING
@@ -91,8 +90,8 @@ class LossScaling:
         self._probe_optimizer = cast(Any, SimpleNamespace(param_groups=[{"params": [self._probe]}]))
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss times the scale. It passes over what :meth:`watching` installs."""
-        return type(self.scaler).scale(self.scaler, loss)
+        """The loss times the scale."""
+        return self.scaler.scale(loss)
 
     def current(self) -> Tensor | None:
         """The scale, on the device; ``None`` if the scaler is off."""
@@ -121,20 +120,6 @@ class LossScaling:
     def hold(self) -> None:
         """Begin anew with the same scale and count of clean steps. The scaler forgets what has been unscaled."""
         self.scaler.update(self.current())
-
-    def watching(self, note: Callable[[Tensor], object]) -> contextlib.AbstractContextManager[None]:
-        """Show ``note`` each loss that user code passes to ``scaler.scale``.
-
-        Without the loss, a NaN batch after a raw ``scaler.scale(loss).backward()`` would pass for an overflow.
-        """
-
-        def watched(scale: Callable[[Any], Any], outputs: Any) -> Any:
-            for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
-                if isinstance(output, Tensor) and output.numel() == 1:
-                    note(output)
-            return scale(outputs)
-
-        return intercepting(self.scaler, "scale", watched)
 
     def state_dict(self) -> dict[str, Any]:
         state = self.scaler.state_dict()

@@ -49,7 +49,7 @@ class Gauge:
         self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras
     ) -> Reading:
         def read(unsynced: bool) -> Reading:
-            return _read_together(parameters, window, extras, (*self._votes(), unsynced), self._mesh)
+            return _read_together(parameters, window, extras, (*self._votes(), unsynced, window.is_absent), self._mesh)
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
@@ -59,6 +59,8 @@ class Gauge:
         own = [each for name, group in parameters.items() for each in in_model(optimizers[name], group)]
         unsynced = self._layout.take_unsynced(stepped, own)
         reading = read(any(unsynced))
+        if reading.absent:  # Those ranks take no part in averaging, and the update is skipped.
+            return reading
         if reading.unsynced and math.isfinite(sum(reading.norms.values())):
             self._layout.average_gradients(stepped, unsynced)
             reading = read(False)
@@ -124,7 +126,8 @@ def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tu
 
     whole, shards = columns[: len(parts) : 2], columns[1 : len(parts) : 2]
     sums, checks, scales, growths = columns[len(parts) : len(scalars)]
-    signals, saves, stops, logs, unsynced, counts, loss_weights, examples, dropped, *weights = columns[len(scalars) :]
+    signals, saves, stops, logs, unsynced, absent = columns[len(scalars) : len(scalars) + len(votes)]
+    counts, loss_weights, examples, dropped, *weights = columns[len(scalars) + len(votes) :]
     mean = _mean(sum(sums), sum(loss_weights)) if any(counts) else None
     totals = {
         name: math.hypot(math.hypot(*copies) / math.sqrt(len(copies)), *pieces)
@@ -133,7 +136,7 @@ def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tu
     return Reading(
         loss=mean if math.isfinite(sum(checks)) else sum(checks),
         norms=totals,
-        scale=None if extras.scale is None else scales[0],
+        scale=None if extras.scale is None else max(scales),
         weights=[sum(column) for column in weights],
         examples=sum(examples),
         heaviest=max(map(max, weights)),
@@ -146,6 +149,7 @@ def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tu
         bad_ranks=_bad_ranks([sums, checks]) or _bad_ranks(whole),
         unsynced=any(unsynced),
         drifted=any(not math.isclose(min(copies), max(copies), rel_tol=1e-5) for copies in whole),
+        absent=[] if all(absent) else [rank for rank, each in enumerate(absent) if each],
     )
 
 

@@ -18,13 +18,13 @@ from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
 from brain_core.logs import logger
 from brain_core.protocols import Task
-from brain_core.records import Action, Reading, StepRecord, Update
+from brain_core.records import Action, Reading, StepRecord, Update, Verdict
 from brain_core.torch_private import has_unscaled
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.gradients import clear_gradients, scale_gradients
 from brain_core.update.optimizers import Optimizers, has_gradients
 from brain_core.update.precision import LossScaling
-from brain_core.update.reading import Extras, Gauge
+from brain_core.update.reading import Extras, Gauge, Groups
 from brain_core.update.skips import SkipLog
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window
@@ -64,51 +64,94 @@ class Updater:
         With no optimizers, patience and the buffers are still kept. The ``spared`` ones have their turn later.
         """
         parameters = self.optimizers.gather(optimizers)
-        extras = Extras(self.scaling.current(), self.growth())
-        reading = self.gauge.read(window, optimizers, parameters, extras)  # The one host read.
-        if reading.stop and reading.stop <= self.counters.global_step and window.batches and not window.updates:
-            raise Overrun
-        norms, factors = reading.norms, {}
+        reading = self.read(window, optimizers, parameters, self.scaling)
+        factors = {}
         if window.divisor is not None or reading.scale is not None:
             factors = {name: self._correction(window, reading, name, each) for name, each in optimizers.items()}
-            norms = {name: norms[name] * factors[name] for name in optimizers}
+        update = self.judge(window, reading, parameters, factors, self.scaling if optimizers else None)
 
-        record = StepRecord(
-            step=self.counters.global_step,
-            loss=reading.loss,
-            grad_norm=math.hypot(*norms.values()),
-            loss_scale=reading.scale,
-            optimizers=tuple(sorted(optimizers)),
-            epoch=self.counters.epochs,
-        )
-        if not record.is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth)):
-            self.review(window, record)
-        verdict, judge = self.guards.judge(record, self.skips.warn, reading.growth)
-        self.health.note(record, verdict)
-        update = Update(record, verdict, judge, reading, parameters, norms)
-        window.updates.append(update)
-
-        passed = verdict.action is Action.APPLY
+        passed = update.verdict.action is Action.APPLY
         if optimizers:
             if passed:
                 self._commit(window, update, optimizers, factors)
             clear_gradients(parameters.values())
             self.weighting.note(update)
-            if reading.scale is not None:
-                self.scaling.note(record)
-            self.has_updated = True
         if not passed:
-            self._discard(window, update, spared)
+            self.discard(window, update, spared)
         return passed and bool(optimizers)
+
+    def read(
+        self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, scaling: LossScaling | None
+    ) -> Reading:
+        """Scan the gradients, and make the update's one host read. Every rank must call this."""
+        extras = Extras(None if scaling is None else scaling.current(), self.growth())
+        reading = self.gauge.read(window, optimizers, parameters, extras)
+        if reading.stop and reading.stop <= self.counters.global_step and window.batches and not window.updates:
+            raise Overrun
+        return reading
+
+    def judge(
+        self,
+        window: Window,
+        reading: Reading,
+        parameters: Groups,
+        factors: Mapping[str, float],
+        scaling: LossScaling | None,
+    ) -> Update:
+        """Ask the guards, and tell the window and the scaler. The ``factors`` give the gradients their true size."""
+        norms = {name: reading.norms[name] * factors[name] for name in factors} if factors else reading.norms
+        record = StepRecord(
+            step=self.counters.global_step,
+            loss=reading.loss,
+            grad_norm=math.hypot(*norms.values()),
+            loss_scale=reading.scale,
+            optimizers=tuple(sorted(parameters)),
+            epoch=self.counters.epochs,
+        )
+        if record.is_finite and reading.absent:
+            verdict, judge = Verdict.skip(f"fit_batch has left it out on rank {reading.absent[0]}"), "fit_batch"
+        elif window.owes_skip and record.loss_is_finite and not record.is_finite:
+            record, verdict, judge = dataclasses.replace(record, loss=math.nan), Verdict.skip(), ""
+        else:
+            is_spoilt = not record.is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth))
+            if is_spoilt and not reading.absent:
+                self.review(window, record)
+            verdict, judge = self.guards.judge(record, self.skips.warn, reading.growth)
+            self.health.note(record, verdict)
+        if scaling is not None and reading.scale is not None:
+            scaling.note(record)
+        window.updates.append(Update(record, verdict, judge, reading, parameters, norms))
+        return window.updates[-1]
+
+    def apply(
+        self, window: Window, optimizers: Mapping[str, Optimizer], step: Callable[[], object] | None = None
+    ) -> None:
+        """Step the optimizers and their schedules. ``step`` is the call that the user's code has made for that."""
+        window.is_torn = True
+        with self.layout.stepping():
+            for name, optimizer in optimizers.items():
+                self.optimizers.step(name, optimizer, step)
+        window.is_torn, self.has_updated = False, True
+
+    def discard(self, window: Window, update: Update, spared: Collection[Optimizer] = ()) -> None:
+        """Put the buffers back, and report the skip or raise the alarm."""
+        record, is_alarm = update.record, update.verdict.action is Action.ALARM
+        distrust = self.layout.mesh.ranks > 1 and not record.loss_is_finite
+        self.buffers.restore(() if is_alarm else spared, distrust=distrust)
+        window.skipped = True
+        self.has_updated |= bool(record.optimizers)
+        if not update.judge:  # It is the rest of a skip that has been counted.
+            return
+        self.counters.skipped_steps += 1
+        self.counters.nonfinite_steps += not record.is_finite and not record.overflowed
+        name_optimizers = len(self.optimizers.named) != 1 or not self.optimizers.named.keys() >= {*record.optimizers}
+        message = self.skips.report(update, window, name_optimizers=name_optimizers)
+        if is_alarm:
+            raise Alarm(message, record, update.verdict.since)
 
     def growth(self) -> Tensor | None:
         """How far the window has moved the statistics of normalisation layers, if there are any."""
         return self.buffers.growth(is_first=self.guards.statistics.is_first)
-
-    def count_applied(self, window: Window) -> None:
-        """A window counts once, however many of its updates are applied."""
-        self.counters.optimizer_step += not window.applied
-        window.applied = True
 
     def _commit(
         self, window: Window, update: Update, optimizers: Mapping[str, Optimizer], factors: Mapping[str, float]
@@ -121,30 +164,16 @@ class Updater:
             logger.warning("No parameter of the optimizer has a gradient. Is the model that is called in modules?")
         for name, norm in update.norms.items():
             self.task.clip_gradients(update.parameters[name], norm)
-        window.is_torn = True
-        with self.layout.stepping():
-            for name, optimizer in optimizers.items():
-                self.optimizers.step(name, optimizer)
-        window.is_torn = False
-        self.count_applied(window)
-
-    def _discard(self, window: Window, update: Update, spared: Collection[Optimizer]) -> None:
-        record, is_alarm = update.record, update.verdict.action is Action.ALARM
-        distrust = self.layout.mesh.ranks > 1 and not record.loss_is_finite
-        self.buffers.restore(() if is_alarm else spared, distrust=distrust)
-        window.skipped = True
-        self.counters.skipped_steps += 1
-        self.counters.nonfinite_steps += not record.is_finite and not record.overflowed
-        message = self.skips.report(update, window, name_optimizers=len(self.optimizers.named) > 1)
-        if is_alarm:
-            raise Alarm(message, record, update.verdict.since)
+        self.apply(window, optimizers)
+        self.counters.optimizer_step += not window.applied  # A window counts once, however many updates it has.
+        window.applied = True
 
     def _correction(self, window: Window, reading: Reading, name: str, optimizer: Optimizer) -> float:
         """What turns the optimizer's gradients into those of the weighted mean loss, unscaled."""
         factor = self.weighting.correction(window, reading, name)
         if reading.scale is None or has_unscaled(self.scaling.scaler, optimizer):
             return factor
-        if not window.judged and any(reading.norms.values()):
+        if not any(loss.is_scaled for loss in window.judged) and any(reading.norms.values()):
             raise RuntimeError(
                 "These gradients were not scaled, so fp16 cannot unscale them. Call self.backward(loss) "
                 "or self.scaler.scale(loss).backward() in place of loss.backward()."

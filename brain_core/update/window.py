@@ -19,11 +19,13 @@ class Loss:
     """A loss on its way to the next update.
 
     ``turn`` counts the losses of a micro-batch: a GAN's discriminator may have turn 0 and its generator turn 1.
+    ``is_scaled`` is false if its backward pass has gone past the GradScaler.
     """
 
     value: Tensor
     weight: float
     turn: int
+    is_scaled: bool = True
 
 
 class Window:
@@ -44,6 +46,9 @@ class Window:
         judged: The losses of the latest update.
         checked: The other values that must be finite for it.
         is_torn: Whether the optimizers are in the middle of their step.
+        has_backward: Whether a hand-written step has run a backward pass.
+        is_absent: Whether it has left out its update on this rank, and is read for its losses alone.
+        owes_skip: Whether its gradients are added to those of a skipped window.
         guarded: False if the user's code has had the last word on the weights.
     """
 
@@ -58,6 +63,7 @@ class Window:
         self.checked: Sequence[Tensor] = ()
         self.updates: list[Update] = []
         self.weighted = self.applied = self.skipped = self.is_torn = self.has_ended = self.is_rerun = False
+        self.has_backward = self.is_absent = self.owes_skip = False
         self.guarded = True
 
     def add(self, batch: Any, weight: float, examples: float) -> None:

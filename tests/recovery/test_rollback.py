@@ -323,19 +323,19 @@ def test_the_log_shows_the_capped_rate(tmp_path):
     )
 
 
-def test_code_that_steps_by_itself_is_told_that_no_cap_can_hold(caplog):
+def test_code_that_steps_with_a_closure_is_told_that_no_cap_can_hold(caplog):
     class ByHand(Scripted):
         def fit_batch(self, batch):
             self.on_fit_batch_start(batch, True)
             loss = faulty_loss(self.modules.model(batch[0]), batch)
             loss.backward()
-            self.optimizer.step()
+            self.optimizer.step(lambda: loss)
             self.optimizer.zero_grad()
             return loss.detach()
 
     brain = train(BATCHES, cls=ByHand, script={28: spoil, 45: spoil}, recovery=Rollback(interval=10))
     assert_same(brain.modules.model, plain_loop(BATCHES[:10] + BATCHES[48:])[0])
-    assert "capped" not in caplog.text and "fit_batch steps the optimizer by itself" in caplog.text
+    assert "capped" not in caplog.text and "the updates of fit_batch are unguarded" in caplog.text
 
 
 # Every kind of alarm, and the end of its tries

@@ -1,4 +1,4 @@
-"""A fit_batch of the user's own."""
+"""A fit_batch of the user's own that leaves the stepping to optimizers_step."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Brain, Checkpointer, Stage, TrainingDiverged
+from brain_core import Brain, Stage, TrainingDiverged
 from tests.tasks import (
     DECAY,
     NAN,
@@ -167,46 +167,6 @@ def test_check_loss_isfinite_has_the_update_skipped():
 def test_gradients_that_were_never_scaled_are_refused_in_fp16():
     with pytest.raises(RuntimeError, match="not scaled"):
         train(make_batches(1), cls=Unscaled, precision="fp16")
-
-
-class SelfStepping(Raw):
-    def fit_batch(self, batch):
-        loss = self.loss_of(batch)
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss.detach()
-
-
-def test_code_that_steps_by_itself_is_warned_once_scheduled_and_checkpointed(caplog, tmp_path):
-    batches = make_batches(4)
-    for epochs in (1, 2):
-        caplog.clear()
-        brain = train(
-            batches, cls=SelfStepping, epochs=epochs, checkpointer=Checkpointer(tmp_path), scheduler_factory=DECAY
-        )
-        assert sum("unguarded" in line for line in warnings_in(caplog)) == 1
-    assert_same(brain.modules.model, plain_loop(batches, epochs=2, schedule=DECAY)[0])
-    assert brain.optimizer_step == 8
-
-
-def test_code_that_steps_by_itself_still_has_patience():
-    with pytest.raises(TrainingDiverged, match="at step 4"):
-        train([with_fault(make_batches(1)[0], "nan input")] * 9, cls=SelfStepping)
-
-
-def test_an_optimizer_that_needs_a_closure_can_be_stepped_by_hand():
-    class Closing(Raw):
-        def fit_batch(self, batch):
-            def closure():
-                self.zero_grad()
-                loss = self.loss_of(batch)
-                loss.backward()
-                return loss
-
-            return self.optimizer.step(closure)
-
-    assert train(make_batches(2), opt_class=torch.optim.LBFGS, cls=Closing).optimizer_step == 2
 
 
 def test_fit_batch_is_guarded_in_a_loop_of_the_users_own():

@@ -42,5 +42,5 @@ def find_limits(scene: Scene, *, split: bool) -> Limits:
     if split and obstacle:
         logger.warning(f"Salvage cannot split a training batch that runs out of memory, since {obstacle}.")
     if by_hand:
-        logger.info("Salvage drops bad examples only if a window's first update fails, in self.optimizers_step().")
+        logger.info("Salvage drops bad examples only if a window's first update fails.")
     return Limits(searches=True, splits=split and not obstacle, is_hand_written=by_hand)

@@ -67,7 +67,7 @@ class Meter(Callback):
         if not self._served and not self._is_due():
             logger.info(f"{nothing}: the fit ended at step {step}, short of its interval of {self._interval}.")
         elif not self._served and isinstance(self._driver, HandDriver):
-            logger.warning(f"{nothing}: it sees only the updates that self.optimizers_step() applies.")
+            logger.warning(f"{nothing}: it sees only guarded updates.")
 
     def _is_due(self, key: Hashable = None) -> bool:
         """Whether a measurement is owed. Each key has its own turn."""

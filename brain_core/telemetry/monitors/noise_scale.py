@@ -104,8 +104,10 @@ class _Estimator(Meter):
                 continue
             if self._splits(window):
                 sample = self._against_parts(name, window, update, size)
+            elif name in self._earlier or self._is_due(name):
+                sample = self._against_earlier(name, _gradients(update.parameters[name], update.factor), norm**2, size)
             else:
-                sample = self._against_earlier(name, _gradients(update.parameters[name]), norm**2, size)
+                continue
             if sample is not None and math.isfinite(sample.signal + sample.noise):
                 self._add(name, sample)
 
@@ -189,8 +191,9 @@ def _warn_of_no_signal(metric: str, count: int) -> None:
     )
 
 
-def _gradients(parameters: list[Tensor]) -> dict[int, Tensor]:
-    return {index: parameter.grad for index, parameter in enumerate(parameters) if parameter.grad is not None}
+def _gradients(parameters: list[Tensor], factor: float = 1.0) -> dict[int, Tensor]:
+    found = {index: parameter.grad for index, parameter in enumerate(parameters) if parameter.grad is not None}
+    return found if factor == 1.0 else {index: grad * factor for index, grad in found.items()}
 
 
 def _copies(tensors: dict[int, Tensor]) -> dict[int, Tensor]:

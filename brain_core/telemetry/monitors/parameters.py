@@ -40,10 +40,10 @@ class _ParameterMeter(Meter):
 
     def _on_update(self, run: Run, update: Update) -> None:
         for name in update.parameters:
-            if self._serve(name):
-                self._outlets.write(self._measure(name, plain_names(run.modules) | self._first_names))
+            if name in self._optimizers and self._serve(name):
+                self._outlets.write(self._measure(name, plain_names(run.modules) | self._first_names, update.factor))
 
-    def _measure(self, optimizer_name: str, names: dict[Tensor, str]) -> dict[str, float]:
+    def _measure(self, optimizer_name: str, names: dict[Tensor, str], factor: float) -> dict[str, float]:
         optimizer = self._optimizers[optimizer_name]
         # Two optimizers may keep state under one key for the same parameter.
         owner = f"{optimizer_name}." if len(self._optimizers) > 1 else ""
@@ -63,7 +63,7 @@ class _ParameterMeter(Meter):
             for key, value in _statistics(getattr(optimizer, "state", {}).get(parameter, {}), parameter):
                 normed[f"params/{owner}{key}_norm/{name}"] = value
         for key, square in squared_norms(normed, self._mesh).items():
-            row[key] = math.sqrt(square)
+            row[key] = math.sqrt(square) * (factor if key.startswith("params/grad_norm/") else 1.0)
         for name, count in nonzero_counts(gradients, self._mesh).items():
             row[f"params/zero_grad_share/{name}"] = 1 - count / gradients[name].numel()
         return row

@@ -133,11 +133,11 @@ def test_a_fit_removes_all_that_the_monitors_installed(tmp_path, fails):
     assert not private(brain, "spans").listeners
 
 
-class StepsByItself(Regressor):
+class StepsWithClosure(Regressor):
     def fit_batch(self, batch):
         loss = self.compute_objectives(self.compute_forward(batch, None), batch, None)
         loss.backward()
-        self.optimizer.step()
+        self.optimizer.step(lambda: loss)
         self.optimizer.zero_grad()
         return loss.detach()
 
@@ -148,9 +148,9 @@ class StepsByItself(Regressor):
         (ParameterMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
         (FlopsMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
         (NoiseScaleMonitor(), Regressor, "the fit ended at step 3, short of its interval of 10."),
-        (ParameterMonitor(interval=1), StepsByItself, "it sees only the updates that self.optimizers_step() applies."),
-        (NoiseScaleMonitor(interval=1), StepsByItself, "it sees only the updates that self.optimizers_step() applies."),
-        (FlopsMonitor(interval=1), StepsByItself, None),
+        (ParameterMonitor(interval=1), StepsWithClosure, "it sees only guarded updates."),
+        (NoiseScaleMonitor(interval=1), StepsWithClosure, "it sees only guarded updates."),
+        (FlopsMonitor(interval=1), StepsWithClosure, None),
         (ParameterMonitor(interval=2), Regressor, None),
     ],
 )
