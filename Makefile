@@ -1,9 +1,13 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+PYTEST := pytest --numprocesses 2 --dist worksteal --quiet
 
-.PHONY: train finetune finetune-lora test test-interop lint bench bench-finetune
+# Few of the installed modules are ever imported, so each is compiled on its first use, and then kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train finetune finetune-lora test test-interop test-oldest test-newest test-gpu lint bench bench-finetune
 
 train: .venv/.base
 	$(BIN)/python recipes/language_model/train.py hparams/language_model.yaml $(ARGS)
@@ -15,11 +19,23 @@ finetune-lora: .venv/.finetune
 	$(BIN)/python recipes/finetune/train.py hparams/finetune_lora.yaml $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --quiet $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 test-interop:
 	tooling/peers_env.sh .venv-interop
 	.venv-interop/bin/pytest --quiet tests/interop $(ARGS)
+
+test-oldest: TORCH := torch==2.11.0
+test-newest: TORCH := torch
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --no-compile --upgrade $(TORCH) --editable ".[dev]"
+	.venv-$*/bin/python -c "import torch; print('torch', torch.__version__)"
+	.venv-$*/bin/$(PYTEST) $(ARGS)
+
+# This one installs nothing: it uses the torch that was built for the machine's GPU.
+test-gpu:
+	$(PYTHON) -m tooling.gpu_check $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Run a function on several real processes, joined by gloo on loopback."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,7 +12,7 @@ from pathlib import Path
 
 # Forking from a server that has imported torch saves seconds for each process.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "brain_core"])
 
 
 def free_port():
@@ -54,6 +55,7 @@ def _as_rank(function, args, rank, world_size, port, folder):
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
     )
+    gc.freeze()
     torch.set_num_threads(1)
     try:
         ddp_init_group({"device": "cpu"})
