@@ -14,7 +14,8 @@ from benchmarks.faults.task import BATCHES
 from benchmarks.faults.trainers import DEFAULTS
 from benchmarks.faults.verdicts import FAULTS, Grade
 from benchmarks.speed import targets
-from benchmarks.speed.contenders import CONTENDERS, FULL
+from benchmarks.speed.contenders import CONTENDERS, FULL, own_step, plain
+from benchmarks.speed.counting import count_step
 from benchmarks.speed.feeding import MarkedBatches
 from benchmarks.speed.timing import ratio, time_steps
 from benchmarks.speed.workloads import IMAGES, WORKLOADS, image_classifier
@@ -131,3 +132,19 @@ def test_keeping_the_latest_fails_when_the_last_validation_is_nan():
     scenario = dataclasses.replace(fault.scenario, nan_validation=fault.scenario.steps)
     assert str(fault.judge(Entrant("plain", DEFAULTS), scenario)) == "FAIL: NaN epoch is best"
     assert judge("brain_core", "validation").grade is Grade.PASS
+
+
+def test_guarding_a_step_of_the_users_own_counts_as_one_pass_and_one_read():
+    def with_one_more_of_each(task, data, device):
+        def optimizer(weights):
+            made = task.optimizer(weights := list(weights))
+            made.register_step_pre_hook(lambda *_: sum(each.grad.sum() for each in weights).item() and None)
+            return made
+
+        plain(dataclasses.replace(task, optimizer=optimizer), data, device)
+
+    bare, by_hand, guarded = (
+        count_step(WORKLOADS["tiny"], train, "cpu") for train in (plain, with_one_more_of_each, own_step)
+    )
+    assert by_hand == pytest.approx((bare.passes + 1, bare.reads + 1))
+    assert guarded == pytest.approx(by_hand)

@@ -299,7 +299,11 @@ def test_the_metrics_are_those_of_the_whole_validation_set():
 
 @pytest.mark.parametrize("damage", ["", "samples[40] = torch.nan\n"], ids=["healthy", "with a NaN"])
 def test_the_gan_is_a_plain_loop_whose_critic_passes_over_a_nan(damage):
-    page = run(blocks("cookbook", "python", "A GAN")[0].replace("brain = GAN", f"{damage}brain = GAN"))
+    page = run(
+        blocks("own_step", "python", "Build it from the Brain's parts")[0].replace(
+            "brain = GAN", f"{damage}brain = GAN"
+        )
+    )
     torch.manual_seed(0)
     torch.randn(512, 2)  # The page draws its data before its networks.
     nets = nn.ModuleDict({"generator": page["network"](4, 2), "critic": page["network"](2, 1)})

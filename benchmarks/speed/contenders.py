@@ -63,6 +63,24 @@ def brain_core(task: Task, data: Dataset[Batch], device: str, load: Loading = lo
         raise RuntimeError("A guard refused an update, so this run did less work than the others.")
 
 
+def own_step(task: Task, data: Dataset[Batch], device: str) -> None:
+    """The plain loop's body as a ``fit_batch``."""
+    from brain_core import Brain
+
+    class Learner(Brain):
+        def fit_batch(self, batch: Batch) -> Tensor:
+            loss = task.loss(self.modules.model(batch[0]), batch[1])
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.modules.parameters(), task.max_grad_norm)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            return loss.detach()
+
+    Learner({"model": task.model}, task.optimizer, {"device": device, "noprogressbar": True}).fit(
+        range(1), loader(data)
+    )
+
+
 def with_salvage(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
     from brain_core import Salvage
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.speed import footprint
-from benchmarks.speed.contenders import FULL, brain_core, unbatched_loader, with_salvage
+from benchmarks.speed.contenders import FULL, brain_core, own_step, plain, unbatched_loader, with_salvage
+from benchmarks.speed.counting import count_step
 from benchmarks.speed.timing import Spread, Timings, ratio, time_runs, time_steps, untimed_steps
 from benchmarks.speed.workloads import IMAGES, WORKLOADS, Workload, image_classifier, with_tensors
 
@@ -44,6 +45,16 @@ def extras_time(repeats: int, device: str) -> Iterator[Target]:
     yield _time_target(what, 1.03, ratio(timings, FULL, "brain_core"))
 
 
+def own_step_cost(repeats: int, device: str) -> Iterator[Target]:
+    """What guarding adds to the plain loop's body. The targets are counts, and the time stands beside them."""
+    for workload in (WORKLOADS["tiny"], WORKLOADS["language"]):
+        unguarded, guarded = (count_step(workload, train, device) for train in (plain, own_step))
+        timings = time_runs({"plain": (workload, plain), "own": (workload, own_step)}, repeats, device)
+        what, time = f"a step of your own, {workload.title}", f"{ratio(timings, 'own').median:.3f}x the time"
+        yield Target(f"{what}: added passes over gradients", 1, round(guarded.passes - unguarded.passes, 6), "", time)
+        yield Target(f"{what}: added host reads", 1, guarded.reads - unguarded.reads, "", f"{guarded.reads:g} in all")
+
+
 def salvage_time(repeats: int, device: str) -> Iterator[Target]:
     for workload in WORKLOADS.values():
         if device == "cpu" or workload.ranks == 1:
@@ -77,11 +88,11 @@ def salvage_when_dirty(workload: Workload, repeats: int, device: str) -> Target:
 def peak_memory(repeats: int, device: str) -> Iterator[Target]:
     for name in ("wide", "language"):
         workload = WORKLOADS[name]
-        plain, ours = (
+        theirs, ours = (
             statistics.median(footprint.peak_memory(workload, contender, device) for _ in range(repeats))
             for contender in ("plain", "brain_core")
         )
-        yield Target(f"peak memory, {workload.title}", 1.02, ours / plain, "x", f"{ours:.0f} against {plain:.0f} MiB")
+        yield Target(f"peak memory, {workload.title}", 1.02, ours / theirs, "x", f"{ours:.0f} against {theirs:.0f} MiB")
 
 
 def memory_growth(repeats: int, device: str) -> Iterator[Target]:
@@ -108,6 +119,7 @@ def import_time(repeats: int, device: str) -> Iterator[Target]:
 
 MEASUREMENTS: dict[str, Callable[[int, str], Iterator[Target]]] = {
     "extras": extras_time,
+    "own": own_step_cost,
     "salvage": salvage_time,
     "peak": peak_memory,
     "growth": memory_growth,

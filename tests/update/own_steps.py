@@ -122,8 +122,8 @@ class Shared(Scaling):
     """Two optimizers, and one backward pass."""
 
     def init_optimizers(self):
-        model = self.modules.model
-        self.optimizer, self.head = self.opt_class(model[:4].parameters()), self.opt_class(model[4].parameters())
+        weights = list(self.modules.parameters())
+        self.optimizer, self.head = self.opt_class(weights[:4]), self.opt_class(weights[4:])
 
     def all_optimizers(self):
         return [self.optimizer, self.head]
