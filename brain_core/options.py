@@ -7,12 +7,13 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from brain_core.logs import logger
 from brain_core.parts import OBJECT_KEYS
 
 _SCALER_SETTINGS = frozenset(
@@ -21,7 +22,23 @@ _SCALER_SETTINGS = frozenset(
 # The parts are built for these.
 _FIXED = frozenset({"device", "precision", "eval_precision", "output_folder", "debug", "distributed_backend"})
 #: Options that came after the first release. A subclass that has an attribute of such a name keeps it for itself.
-LATER_OPTIONS = frozenset({"valid_interval_steps", "remove_vector_weight_decay"})
+LATER_OPTIONS = frozenset({"valid_interval_steps", "remove_vector_weight_decay", "debug_persistently"})
+
+_PRECISION_FLAGS = {"auto_mix_prec": "fp16", "bfloat16_mix_prec": "bf16"}
+_IMPLIED = frozenset({"skip_nonfinite_grads", "distributed_launch"})  # What these ask for happens anyway.
+_INSTEAD = {
+    "data_parallel_backend": "launch with torchrun",
+    "jit": "set compile",
+    "profile_training": "add a TimerMonitor to monitors",
+}
+#: The run options that SpeechBrain has, and we have not.
+SPEECHBRAIN_OPTIONS = _IMPLIED.union(
+    _PRECISION_FLAGS,
+    _INSTEAD,
+    ("compile_mode", "compile_module_keys", "compile_using_dynamic_shape_tracing", "compile_using_fullgraph"),
+    ("data_parallel_count", "jit_module_keys", "log_config", "profile_steps", "profile_warmup"),
+    ("tqdm_barcolor", "tqdm_colored_bar"),
+)
 
 
 class OptionError(ValueError):
@@ -50,15 +67,19 @@ def _count(minimum: int) -> Callable[[object], int]:
 
 
 def _amount(value: object) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0:
-        return float(value)
-    raise _Expected("a number of at least 0")
+    """A negative number is another way to write 0, which is off."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value):
+        return max(float(value), 0.0)
+    raise _Expected("a number")
+
+
+def _whole_amount(value: object) -> int:
+    return _count(0)(_amount(value))
 
 
 def _clip_level(value: object) -> float | None:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and not math.isnan(value):
-        return float(value) if 0 < float(value) < math.inf else None
-    raise _Expected("a number")
+    level = _amount(value)
+    return level if 0 < level < math.inf else None
 
 
 def _precision(value: object) -> str:
@@ -112,12 +133,13 @@ class RunOptions:
     log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
     valid_interval_steps: int | None = _option(None, _count(0), int, "steps between validations; 0 for off")
-    ckpt_interval_steps: int | None = _option(None, _count(0), int, "steps between checkpoints; 0 for off")
+    ckpt_interval_steps: int | None = _option(None, _whole_amount, int, "steps between checkpoints; 0 for off")
     ckpt_interval_minutes: float | None = _option(None, _amount, float, "minutes between checkpoints; 0 for off")
     test_only: bool = _option(False, _flag, bool, "skip training")
     debug: bool = _option(False, _flag, bool, "run a few batches and epochs, with throwaway checkpoints")
-    debug_batches: int = _option(2, _count(1), int, "batches in each stage of a debug run")
-    debug_epochs: int = _option(2, _count(1), int, "epochs in a debug run")
+    debug_batches: int = _option(2, _whole_amount, int, "batches in each stage of a debug run; 0 for all")
+    debug_epochs: int = _option(2, _whole_amount, int, "epochs in a debug run; 0 for all")
+    debug_persistently: bool = _option(False, _flag, bool, "let a debug run use the real checkpoints")
     noprogressbar: bool = _option(False, _flag, bool, "show no progress bars")
     compile: bool = _option(False, _flag, bool, "compile each module with torch.compile")
     distributed_backend: str | None = _option(
@@ -131,6 +153,21 @@ class RunOptions:
             raise OptionError(f"{name} is fixed once the Brain is built. Set it in run_opts or hparams instead.")
         super().__setattr__(name, value)
 
+    @property
+    def most_batches(self) -> int | None:
+        """How many of a stage's batches are run, if not all."""
+        return (self.debug and self.debug_batches) or None
+
+    @property
+    def most_epochs(self) -> int | None:
+        """How many of a fit's epochs are run, if not all."""
+        return (self.debug and self.debug_epochs) or None
+
+    @property
+    def is_throwaway(self) -> bool:
+        """Whether the run keeps away from the checkpoints and metrics of a real one."""
+        return self.debug and not self.debug_persistently
+
     @classmethod
     def resolve(cls, run_opts: Mapping[str, Any] | None, hparams: Mapping[str, Any] | None) -> RunOptions:
         """Take each option from ``run_opts``, else from ``hparams``, else its default."""
@@ -142,6 +179,7 @@ class RunOptions:
 
 
 OPTION_FIELDS = {field.name: field for field in dataclasses.fields(RunOptions)}
+BRAIN_KEYS = OPTION_FIELDS.keys() | OBJECT_KEYS.keys()  #: All that the Brain reads from hparams.
 
 
 def read_option(name: str, value: object) -> Any:
@@ -162,6 +200,19 @@ def without_defaults(run_opts: Any) -> Any:
     if not hasattr(run_opts, "overridden_args"):
         return run_opts
     return {name: getattr(run_opts, name) for name in run_opts.overridden_args}
+
+
+def from_speechbrain(options: Mapping[str, Any], spared: Collection[str] = ()) -> dict[str, Any]:
+    """Put our run options in the place of SpeechBrain's, or warn that there are none. ``spared`` names stay."""
+    foreign = (options.keys() & SPEECHBRAIN_OPTIONS).difference(spared)
+    ours = {name: value for name, value in options.items() if name not in foreign}
+    for name in sorted(foreign - _IMPLIED):
+        if name in _PRECISION_FLAGS and options[name] and not isinstance(options[name], str):
+            ours.setdefault("precision", _PRECISION_FLAGS[name])
+        else:
+            advice = f": {_INSTEAD[name]} instead" if name in _INSTEAD else ""
+            logger.warning(f"The SpeechBrain run option {name} has no effect here{advice}.")
+    return ours
 
 
 def scaler_advice(name: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
 from brain_core.config.overrides import NO_VALUE
 from brain_core.config.writing import inline
+from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS
 from brain_core.parts import OBJECT_KEYS
 
@@ -27,60 +29,46 @@ class CommandLine:
 
 def parse_command_line(argv: Sequence[str]) -> CommandLine:
     """Split the arguments. Values stay text, since only the file knows their types."""
-    command = CommandLine()
-    flags: list[tuple[str, Any]] = []
-    separate: list[int] = []  # the flags whose value is a word of its own
-    words: list[str] = []
-    for argument in argv:
-        waiting = bool(flags) and flags[-1][1] is None
-        if waiting and not argument.startswith("--"):
-            flags[-1] = (flags[-1][0], argument)
-            separate.append(len(flags) - 1)
-            continue
-        if waiting:
-            flags[-1] = (flags[-1][0], NO_VALUE)
-        if argument in ("--help", "-h"):
+    command, arguments = CommandLine(), [argument for argument in argv if argument != "--"]
+    if (index := _place_of_file(arguments)) is not None:
+        command.file = Path(arguments.pop(index))
+    flags: list[tuple[str, list[str]]] = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument == "--help" or (argument == "-h" and not _awaits_value(before)):
             command.help = True
         elif argument == "--print_hparams":
             command.print_hparams = True
-        elif not argument.startswith("--"):
-            words.append(argument)
-        elif argument != "--":
-            key, equals, value = argument[2:].partition("=")
-            flags.append((key, value if equals else None))
-    if not words and (index := _flag_before_file(flags, separate)) is not None:
-        words.append(flags[index][1])
-        flags[index] = (flags[index][0], NO_VALUE)
-    if words:
-        file = next((word for word in words if _is_yaml(word)), words[0])
-        words.remove(file)
-        command.file = Path(file)
-    if words:
-        raise HparamsError(
-            f"{words[0]}: this is neither a flag nor its value. Give one hparams file, write overrides as "
-            "--key value, and put a value with spaces in quotes."
-        )
+        elif argument.startswith("--"):
+            key, *words = argument[2:].split("=", 1)
+            flags.append((key, words))
+        elif _awaits_value(before) or (flags and not re.fullmatch(r"[\w.]+=[^\])}]*", argument)):
+            flags[-1][1].append(argument)
+        else:
+            raise HparamsError(f"{argument}: this is neither a flag nor its value. Write overrides as --key value.")
     if command.file is None and not command.help:
         raise HparamsError(f"no hparams file was given. {_usage()}")
-    for key, value in flags:
+    for key, words in flags:
         command.overrides.pop(key, None)
-        command.overrides[key] = NO_VALUE if value is None else value
+        command.overrides[key] = value = " ".join(filter(None, words)) if words else NO_VALUE
+        if len(words) > 1 and not str(value).endswith(("]", ")", "}")):
+            logger.warning("--%s takes the words %r as one value. If you mean that, put it in quotes.", key, value)
     return command
 
 
-def _is_yaml(word: str) -> bool:
-    return word.lower().endswith((".yaml", ".yml"))
+def _awaits_value(argument: str) -> bool:
+    return argument.startswith("--") and "=" not in argument and argument not in ("--help", "--print_hparams")
 
 
-def _flag_before_file(flags: list[tuple[str, Any]], separate: list[int]) -> int | None:
-    """Find the flag that took the hparams file for its value, as in ``--debug task.yaml``."""
-    found = [index for index in separate if _is_yaml(flags[index][1]) or os.path.isfile(flags[index][1])]
-
-    def likelihood(index: int) -> tuple[bool, bool]:
-        key, value = flags[index]
-        return key in OPTION_FIELDS and OPTION_FIELDS[key].metadata["kind"] is bool, _is_yaml(value)
-
-    return max(found, key=likelihood, default=None)
+def _place_of_file(arguments: list[str]) -> int | None:
+    """The file may stand anywhere, even where a value could, as in ``--debug task.yaml``."""
+    likelihoods = {}
+    for index, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        is_yaml, is_free = word.lower().endswith((".yaml", ".yml")), not _awaits_value(before)
+        is_file = is_yaml or (os.path.exists(word) and not os.path.isdir(word))
+        if not word.startswith("--") and word != "-h" and (is_file or is_free):
+            after_switch = before[2:] in OPTION_FIELDS and OPTION_FIELDS[before[2:]].metadata["kind"] is bool
+            likelihoods[index] = is_file or not index, is_free, after_switch, is_yaml
+    return max(likelihoods, key=likelihoods.__getitem__, default=None)
 
 
 def _usage() -> str:
@@ -101,12 +89,7 @@ def format_help(written: Node | None) -> str:
     for name, field in OPTION_FIELDS.items():
         value = inline(nodes.get(name) or Node(field.default, ""), 60)
         lines.append(f"  {f'--{name} {value}':<34}  {field.metadata['help']}")
-    lines += [
-        "",
-        "objects that need no key in the file:",
-        "  " + " ".join(f"--{key}" for key in OBJECT_KEYS),
-        "",
-    ]
+    lines += ["", "objects that need no key in the file:", "  " + " ".join(f"--{key}" for key in OBJECT_KEYS), ""]
     if written is None:
         return "\n".join([*lines, "Name a hparams file to see its keys too.", ""])
     own = [name for name in nodes if name not in OPTION_FIELDS and not name.startswith("__")]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from brain_core.config.errors import nearest
-from brain_core.config.expressions import REFERENCE
+from brain_core.config.expressions import REFERENCE, is_calculation
 from brain_core.config.nodes import REFERENCES, Node
 from brain_core.logs import logger
-from brain_core.options import OPTION_FIELDS
-from brain_core.parts import OBJECT_KEYS
+from brain_core.options import BRAIN_KEYS, OPTION_FIELDS
 
 
 def warn_of_slips(root: Node) -> None:
@@ -18,6 +17,16 @@ def warn_of_slips(root: Node) -> None:
             _warn_of_text(node, root)
 
 
+def doubt_text(node: Node, values: dict[str, object]) -> str | None:
+    """What is probably wrong with a ``!ref`` that has made text of these values of its keys."""
+    if nulls := sorted(name for name, value in values.items() if value is None):
+        return f"If it is used, give <{nulls[0]}> a value: it is null."
+    if values:
+        return "!ref computes only + - * / // % and ** on numbers." if is_calculation(node.value) else None
+    is_key = node.value != node.key and node.scope and node.value in node.scope.children
+    return "A reference is written `!ref <key>`." if is_key or "<" in node.value else None
+
+
 def referred_keys(root: Node) -> set[str]:
     """The names that the document's references begin with."""
     templates = (node.value for node in root.walk() if node.tag in REFERENCES and isinstance(node.value, str))
@@ -26,10 +35,9 @@ def referred_keys(root: Node) -> set[str]:
 
 def _warn_of_misspelt_keys(root: Node) -> None:
     """Any key is allowed, so `precison: fp16` or `guard:` would otherwise pass unseen."""
-    special = OPTION_FIELDS.keys() | OBJECT_KEYS.keys()
-    unset = special - root.children.keys()
+    unset = BRAIN_KEYS - root.children.keys()
     for name, node in root.children.items():
-        meant = None if name in special else nearest(name, unset, 0.88)
+        meant = None if name in BRAIN_KEYS else nearest(name, unset, 0.88)
         if meant is None or abs(len(meant) - len(name)) > 1:
             continue
         if meant in OPTION_FIELDS:
@@ -40,7 +48,7 @@ def _warn_of_misspelt_keys(root: Node) -> None:
 
 
 def _warn_of_text(node: Node, root: Node) -> None:
-    """Quotes in the file show that text is meant. A run option no longer knows whether it had any."""
+    """Quotes in the file show that text is meant. A flag has none to show."""
     if node.spelling == "None":
         logger.warning('%s: None is text in YAML, and so true. Write null, or "None" for the word.', node.where)
     elif node.spelling or node.key == "output_folder":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import math
 import operator
 import re
@@ -35,29 +36,28 @@ def is_arithmetic(template: str) -> bool:
     return _parse(REFERENCE.sub("1", template)) is not None
 
 
+def is_calculation(template: str) -> bool:
+    """Whether the template cannot be meant as text, as ``<a> / <b>`` cannot and ``<year>/<month>`` can."""
+    is_spaced = _SPACED_OPERATOR.search(template) and is_arithmetic(template)
+    return bool(is_spaced or _PYTHON.match(REFERENCE.sub("1", template)))
+
+
 def combine(template: str, values: Mapping[str, Any]) -> Any:
     """Put the values of the references into the template. Raises ``ValueError`` with the fix."""
-    # Text that holds digits stays text in `<year>/<month>`, but `<a> / <b>` can only mean arithmetic.
-    if _SPACED_OPERATOR.search(template) and is_arithmetic(template):
-        values = {name: _as_number(name, value) for name, value in values.items()}
-    if all(isinstance(value, int | float) for value in values.values()):
-        if tree := _parse(REFERENCE.sub(lambda found: _literal(values[found[1]]), template)):
-            try:
-                return _evaluate(tree)
-            except (ArithmeticError, RecursionError) as error:
-                raise ValueError(f"`{template[:80]}` has no value ({error.args[-1]}). Change it.") from None
-        if _PYTHON.match(REFERENCE.sub("1", template)):
-            raise ValueError("!ref knows only + - * / // % and **. Call a function with !apply:.")
+    numbers = {name: _as_number(value) for name, value in values.items()} if is_calculation(template) else values
+    is_numeric = numbers and all(isinstance(number, int | float) for number in numbers.values())
+    if is_numeric and (tree := _parse(REFERENCE.sub(lambda found: _literal(numbers[found[1]]), template))):
+        try:
+            return _evaluate(tree)
+        except (ArithmeticError, RecursionError) as error:
+            raise ValueError(f"`{template[:80]}` has no value ({error.args[-1]}). Change it.") from None
     return REFERENCE.sub(lambda found: str(values[found[1]]), template)
 
 
-def _as_number(name: str, value: Any) -> Any:
-    if isinstance(value, int | float):
-        return value
-    try:
-        return int(value) if str(value).lstrip("+-").isdecimal() else float(value)
-    except (TypeError, ValueError):
-        raise ValueError(f"arithmetic needs numbers, but <{name}> is {value!r}. Give it a number.") from None
+def _as_number(value: Any) -> Any:
+    with contextlib.suppress(AttributeError, ValueError):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return value
 
 
 def _literal(number: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,11 @@ from brain_core.config.references import Resolver, child_named
 from brain_core.config.values import YES_AND_NO, from_python, is_null, is_tagged, read_text
 from brain_core.config.writing import inline
 from brain_core.logs import logger
-from brain_core.options import OPTION_FIELDS, scaler_advice
+from brain_core.options import BRAIN_KEYS, OPTION_FIELDS, from_speechbrain, scaler_advice
 from brain_core.parts import OBJECT_KEYS
 
 NO_VALUE = object()  # of a flag that stands alone
+_NOT_TEXT_IN_YAML = re.compile(r"""null|~|true|false|\[.*\]|\{.*\}|'.*'|".*\"""", re.IGNORECASE)
 
 
 def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) -> None:
@@ -26,10 +28,11 @@ def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) ->
     for name in OPTION_FIELDS.keys() & root.children.keys():
         _retype_option(root.children[name], root)
 
+    overrides = from_speechbrain(overrides, spared=root.children)
     referred = referred_keys(root)
     for key in _in_order(overrides):
         _Override(root, key, flags).apply(overrides[key])
-    for key in sorted(overrides.keys() & referred - referred_keys(root) - OPTION_FIELDS.keys() - OBJECT_KEYS.keys()):
+    for key in sorted(overrides.keys() & referred - referred_keys(root) - BRAIN_KEYS):
         origin = root.children[key].origin if key in root.children else key
         logger.warning("%s may have no effect: another override has replaced all that referred to it.", origin)
 
@@ -47,7 +50,7 @@ def _in_order(overrides: Mapping[str, Any]) -> list[str]:
 def _retype_option(node: Node, root: Node) -> None:
     """Read a run option in the file as its flag would be, so that `debug: yes` and `inf` work."""
     kind = OPTION_FIELDS[node.key].metadata["kind"]
-    if node.spelling and (kind is str or isinstance(node.value, str)):
+    if node.spelling and "<" not in node.spelling and (kind is str or isinstance(node.value, str)):
         node.become(read_text(node.spelling, None if is_null(node.spelling) else kind, node, root))
 
 
@@ -119,22 +122,18 @@ class _Override:
         known: list[Any] = list(parent.children)
         form = self._dashes + parent.child_key("{}")
         if isinstance(parent.value, list):
-            raise self._error(
-                f"{parent.key} is a list of length {len(known)}, with no item {name}. Give an index from 0, "
-                f"or set {parent.key} as a whole."
-            )
+            raise self._error(f"{parent.key} is a list of length {len(known)}. Give an index from 0, or a whole list.")
         if parent is self._root:
             known += [*OPTION_FIELDS, *OBJECT_KEYS]
             if name not in known:
                 advice = None if nearest(name, known, 0.85) else scaler_advice(name)
                 raise self._error(advice or f"there is no such key or run option. {self._hint(name, known, form)}")
-        elif parent.tag.startswith(CALLS):
-            # The signature is checked later, but one with **kwargs would swallow a typo.
-            parameters = parameters_of(parent)
-            if name not in parameters and nearest(name, [*known, *parameters], 0.85):
-                raise self._error(f"{parent.key} has no {name}. {suggest(name, [*known, *parameters], form)}")
-        else:
-            raise self._error(f"{parent.key} has no key {name}. {suggest(name, known, form)}")
+        else:  # A signature is checked later, but a mapping or **kwargs would swallow a typo.
+            known += parameters_of(parent) if parent.tag.startswith(CALLS) else ()
+            if name not in known and nearest(name, known, 0.85):
+                raise self._error(f"{parent.key} has no {name}. {suggest(name, known, form)}")
+            if not parent.tag:
+                logger.warning("%s: %s has no key %s, so it is added.", self._origin, parent.key, name)
         parent.value[name] = added = Node(None, self._origin, parent.child_key(name))
         return added
 
@@ -148,9 +147,7 @@ class _Override:
             kind: type = OPTION_FIELDS[name].metadata["kind"]
             return kind
         if old.is_scalar and old.value is None:
-            if parent.tag.startswith(CALLS):
-                return kind_of_argument(parent, name)
-            return OBJECT_KEYS.get(old.key)
+            return kind_of_argument(parent, name) if parent.tag.startswith(CALLS) else OBJECT_KEYS.get(old.key)
         return self._kind_of_value(old)
 
     def _kind_of_value(self, node: Node) -> type | None:
@@ -169,36 +166,31 @@ class _Override:
             return None if node.tag.startswith((PLACEHOLDER, "!apply")) else object
         if node.spelling and node.spelling.lower() in YES_AND_NO:
             return bool
-        if node.spelling in ("None", "inf"):
-            return None
-        if isinstance(node.value, datetime.date):
-            return str
-        return type(node.value) if type(node.value) in (bool, int, float, str) else None
+        kind = str if isinstance(node.value, datetime.date) else type(node.value)
+        return kind if kind in (bool, int, float, str) and node.spelling not in ("None", "inf") else None
 
     def _replace(self, old: Node, new: Any, kind: type | None) -> None:
         place = Node(None, self._origin, old.key)
         if new is NO_VALUE:
-            if kind is not bool:
+            if kind is not bool and old.key in BRAIN_KEYS:
                 raise self._error(f"a value is missing. Write {self._origin} VALUE or {self._origin}=VALUE.")
-            new = place.holding(True)
+            if kind is not bool:
+                logger.warning("%s has no value after it, so %s is set to null.", self._origin, old.key)
+            new = place.holding(True if kind is bool else None)
         merges = kind in (dict, object) or old.tag.startswith(CALLS)
         if (text := new.spelling) is not None and new.value is not None:
-            if kind is str and old.key in OPTION_FIELDS and is_null(text):
+            unsets_option = old.key in OPTION_FIELDS and is_null(text)
+            if kind is str and (unsets_option or (is_tagged(text) and (old.tag or old.value is None))):
                 kind = None
-            elif kind is str and is_tagged(text):
-                if old.tag or old.value is None:
-                    kind = None
-                else:
-                    logger.warning("%s holds text, so %r is kept as text and not read as YAML.", old.key, text)
+            elif kind is str and (is_tagged(text) or _NOT_TEXT_IN_YAML.fullmatch(text)):
+                logger.warning("%s holds text, so %r is kept as text and not read as YAML.", old.key, text)
             new, merges = read_text(text, kind, place, self._root), merges and not is_tagged(text)
-        if merges and not new.tag and isinstance(new.value, dict) and new.value:
+        if merges and not new.tag and isinstance(new.value, dict) and (new.value or kind is object):
             for name, child in new.value.items():
                 self._set(old, str(name), child)
             return
         if kind in (list, tuple) and isinstance(new.value, list) and new.is_container:
             self._retype_items(old, new)
-        elif kind is object and new.is_container and not new.children and isinstance(new.value, dict):
-            raise self._error("an empty mapping changes nothing. Give arguments, another object, or null.")
         if new.children and text is None and not self._dashes:
             for part in new.walk():
                 part.spelling = None  # Inside a Python container that is put in whole, text is text.

@@ -7,14 +7,17 @@ wrong numbers for a reference to a later line or to a negative value, and reads 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 
 from brain_core.config import limits
-from brain_core.config.errors import suggest
+from brain_core.config.doubts import doubt_text
+from brain_core.config.errors import HparamsError, suggest
 from brain_core.config.expressions import REFERENCE, combine
 from brain_core.config.nodes import PLACEHOLDER, REFERENCES, Node
 from brain_core.config.parsing import parse_value
 from brain_core.config.writing import inline
+from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS
 
 
@@ -33,7 +36,7 @@ class Resolver:
 
     Args:
         root: The top of the main file, in which a run option with a default needs no key.
-        apply: Gives the result of an ``!applyref:`` node. Without it, such a node stays a call.
+        apply: Gives the result of an ``!applyref:`` node. Without it nothing is called, and a doubt is an error.
     """
 
     def __init__(self, root: Node, apply: Callable[[Node], Node] | None = None) -> None:
@@ -42,6 +45,7 @@ class Resolver:
         self._resolved: dict[Node, Node] = {}
         self._extents: dict[Node, tuple[int, int]] = {}
         self._copies: dict[Node | None, dict[Node, Node]] = {}
+        self._untagged: dict[Node, Node] = {}
         self._waiting: list[Node] = []
         self._new_values = self._composed = 0
 
@@ -119,7 +123,7 @@ class Resolver:
             target = self._look_up(node, path)
         else:
             return self._combination(node)
-        result = self.resolve(target)
+        result = self.resolve(target) if target is node.value else self._referred(target)
         if node.tag == "!copy":
             copies = self._copies.setdefault(node.scope, {}) if target is node.value else {}
             result = self._copy(result, node, copies)
@@ -129,6 +133,14 @@ class Resolver:
             result = node.holding([result, node.holding(name)], "!apply:getattr")
             self._measure(result)
         return result
+
+    def _referred(self, target: Node) -> Node:
+        """What a reference gets. As in HyperPyYAML, it also fills in the keys in a file's unquoted text."""
+        found = self.resolve(target)
+        if found.scope and REFERENCE.search(found.spelling or "") and found not in self._untagged:
+            with self._waiting_for(found), contextlib.suppress(HparamsError):  # It may be mere text, as <unk> is.
+                self._untagged[found] = self.resolve(dataclasses.replace(found, tag="!ref"))
+        return self._untagged.setdefault(found, found)
 
     def _look_up(self, node: Node, path: str) -> Node:
         first, *rest = [part.strip("]") for part in path.split("[")]
@@ -167,25 +179,22 @@ class Resolver:
 
     def _combination(self, node: Node) -> Node:
         template, names = node.value, REFERENCE.findall(node.value)
-        if not names:
-            if template != node.key and template in (node.scope or self._root).children:
-                raise node.error(f"a reference needs angle brackets. Write `{node.tag} <{template}>`.")
-            if "<" in template:
-                raise node.error(f"`{template}` opens a reference and does not close it. Add the `>`.")
-        for name in names:
-            if "." in name:
-                raise node.error(f"<{name}> is an attribute, which must stand alone. Write <a[b]> for a key.")
         if template.startswith("(") and template.endswith(")") and (not names or "," in template):
             return self._tuple(node)
-        values = {name: _operand(node, name, self.resolve(self._look_up(node, name))) for name in set(names)}
+        values = {name: _operand(node, name, self._referred(self._look_up(node, name))) for name in set(names)}
         for name in names:
             self._composed += len(str(values[name]))
             if self._composed > limits.MAX_BYTES:
                 raise node.error(f"composed text is over the limit of {limits.MAX_BYTES // 1024} KiB. Shorten it.")
         try:
-            return node.holding(combine(template, values) if names else template)
+            result = combine(template, values)
         except ValueError as error:
             raise node.error(str(error)) from None
+        if isinstance(result, str) and (advice := doubt_text(node, values)):
+            if not self._apply:
+                raise node.error(advice)
+            logger.warning("%s: this gives the text %r. %s", node.where, result, advice)
+        return node.holding(result)
 
     def _tuple(self, node: Node) -> Node:
         """``!ref (<a>, <b>)``, in which each item is a reference of its own."""
@@ -199,8 +208,6 @@ class Resolver:
 
 def _operand(node: Node, name: str, part: Node) -> object:
     """The value of ``<name>`` as part of a longer text or a sum."""
-    if part.is_scalar and part.value is None:
-        raise node.error(f"`{node.value}` needs <{name}>, which is null. Set it with --{part.key} VALUE.")
     if part.is_scalar:
         return part.value
     if part.is_container and all(child.is_scalar for child in part.children.values()):

@@ -14,13 +14,15 @@ from brain_core.config.errors import HparamsError
 from brain_core.config.limits import MAX_DEPTH
 from brain_core.config.nodes import TUPLE, Node
 from brain_core.config.parsing import TAGS, parse_value
-from brain_core.options import OPTION_FIELDS
-from brain_core.parts import OBJECT_KEYS
+from brain_core.config.writing import inline
+from brain_core.logs import logger
+from brain_core.options import BRAIN_KEYS
 
 YES_AND_NO = {"yes": True, "on": True, "no": False, "off": False}
 _TRUTHS = {"true": True, "false": False}
 _NULLS = ("null", "none", "~")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d+)?|\.?inf|infinity)", re.I | re.ASCII)
+_PATH = re.compile(r"(?=.*[a-z])\S*(?:/\S*|\.[a-z]{2,})")
 # Inside brackets YAML would read the comma or bracket as part of the tag's name.
 _TAG_BEFORE_BRACKET = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*')|(![a-z]+:[\w.]+)(?=[,\]}])""")
 _WANTED = {
@@ -50,7 +52,7 @@ def read_text(text: str, kind: type | None, place: Node, scope: Node) -> Node:
     if is_null(text):
         return place.holding(None)
     if is_tagged(text):
-        return parse_yaml(text, place, scope)
+        return _parse_yaml(text, place, scope)
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return place.holding(text[1:-1])
     truths = _TRUTHS | YES_AND_NO | {"1": True, "0": False} if kind is bool else _TRUTHS
@@ -59,21 +61,24 @@ def read_text(text: str, kind: type | None, place: Node, scope: Node) -> Node:
     if _NUMBER.fullmatch(word) and (kind in (int, float) or (kind is None and not re.match(r"0\d|.*_", word))):
         return place.holding(_number(word, kind))
     if word[:1] + word[-1:] in ("[]", "()", "{}") and kind in (list, tuple, dict, object, None):
-        node = parse_yaml(text, place, scope)
+        node = _parse_yaml(text, place, scope)
         if isinstance(node.value, dict) == (kind in (dict, object)) or kind is None:
             node.tag = TUPLE if kind is tuple else node.tag
             return node
     if kind is None:
         return Node(text, place.origin, place.key, spelling=text)
-    escape = " To change it to text, add inner quotes: '\"text\"'." if word.isalpha() else ""
-    if kind is object or place.key in OPTION_FIELDS or place.key in OBJECT_KEYS:  # Text would be refused too.
-        escape = ""
-    raise place.error(f"{text!r} is not {_WANTED[kind]}, which this key takes.{escape}")
+    mistake = f"{text!r} is not {_WANTED[kind]}, which this key takes."
+    if place.key in BRAIN_KEYS:
+        raise place.error(mistake)
+    node = read_text(text or "null", None, place, scope)
+    if isinstance(node.value, str) and not _PATH.fullmatch(text):  # A slip of the finger, as `flase` or `0,1`.
+        raise place.error(mistake + " To change it to text, add inner quotes: '\"text\"'." * (kind is not object))
+    logger.warning("%s: %s It is set to %s all the same.", place.where, mistake, inline(node, 40))
+    return node
 
 
-def parse_yaml(text: str, place: Node, scope: Node) -> Node:
-    spaced = _TAG_BEFORE_BRACKET.sub(lambda found: found[1] or f"{found[2]} ", text)
-    return parse_value(spaced, place, scope)
+def _parse_yaml(text: str, place: Node, scope: Node) -> Node:
+    return parse_value(_TAG_BEFORE_BRACKET.sub(lambda found: found[1] or f"{found[2]} ", text), place, scope)
 
 
 def _number(word: str, kind: type | None) -> float:

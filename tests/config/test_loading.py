@@ -22,6 +22,10 @@ from brain_core.config import limits
         ("a: 1\nb: 2\nx: !ref <a>_<b>", "1_2"),
         ("a: '2024'\nb: '12'\nx: !ref <a>/<b>", "2024/12"),
         ("a: <unk>\nx: !ref <a>", "<unk>"),
+        ("b: 1\na: '<b>/x'\nx: !ref <a>/y", "<b>/x/y"),
+        ("b: 1\na: &a <b>/x\nx: *a", "<b>/x"),
+        ("unk: <unk>\nx: !ref <unk> and <unk>", "<unk> and <unk>"),
+        ("net: !new:dict\na: <net> says\nx: !ref <a>", "<net> says"),
         ("a: [4, 5]\nx: !ref <a[1]>", 5),
         ("x: (0.9, 1e-8)", (0.9, 1e-8)),
         ("x: ((1, 2), (3,), 'a)', None)", ((1, 2), (3,), "a)", None)),
@@ -43,7 +47,6 @@ def test_a_file_gives_the_value_that_was_written(load, text, value):
     [
         ("a: 1\nx: !new:torch.nn.Dropout 0.1", "line 2 (x): arguments go in a list"),
         ("x: !name:torch.optim.SGD lr=0.1", "arguments go in a list"),
-        ("folder: null\nx: !ref <folder>/x", "line 2 (x): `<folder>/x` needs <folder>, which is null"),
         (
             "a: 1\nx: !new:torch.nn.Linaer",
             "line 2 (x): torch.nn has no Linaer. Did you mean torch.nn.Linear?",
@@ -64,12 +67,8 @@ def test_a_file_gives_the_value_that_was_written(load, text, value):
         ("x: [!new:torch.nn.ReLU]", "Put a space between them"),
         ("x: !applyref:torch.zeros [1]", "must give plain data"),
         ("lr: 1\nx: !ref <lrr>", "line 2 (x): <lrr> names no key 'lrr'. Did you mean lr?"),
-        ("lr: 1\nx: !ref lr", "Write `!ref <lr>`"),
-        ("lr: 1\nx: !ref <lr * 2", "does not close it"),
         ("a: {b: 1}\nx: !ref <a.b>", "Write <a[b]>"),
-        ("a: wide\nx: !ref <a> * 2", "arithmetic needs numbers"),
         ("a: 0\nx: !ref 1 / <a>", "division by zero"),
-        ("a: 3\nx: !ref max(<a>, 1)", "Call a function with !apply:"),
         ("a: !apply:len [[1]]\nx: !ref <a> * 2", "has no value until objects are built"),
         ("a: !ref <b>\nb: !ref <c> + 1\nc: !ref <a>", "cycle (a -> b -> c -> a)"),
         ("a: {b: !ref <a>}", "cycle"),
@@ -135,6 +134,13 @@ def test_a_key_that_is_nearly_a_run_option_gets_a_warning(load, caplog):
         ("a: x\nb: <a>/train.csv", "line 2 (b): <a> stays as it is"),
         ("seed: 1\noutput_folder: results/<seed>", "line 2 (output_folder): <seed> stays as it is"),
         ("a: x\nb: '<a>'\nc: <unk>", None),
+        ("a: null\nx: !ref <a>/x", "line 2 (x): this gives the text 'None/x'. If it is used, give <a> a value"),
+        ("a: null\nx: !ref <a>", None),
+        ("lr: 1\nx: !ref lr", "A reference is written `!ref <key>`"),
+        ("lr: 1\nx: !ref <lr * 2", "A reference is written `!ref <key>`"),
+        ("lr: 1\nx: !ref results/plain", None),
+        ("a: wide\nx: !ref <a> * 2", "the text 'wide * 2'. !ref computes only"),
+        ("a: 3\nx: !ref max(<a>, 1)", "the text 'max(3, 1)'. !ref computes only"),
         ("a: None", "None is text in YAML"),
         ("a: 'None'\nb: (1, None)\nmax_grad_norm: None", None),
         ("seed: '5'", "'5' is not a whole number, so nothing is seeded"),
@@ -221,6 +227,11 @@ RUNAWAYS = {
 def test_a_runaway_document_is_refused(refusal, kind):
     message = refusal(text=RUNAWAYS[kind])
     assert "over the limit" in message or "too large" in message
+
+
+def test_untagged_references_that_multiply_are_each_read_once(load):
+    text = levels(40, "a0: <missing>\nb0: <missing>", "a@: <a$><b$>\nb@: <a$><b$>")
+    assert load(text + "\nx: !ref <a39>")["a39"] == "<a38><b38>"
 
 
 def test_includes_that_multiply_are_refused(write):

@@ -43,6 +43,9 @@ def test_an_argument_that_the_file_lacks_is_accepted(start):
         (["--epochs", '"auto"'], "epochs", "auto"),
         (["--epochs", "!ref <seed> * 2"], "epochs", 14),
         (["--data", "x"], "data", "x"),
+        (["--data", "-h"], "data", "-h"),
+        (["--data", "a=b"], "data", "a=b"),
+        (["--note="], "note", ""),
         (["--data=--x"], "data", "--x"),
         (["--data="], "data", ""),
         (["--train_csv", "*.csv"], "train_csv", "*.csv"),
@@ -104,6 +107,35 @@ def test_a_tag_given_to_a_text_key_stays_text_with_a_warning(start, caplog):
     assert "kept as text" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("flags", "key", "value", "warning"),
+    [
+        (["--run_name", "two", "words"], "run_name", "two words", "takes the words 'two words' as one value"),
+        (["--run_name", "null"], "run_name", "null", "kept as text"),
+        (["--train_csv=[a.csv]"], "train_csv", "[a.csv]", "kept as text"),
+        (["--run_name"], "run_name", None, "--run_name has no value after it, so run_name is set to null"),
+        (["--epochs="], "epochs", None, "--epochs: '' is not a number, which this key takes. It is set to null"),
+        (["--sizes", "3"], "sizes", 3, "'3' is not a list"),
+        (["--augment", "noise.csv"], "augment", "noise.csv", "is not true or false"),
+        (["--loader.x", "1"], "loader", {"batch_size": 4, "shuffle": True, "x": 1}, "has no key x, so it is added"),
+        (["--jit_module_keys", "a"], "jit_module_keys", None, "jit_module_keys has no effect here"),
+    ],
+)
+def test_a_flag_that_is_seldom_meant_gets_a_warning(start, caplog, flags, key, value, warning):
+    assert start(*flags).get(key) == value
+    assert [warning in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("template", ["<a> * 2", "<a>/<b>"])
+def test_a_key_that_is_computed_from_a_null_takes_a_number(start, caplog, template):
+    assert start("--x", "3", text=f"a: null\nb: 2\nx: !ref {template}")["x"] == 3
+    assert not caplog.messages
+
+
+def test_a_reference_leaves_the_text_of_a_flag_as_it_is(start):
+    assert start("--a", "<b>/x", text="a: null\nb: 1\nx: !ref <a>/y")["x"] == "<b>/x/y"
+
+
 def test_run_options_and_keys_are_one_namespace(start):
     hparams = start("--precision", "fp16")
     assert hparams["precision"] == hparams["used_precision"] == "fp16"
@@ -118,6 +150,8 @@ def test_run_options_and_keys_are_one_namespace(start):
         ["--lr", "0.1", "task.yaml", "--debug"],
         ["--data", "other.yaml", "--debug", "task.yaml", "--lr=0.1"],
         ["--debug", "--lr=0.1", "--augment", "task.yaml"],
+        ["--debug", "task.yaml", "--lr=0.1", "--sizes=[3,", "4]"],
+        ["--debug", "--lr=0.1", "--sizes", "[3,", "4]", "task.yaml"],
     ],
 )
 def test_the_file_may_stand_anywhere(write, argv):
@@ -254,7 +288,11 @@ def test_design_objects_need_no_key_in_the_file(start):
         (["--recovery", "!name:brain_core.Rollback"], "which is !new:brain_core.Rollback in YAML"),
         (["--lr.x", "1"], "lr is 0.001, which has no keys"),
         (["--sizes.2", "1"], "list of length 2"),
-        (["--lr"], "--lr: a value is missing"),
+        (["--max_grad_norm"], "--max_grad_norm: a value is missing"),
+        (["--max_grad_norm="], "'' is not a number"),
+        (["--guards", "3"], "'3' is not a list"),
+        (["--lr", "1/3"], "is not a number"),
+        (["--opt_class", "torch.optim.SGD"], "is not an object"),
         (["--lr", "fast"], "--lr: 'fast' is not a number"),
         (["--lr", "0,1"], "is not a number"),
         (["--augment", "maybe"], "is not true or false"),
@@ -269,7 +307,6 @@ def test_design_objects_need_no_key_in_the_file(start):
         (["--seed", "-1"], "--seed: The seed must be"),
         (["--model.dropout", "1.5"], "Check --model.dropout"),
         (["lr=0.1"], "lr=0.1: this is neither a flag nor its value"),
-        (["--run_name", "two", "words"], "put a value with spaces in quotes"),
     ],
 )
 def test_a_mistaken_flag_is_refused_with_the_fix(refusal, flags, expected):

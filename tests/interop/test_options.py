@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import speechbrain as sb
 import torch
@@ -73,7 +75,7 @@ def test_negative_values_turn_clipping_and_intervals_off():
     assert (brain.max_grad_norm, brain.ckpt_interval_steps, brain.ckpt_interval_minutes) == (None, 0, 0)
 
 
-@pytest.mark.parametrize("name", ["jit", "auto_mix_prec"])
+@pytest.mark.parametrize("name", ["jit", "profile_training"])
 @pytest.mark.parametrize("source", ["command line", "dict", "hparams"])
 def test_a_set_option_that_we_lack_is_reported(caplog, name, source):
     build(
@@ -82,6 +84,49 @@ def test_a_set_option_that_we_lack_is_reported(caplog, name, source):
         )
     )
     assert f"run option {name} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(("flag", "precision"), [("auto_mix_prec", "fp16"), ("bfloat16_mix_prec", "bf16")])
+def test_the_older_flags_for_a_precision_set_it_unless_one_is_chosen(flag, precision):
+    assert build(run_opts=parsed(f"--{flag}"), precision="fp32").precision == precision
+    assert build(**{flag: True}).precision == precision
+    assert build(run_opts=parsed("--precision=fp32"), **{flag: True}).precision == "fp32"
+    assert build(precision="bf16", **{flag: True}).precision == "bf16"
+
+
+def test_the_older_flag_for_bf16_trains_as_in_speechbrain():
+    ours, theirs = (fit(build(base, run_opts=parsed("--bfloat16_mix_prec"))) for base in ("ours", "theirs"))
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("checkpointer", ["ours", "theirs"])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_debug_run_keeps_its_checkpoints_only_if_asked(tmp_path, checkpointer, persistent):
+    def resumed(base, saver):
+        flags = ["--debug", *["--debug_persistently"] * persistent]
+        fit(build(base, folder=tmp_path / base, checkpointer=saver, run_opts=parsed(*flags)))
+        brain = build(base, folder=tmp_path / base, checkpointer=saver)
+        brain.on_fit_start()
+        return brain
+
+    ours, theirs = resumed("ours", checkpointer), resumed("theirs", "theirs")
+    assert ours.optimizer_step == theirs.optimizer_step == 4 * persistent
+    torch.testing.assert_close(ours.hparams.model.state_dict(), theirs.hparams.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_persistent_debug_run_that_resumes_adds_to_its_metrics(tmp_path):
+    for _ in range(2):
+        flags = parsed("--debug", "--debug_persistently", "--debug_epochs=1")
+        fit(build(folder=tmp_path / "save", run_opts=flags, output_folder=tmp_path, log_interval=1))
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert {row["step"] for row in rows} >= {1, 2, 3, 4} and not (tmp_path / "debug").exists()
+
+
+@pytest.mark.parametrize(("flag", "updates"), [("--debug_epochs=-1", 6), ("--debug_batches=0", 12)])
+def test_a_debug_limit_can_be_turned_off(flag, updates):
+    ours, theirs = (fit(build(base, run_opts=parsed("--debug", flag))) for base in ("ours", "theirs"))
+    assert ours.optimizer_step == updates
+    assert_same(ours, theirs)
 
 
 def test_remove_vector_weight_decay_is_taken_from_the_command_line(caplog):
