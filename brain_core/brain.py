@@ -140,6 +140,7 @@ class Brain(SpeechBrainNames):
     find_unused_parameters: bool = _shown()
     valid_interval_steps: int | None = _default()
     remove_vector_weight_decay: bool = _default()
+    debug_persistently: bool = _default()
 
     step: int = _shown()  #: Batches in this stage, the current one included.
     global_step: int = _shown()  #: Accumulation windows, the current one included. It is the axis of all logs.

@@ -22,8 +22,8 @@ class Plan(NamedTuple):
         options, epochs = self.options, getattr(self.epochs, "limit", None)
         if not isinstance(epochs, int):
             epochs = len(self.epochs) if isinstance(self.epochs, Sized) else None
-        if options.debug:
-            epochs = min(epochs or options.debug_epochs, options.debug_epochs)
+        if most := options.most_epochs:
+            epochs = min(epochs or most, most)
         by_data = None if epochs is None or self._steps(0) is None else epochs * (self._steps(0) or 0)
         if totals := [total for total in (by_data, options.optimizer_step_limit) if total is not None]:
             return min(totals)
@@ -50,6 +50,6 @@ class Plan(NamedTuple):
     def _steps(self, done: int) -> int | None:
         """The windows of an epoch, after so many of its batches."""
         batches, options = self.batches, self.options
-        if options.debug:
-            batches = min(batches or options.debug_batches, options.debug_batches)
+        if most := options.most_batches:
+            batches = min(batches or most, most)
         return None if batches is None else math.ceil(max(batches - done, 0) / options.grad_accumulation_factor)

@@ -195,7 +195,7 @@ class Progress:
             if position.remaining is not None:  # The checkpoint's run had a validation set, and this one has none.
                 self._finish_epoch()
             count += 1
-            if self.has_ended or (options.debug and count >= options.debug_epochs):
+            if self.has_ended or count == options.most_epochs:
                 return
         if not count:
             logger.warning(
@@ -232,9 +232,8 @@ class Progress:
         # Each worker of a stream ends on a short batch of its own, which the stream's length leaves out.
         current.last = None if is_stream(loader) and getattr(loader, "num_workers", 0) > 1 else current.length
         batches = with_gaps(batches, loader, in_step=self._mesh.needs_every_rank(current.stage))
-        if not self._options.debug:
+        if (most := self._options.most_batches) is None:
             return batches
-        most = self._options.debug_batches
         current.length = current.last = min(current.length or most, most)
         return itertools.islice(batches, most)
 

@@ -63,7 +63,7 @@ class Saves(Client):
         self._store = checkpointer if isinstance(checkpointer, Checkpointer) else self._adapt(checkpointer)
         # A later Brain on the same checkpointer, as in a notebook, takes over the names that this one adds.
         self._own: set[str] = vars(checkpointer).setdefault("_added_by_brain", set())
-        if self._options.debug:  # It must neither resume a real run nor push out its checkpoints.
+        if self._options.is_throwaway:  # It must neither resume a real run nor push out its checkpoints.
             self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
             checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))
         self._state.follow(checkpointer.recoverables)
@@ -153,7 +153,7 @@ class Saves(Client):
         if self.checkpointer is None or (is_current and max_key is None and min_key is None):
             return
         found = self.checkpointer.recover_if_possible(max_key=max_key, min_key=min_key)
-        if found is None and self._options.test_only and not self._options.debug:
+        if found is None and self._options.test_only and not self._options.is_throwaway:
             logger.warning(
                 f"test_only found no checkpoint in {self.checkpointer.checkpoints_dir}, so the weights "
                 "being tested are those that the modules were built with."

@@ -29,7 +29,7 @@ def run_folder(options: RunOptions) -> Path | None:
         return None
     folder = Path(options.output_folder)
     # A debug run starts from step 0, and would set a real run's metrics aside.
-    return folder / "debug" if options.debug and (folder / "metrics.jsonl").exists() else folder
+    return folder / "debug" if options.is_throwaway and (folder / "metrics.jsonl").exists() else folder
 
 
 class Outlets:
