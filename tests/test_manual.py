@@ -297,13 +297,15 @@ def test_the_metrics_are_those_of_the_whole_validation_set():
     assert last["valid/f1"] == pytest.approx(sum(f1).item() / 3)
 
 
+def test_the_step_of_ones_own_skips_its_nan_batch():
+    page = run(blocks("own_step", "python")[0])
+    assert page["brain"].skipped_steps == 1 and page["brain"].modules.model.weight.isfinite().all()
+
+
 @pytest.mark.parametrize("damage", ["", "samples[40] = torch.nan\n"], ids=["healthy", "with a NaN"])
 def test_the_gan_is_a_plain_loop_whose_critic_passes_over_a_nan(damage):
-    page = run(
-        blocks("own_step", "python", "Build it from the Brain's parts")[0].replace(
-            "brain = GAN", f"{damage}brain = GAN"
-        )
-    )
+    [source] = blocks("own_step", "python", "Build it from the Brain's parts")
+    page = run(source.replace("brain = GAN", f"{damage}brain = GAN"))
     torch.manual_seed(0)
     torch.randn(512, 2)  # The page draws its data before its networks.
     nets = nn.ModuleDict({"generator": page["network"](4, 2), "critic": page["network"](2, 1)})

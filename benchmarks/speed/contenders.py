@@ -76,9 +76,8 @@ def own_step(task: Task, data: Dataset[Batch], device: str) -> None:
             self.optimizer.zero_grad()
             return loss.detach()
 
-    Learner({"model": task.model}, task.optimizer, {"device": device, "noprogressbar": True}).fit(
-        range(1), loader(data)
-    )
+    brain = Learner({"model": task.model}, task.optimizer, {"device": device, "noprogressbar": True})
+    brain.fit(range(1), loader(data))
 
 
 def with_salvage(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
