@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
-PYTEST := pytest --numprocesses 2 --dist worksteal --quiet
+# Tests often wait for a disk or a process, so there is one worker more than CI has cores.
+PYTEST := pytest --numprocesses 3 --dist worksteal --quiet
 
 # Few of the installed modules are ever imported, so each is compiled on its first use, and then kept.
 unexport PYTHONDONTWRITEBYTECODE

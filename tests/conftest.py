@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch._dynamo  # The first optimizer would import it, too late to be frozen below.
 
 # The models are tiny and the tests run side by side, so threads would only contend.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -14,7 +15,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-def pytest_collection_finish():
-    """Spare the collector what has been imported: each full pass over it would take longer than most tests."""
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Spare the collector what is there already: each full pass over it would take longer than most tests."""
     gc.collect()
     gc.freeze()

@@ -1,6 +1,5 @@
 """Run a function on several real processes, joined by gloo on loopback."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -12,7 +11,9 @@ from pathlib import Path
 
 # Forking from a server that has imported torch saves seconds for each process.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "brain_core"])
+CONTEXT.set_forkserver_preload(["tests.preloaded"])
+# The server is a new Python, which passes over a module that it cannot find.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
 
 def free_port():
@@ -55,7 +56,6 @@ def _as_rank(function, args, rank, world_size, port, folder):
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
     )
-    gc.freeze()
     torch.set_num_threads(1)
     try:
         ddp_init_group({"device": "cpu"})

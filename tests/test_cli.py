@@ -11,6 +11,7 @@ import yaml
 from brain_core import load_hparams
 from brain_core.bad_examples import read_bad_examples
 from brain_core.cli import main
+from tests.scripts import run_script
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,10 +27,8 @@ def test_new_writes_a_project_and_prints_the_command_that_runs_it(tmp_path, caps
 
 def test_a_new_project_drops_a_bad_example_resumes_and_tests_its_trained_weights(tmp_path):
     def run(*flags):
-        command = [sys.executable, "train.py", "hparams.yaml", "--device", "cpu", *flags]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0, done.stderr
-        return float(re.search(r"Test loss: (\S+)", done.stdout)[1]), done.stdout + done.stderr
+        output = run_script("train.py", "hparams.yaml", "--device", "cpu", *flags, cwd=tmp_path)
+        return float(re.search(r"Test loss: (\S+)", output)[1]), output
 
     main(["new", str(tmp_path)])
     script, line = tmp_path / "train.py", "    return TensorDataset("

@@ -1,5 +1,6 @@
 """Real processes, killed by real signals, resume to the same bits."""
 
+import functools
 import json
 import random
 import signal
@@ -19,16 +20,27 @@ def curve(folder):
     return {(row["step"], name): row[name] for row in rows for name in names if name in row}
 
 
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    @functools.cache
+    def result_and_curve(**settings):
+        folder = tmp_path_factory.mktemp("whole")
+        return run(folder, **settings), curve(folder)
+
+    return result_and_curve
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("point", POINTS)
 @pytest.mark.parametrize("variant", [0, 1])
-def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, tmp_path):
+def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, uninterrupted, tmp_path):
     draw = random.Random(f"{point} {int(number)} {variant}")
     settings = SETTINGS[(list(POINTS).index(point) + variant * 3 + (number == signal.SIGTERM)) % 4]
     status, _ = run_in_process(tmp_path / "killed", point, draw.randint(2, POINTS[point]), number, **settings)
     assert status == (-number if number == signal.SIGKILL else 128 + number)
-    assert_same(run(tmp_path / "killed", **settings), run(tmp_path / "whole", **settings))
-    assert curve(tmp_path / "killed") == curve(tmp_path / "whole")
+    whole, whole_curve = uninterrupted(**settings)
+    assert_same(run(tmp_path / "killed", **settings), whole)
+    assert curve(tmp_path / "killed") == whole_curve
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])

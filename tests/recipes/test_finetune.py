@@ -23,6 +23,7 @@ from benchmarks.finetune.turns import Result
 from brain_core import Checkpointer
 from brain_core.config import experiment
 from tests.recipes.test_language_model import LOOPBACK, torchrun
+from tests.scripts import run_script
 
 ROOT = Path(__file__).parents[2]
 RECIPE = ROOT / "recipes/finetune"
@@ -153,8 +154,7 @@ def test_a_killed_run_ends_as_one_that_was_never_stopped(run, command, tmp_path)
         f"import os, sys\nsys.path.insert(0, {str(RECIPE)!r})\nfrom train import *\n"
         "FineTuner.on_fit_batch_start = lambda self, *_: self.step == 7 and os.kill(os.getpid(), 9)\nmain()\n"
     )
-    killed = launch(script, *command(tmp_path / "killed", LORA)[1:])
-    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    run_script(script, *command(tmp_path / "killed", LORA)[1:], status=-signal.SIGKILL)
     assert run(tmp_path / "killed", LORA) == run(tmp_path / "whole", LORA)
     assert "Resuming after step 4" in (tmp_path / "killed/log.txt").read_text()
     assert exported(tmp_path / "killed") == exported(tmp_path / "whole")

@@ -14,6 +14,7 @@ import pytest
 
 from brain_core import Checkpointer
 from tests.ranks import free_port
+from tests.scripts import run_script
 
 ROOT = Path(__file__).parents[2]
 RECIPE = ROOT / "recipes/language_model"
@@ -65,9 +66,13 @@ def finish(process):
         process.terminate()
 
 
-def held_out_loss(process):
+def succeed(process):
     output = finish(process)
     assert process.returncode == 0, output
+    return output
+
+
+def held_out_loss(output):
     (loss,) = re.findall(r"Held-out loss: (\S+) nats a byte\nSample:\nThe ", output)
     return float(loss)
 
@@ -78,10 +83,10 @@ def torchrun(*options, port=None):
 
 
 def test_it_learns_resumes_and_tests_its_best_checkpoint(command, tmp_path):
-    first = held_out_loss(start(*command("--steps", 40, "--optimizer_step_limit", 15)))
-    second = held_out_loss(start(*command("--steps", 40)))
+    first = held_out_loss(run_script(*command("--steps", 40, "--optimizer_step_limit", 15)))
+    second = held_out_loss(run_script(*command("--steps", 40)))
     assert second < first < math.log(256) / 2
-    assert held_out_loss(start(*command("--test_only"))) == second
+    assert held_out_loss(run_script(*command("--test_only"))) == second
     assert Checkpointer(tmp_path / "run/checkpoints").find_checkpoint().meta["epoch"] == 4
     assert "Resuming after step 15" in (tmp_path / "run/log.txt").read_text()
 
@@ -95,16 +100,15 @@ def test_it_learns_resumes_and_tests_its_best_checkpoint(command, tmp_path):
     ],
 )
 def test_it_runs_in_half_precision(hparams, flags, scale, device, command, tmp_path):
-    assert (
-        held_out_loss(start(*command("--steps", 20, "--device", device, *flags, hparams=hparams))) < math.log(256) / 2
-    )
+    output = run_script(*command("--steps", 20, "--device", device, *flags, hparams=hparams))
+    assert held_out_loss(output) < math.log(256) / 2
     row = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[0])
     assert row.get("train/loss_scale") == scale
 
 
 def test_it_runs_under_fsdp2_by_overrides_alone(command):
     arguments = command("--steps", 20, "--parallel", "!new:brain_core.FullyShard")
-    assert held_out_loss(start(*torchrun("--nproc-per-node", 2), *arguments)) < math.log(256) / 2
+    assert held_out_loss(succeed(start(*torchrun("--nproc-per-node", 2), *arguments))) < math.log(256) / 2
 
 
 def test_it_runs_under_ddp_as_two_nodes(command):
@@ -113,7 +117,7 @@ def test_it_runs_under_ddp_as_two_nodes(command):
         start(*torchrun("--nnodes", 2, "--node-rank", node, port=port), *command("--steps", 20)) for node in (0, 1)
     )
     try:
-        assert held_out_loss(main) < math.log(256) / 2
+        assert held_out_loss(succeed(main)) < math.log(256) / 2
     finally:
         assert "loss" not in finish(other)
     assert other.returncode == 0

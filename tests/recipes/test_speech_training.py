@@ -1,10 +1,7 @@
 """The two speech recipes, run from their command lines on tones."""
 
 import json
-import os
 import re
-import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +10,9 @@ import soundfile
 import torch
 
 from brain_core import Checkpointer
-from tests.ranks import CONTEXT, run_ranks
+from tests.ranks import run_ranks
 from tests.recipes.tones import tone, write_digits
+from tests.scripts import execute, run_script
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {
@@ -37,27 +35,12 @@ def command(recipe, data, folder, *flags):
     return [str(part) for part in (script, hparams, *settings.split(), *places, *flags)]
 
 
-def execute(rank, arguments, console=None):
-    if console is not None:
-        torch.set_num_threads(1)
-        file = os.open(console, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        os.dup2(file, 1)
-        os.dup2(file, 2)
-    # The script must find recipes/speech by itself.
-    sys.path[:] = [entry for entry in sys.path if entry != str(ROOT / "recipes")]
-    sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+def as_rank(rank, arguments):
+    execute(*arguments)
 
 
 def run(recipe, data, folder, *flags, status=0):
-    """Run the script in a process of its own, and return what it printed."""
-    console = folder.with_suffix(".txt")
-    process = CONTEXT.Process(target=execute, args=(0, command(recipe, data, folder, *flags), console))
-    process.start()
-    process.join(200)
-    process.kill()
-    assert process.exitcode == status, console.read_text()
-    return console.read_text()
+    return run_script(*command(recipe, data, folder, *flags), status=status)
 
 
 def error_percent(output):
@@ -99,7 +82,7 @@ def test_it_learns_in_half_precision(recipe, precision, data, tmp_path):
 @recipes
 def test_two_ranks_learn_and_report_once_on_the_whole_test_set(recipe, data, tmp_path):
     sharded = ["--parallel", "!new:brain_core.DataParallel {shard_evaluation: true}"]
-    run_ranks(execute, 2, command(recipe, data, tmp_path, *sharded))
+    run_ranks(as_rank, 2, command(recipe, data, tmp_path, *sharded))
     log = (tmp_path / "log.txt").read_text()
     assert error_percent(log) <= 10
     if recipe == "ctc_asr":

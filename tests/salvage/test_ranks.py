@@ -32,14 +32,18 @@ def weights(brain):
     return state_of(brain.modules.model.module)
 
 
+# By the size of a batch, the number of examples.
+COUNTS = {16: 256, 64: 512, 256: 1024}
+
+
 def dirty_runs(rank, folder, split):
     results = {}
-    for size in (16, 64, 256):
+    for size, count in COUNTS.items():
         for share in (0.01, 0.05):
             for name, settings in [("plain", {}), ("accumulation", {"grad_accumulation_factor": 2}), ("fp16", FP16)]:
                 place = folder / f"{size}-{share}-{name}"
                 brain = speller(net(), salvage=Salvage(split=split), output_folder=place, **settings)
-                fit(brain, examples(1024, share)[0], size)
+                fit(brain, examples(count, share)[0], size)
                 results[size, share, name] = weights(brain), brain.skipped_steps
     return results
 
@@ -49,7 +53,7 @@ def test_dirty_data_on_two_ranks_equals_the_plain_loop_on_filtered_batches(tmp_p
     first, second = run_ranks(dirty_runs, 2, tmp_path, split, timeout=240)
     assert_same(list(first.values()), list(second.values()))
     for (size, share, name), (state, skips) in first.items():
-        data, bad = examples(1024, share)
+        data, bad = examples(COUNTS[size], share)
         settings = {"accumulation": 1 + (name == "accumulation"), "fp16": name == "fp16"}
         expected = plain_loop(data, filtered(data, bad, 2 * size), net(), **settings)
         assert_same(state, expected, tolerance=2e-3 if name == "fp16" else 1e-5)
