@@ -27,6 +27,11 @@ def is_container(value: object) -> bool:
     return isinstance(value, (list, tuple, deque, Mapping))
 
 
+def may_hold_objects(value: Any) -> bool:
+    """Whether it is a container other than a row of plain numbers, such as a generator's long state."""
+    return is_container(value) and (isinstance(value, Mapping) or not set(map(type, value)) <= {int, float})
+
+
 def children(value: Any) -> list[tuple[Any, Any]]:
     """A container's items, or else an object's attributes, each with its key."""
     if isinstance(value, Mapping):
@@ -54,7 +59,7 @@ def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[
 
 def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:
     """Yield each tensor in the containers, with its address."""
-    return ((address, leaf) for address, leaf in leaves(tree) if isinstance(leaf, Tensor))
+    return ((address, leaf) for address, leaf in leaves(tree, may_hold_objects) if isinstance(leaf, Tensor))
 
 
 def modules_in(holder: Mapping[str, Any]) -> list[tuple[Address, nn.Module]]:
