@@ -27,13 +27,13 @@ from brain_core.distributed.group import ddp_init_group, launched, select_device
 from brain_core.distributed.layout import Layout
 from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
+from brain_core.inner_fits import InnerFits
 from brain_core.interception import is_users
 from brain_core.interop import loaders, statistics
 from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
-from brain_core.optim import sparing_vectors
 from brain_core.options import LATER_OPTIONS, OPTION_FIELDS, RunOptions
 from brain_core.parts import read_parts
 from brain_core.prediction import Predictions
@@ -47,6 +47,7 @@ from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.brain_file import BrainFile
+from brain_core.state.holdings import Holdings, named_modules
 from brain_core.state.plan import Plan
 from brain_core.state.progress import Progress
 from brain_core.state.run import RunState
@@ -55,7 +56,6 @@ from brain_core.telemetry.bars import Bars
 from brain_core.telemetry.metrics import Metrics
 from brain_core.telemetry.monitors.monitor import Probes
 from brain_core.telemetry.outlets import Outlets, run_folder
-from brain_core.trees import modules_in
 from brain_core.update.buffers import BufferKeeper
 from brain_core.update.driver import Driver
 from brain_core.update.gradients import scale_gradients
@@ -68,27 +68,9 @@ from brain_core.update.skips import SkipLog
 from brain_core.update.updater import Overrun, Updater
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window, as_number, checked_amount
+from brain_core.views import views
 
-
-class _Default:
-    """Shows a run option as an attribute of the Brain, until a subclass assigns one of its own."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name, self._holder = name, "_Brain__options" if name in OPTION_FIELDS else "_Brain__counters"
-
-    def __get__(self, brain: object, owner: type | None = None) -> Any:
-        return self if brain is None else getattr(getattr(brain, self._holder), self._name)
-
-
-class _Shown(_Default):
-    """Shows a run option or a count as an attribute of the Brain, and sets it too."""
-
-    def __set__(self, brain: object, value: Any) -> None:
-        setattr(getattr(brain, self._holder), self._name, value)
-
-
-_shown: Callable[[], Any] = _Shown  # As with dataclasses.field, the attribute's annotation gives its type.
-_default: Callable[[], Any] = _Default
+_shown, _default = views(options="_Brain__options", counters="_Brain__counters")
 
 
 class Brain(SpeechBrainNames):
@@ -98,7 +80,7 @@ class Brain(SpeechBrainNames):
 
     Args:
         modules: The modules by name. They become ``self.modules``, on the device.
-        opt_class: Builds the optimizer from the parameters.
+        opt_class: Builds the optimizer from the parameters. It may be anything that your ``init_optimizers`` reads.
         hparams: Anything that the hooks need, as ``self.hparams``. Run options and the keys ``scaler_factory``,
             ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``callbacks``, ``loggers``, ``monitors`` and
             ``parallel`` are read from it.
@@ -149,18 +131,11 @@ class Brain(SpeechBrainNames):
     def __init__(
         self,
         modules: Mapping[str, nn.Module] | nn.ModuleDict | None = None,
-        opt_class: Callable[..., Optimizer] | None = None,
+        opt_class: Any = None,
         hparams: Mapping[str, Any] | None = None,
         run_opts: Mapping[str, Any] | None = None,
         checkpointer: Any = None,
     ) -> None:
-        if not isinstance(modules, Mapping | nn.ModuleDict | None):
-            raise TypeError('modules must map names to modules, as in {"model": model}.')
-        if opt_class is not None and not callable(opt_class):
-            raise TypeError(
-                f"opt_class must build an optimizer from parameters, but is a {type(opt_class).__name__}. Use "
-                "functools.partial(torch.optim.Adam, lr=1e-3), which is !name:torch.optim.Adam in YAML."
-            )
         if shadowed := [name for name in OPTION_FIELDS.keys() - LATER_OPTIONS if is_users(self, name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
         warn_of_uncalled_overrides(type(self))
@@ -168,7 +143,7 @@ class Brain(SpeechBrainNames):
 
         self.hparams: Any = types.SimpleNamespace()
         vars(self.hparams).update(settings or {})
-        self.__assemble(nn.ModuleDict(dict(modules or {})), vars(self.hparams), run_opts)
+        self.__assemble(nn.ModuleDict(named_modules(modules)), vars(self.hparams), run_opts)
         self.__saves.use(checkpointer)
         self.opt_class = opt_class
         self.optimizers_dict: dict[str, Optimizer] | None = None
@@ -178,8 +153,7 @@ class Brain(SpeechBrainNames):
         self.distributed_launch = launched()
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
-        self.__optimizer_origin: object = None
-        self.__watch_buffers()
+        self.__holdings.watch_modules()
 
     # The task
 
@@ -200,9 +174,8 @@ class Brain(SpeechBrainNames):
         self._compile()
         self._wrap_distributed()
         self.init_optimizers()
-        self.__adopt_optimizers()
-        self.__saves.resume()
-        self.__watch_buffers()
+        self.__holdings.resume()
+        self.__holdings.watch_modules()
         self.__driver.stand_by()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
@@ -225,14 +198,7 @@ class Brain(SpeechBrainNames):
 
     def init_optimizers(self) -> None:
         """Build ``self.optimizer`` from ``opt_class``. Override it to fill ``self.optimizers_dict`` instead."""
-        origin = (self.opt_class, [id(parameter) for parameter in self.modules.parameters()])
-        if self.opt_class is not None and origin != self.__optimizer_origin:  # A second fit keeps the first's.
-            self.__optimizer_origin = origin
-            self.optimizer = self.opt_class(self.__parameter_groups())
-            self.optimizers_dict = {"opt_class": self.optimizer}
-        elif self.opt_class is not None and self.__bookmark.feed is not None:
-            # A hook wants a fresh one. Resetting in place lets a resume or a rollback undo it.
-            self.optimizer.load_state_dict(self.opt_class(self.__parameter_groups()).state_dict())
+        self.__holdings.build_optimizer()
 
     def freeze_optimizers(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
         """Return the optimizers that should step now. The gradients of the others are dropped."""
@@ -240,7 +206,7 @@ class Brain(SpeechBrainNames):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every optimizer's gradients. Each update does so by itself."""
-        for optimizer in self.__optimizers().values():
+        for optimizer in self.__holdings.listed().values():
             optimizer.zero_grad(set_to_none=set_to_none)
 
     def make_dataloader(
@@ -318,16 +284,18 @@ class Brain(SpeechBrainNames):
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass, weighted and scaled. The next :meth:`optimizers_step` checks the loss."""
         with self.__spans.span("backward"):
-            self.__driver.backward(loss)
+            if getattr(loss, "requires_grad", True) or self.__holdings.listed():
+                self.__driver.backward(loss)
+            else:
+                self.__driver.note(loss)
 
     def optimizers_step(self, names: str | Iterable[str] | None = None) -> bool:
         """Make one guarded update with the named optimizers, or all, and return whether it was applied.
 
         Their gradients are cleared either way. Each set of names has its own patience.
         """
-        known = self.__optimizers()
-        if known and known != self.__state.optimizers.named:
-            self.__adopt(known, {})
+        if not (known := self.__holdings.adopt_listed()) and names is None:
+            return self.__holdings.step_without_optimizer(self.__driver)
         # The hook gets a copy, since it may well delete from it.
         unfrozen = self.freeze_optimizers(dict(known))
         return self.__driver.step(choose_optimizers(known, unfrozen, names), partial=names is not None)
@@ -368,7 +336,8 @@ class Brain(SpeechBrainNames):
     ) -> None:
         """Train for each epoch that ``epoch_counter`` yields, and validate after each and by ``valid_interval_steps``.
 
-        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`.
+        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`. A hook may call it
+        too: the steps of that fit count, and its epochs and means are kept apart from the run's.
 
         Raises:
             TrainingDiverged: A guard raised the alarm, and the run could not recover.
@@ -379,13 +348,15 @@ class Brain(SpeechBrainNames):
             return
         if not isinstance(epoch_counter, Iterable):
             raise TypeError(f"epoch_counter must be an iterable such as range(10), but is {epoch_counter!r}.")
-        self.__alarms.before_fit(self.__start_fit)
-        train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
-        valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
-        if valid is train and self.__options.valid_interval_steps and getattr(train, "persistent_workers", False):
-            raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
-        with self.__fitting(train, epoch_counter, progressbar) as feed:
-            check_validation_followers(self.__state.optimizers.schedulers, validates=valid is not None)
+        if self.__inner_fits.passes_over(self.__driver):
+            return
+        with self.__inner_fits.entered() as is_inner, contextlib.ExitStack() as stack:
+            if not is_inner:
+                self.__alarms.before_fit(self.__start_fit)
+            train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
+            valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
+            fitting = self.__fitting_inside if is_inner else self.__fitting
+            feed = stack.enter_context(fitting(train, valid, epoch_counter, progressbar))
             for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
                 if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
                     self.__train(feed, valid, epoch)
@@ -511,15 +482,17 @@ class Brain(SpeechBrainNames):
                 if stage is Stage.TRAIN:
                     self.__callbacks.on_stage_start(stage, epoch)
                 self.on_stage_start(stage, epoch)
+                self.__holdings.adopt_replacements()
 
     def __end_stage(self, stage: Stage, epoch: Any) -> float:
         self.__progress.agree_on_stop()
         self.__bookmark.finish_stage()
         loss = self.__metrics.stage_loss()
         with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
-            if stage is Stage.VALID and not self.__bookmark.is_cut_short:
+            if stage is Stage.VALID and not (self.__bookmark.is_cut_short or self.__progress.is_nested):
                 step_on_validation(self.__state.optimizers.schedulers, loss)
             self.on_stage_end(stage, loss, epoch)
+        self.__holdings.adopt_replacements()
         self.__bookmark.leave_stage()
         self.__progress.agree_on_stop()
         with self.__alarms.answering():
@@ -533,16 +506,25 @@ class Brain(SpeechBrainNames):
         """The modules by name, as a ``ModuleDict``."""
         return self.__layout.modules
 
+    @modules.setter
+    def modules(self, modules: Mapping[str, nn.Module] | nn.ModuleDict) -> None:
+        self.__holdings.assign_modules(modules)
+
     @property
     def optimizer(self) -> Any:
         """The optimizer that ``opt_class`` has built, or one put in its place."""
         return self._sole_optimizer
 
     @optimizer.setter
-    def optimizer(self, optimizer: Optimizer) -> None:
-        if self.optimizers_dict and "opt_class" in self.optimizers_dict:
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None and self.optimizers_dict and "opt_class" in self.optimizers_dict:
             self.optimizers_dict["opt_class"] = optimizer
         self._sole_optimizer = optimizer
+        self.__holdings.adopt_replacements()
+
+    @optimizer.deleter
+    def optimizer(self) -> None:
+        del self._sole_optimizer
 
     @property
     def checkpointer(self) -> Any:
@@ -626,29 +608,38 @@ class Brain(SpeechBrainNames):
         bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
         state = self.__state = RunState(updater, bookmark, options, statistics.hooked_modules(modules, hparams), users)
         self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, Adapter)
+        self.__holdings: Holdings = Holdings(self, state, driver, self.__saves, options, statistics.normalizers_in)
         self.__autosave: Autosave = Autosave(self.__saves, state, driver, options, outlets.event)
         rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
         scene = Scene(self, state, driver, self.__driven_by)
         self.__alarms = AlarmResponse(scene, rewinder, self.__saves, folder, options, spans, outlets.event)
         passes = Passes(self.__weigh, self.__fit_batch, self.__evaluate_batch, self.__make_owed_update, metrics.logged)
         salvager = parts.salvage and parts.salvage._runner(passes, scene, folder, spans, outlets.event)
-        self.__runner: Runner = salvager or Runner(passes)
+        self.__plain_runner = Runner(passes)
+        self.__runner: Runner = salvager or self.__plain_runner
         state.include("recovery", self.__alarms)
         state.include("salvage", self.__runner)
-        self.__answering = [each for each in (rewinder, self.__alarms, self.__autosave) if each is not None]
+        self.__answering = [each for each in (rewinder, self.__alarms) if each is not None]
+        self.__inner_fits = InnerFits(
+            scene, options, self.__saves, self.__autosave, self.__modes, outlets, spans, users, self.__answering
+        )
 
     @contextlib.contextmanager
-    def __fitting(self, loader: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
+    def __fitting(self, loader: Any, valid: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
         """Load any checkpoint, go to its place in the run, and start the callbacks."""
         self.__predictions.end()
         if is_users(self, "valid_interval_steps"):  # The subclass has its own use for that name.
             self.__options.valid_interval_steps = None
+        if valid is loader and self.__options.valid_interval_steps and getattr(loader, "persistent_workers", False):
+            raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
         with contextlib.ExitStack() as stack:
             enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
             enter(self.__autosave.standing_by())
             stack.callback(setattr, progress, "plan", progress.plan)
-            progress.plan = Plan(epoch_counter, length_of(loader), self.__options)
+            counter = min(self.__saves.names_of(epoch_counter), default=None)
+            progress.plan = Plan(epoch_counter, length_of(loader), self.__options, counter)
             self.__start_fit()
+            self.__holdings.warn_if_forgotten()
             self.__saves.catch_up()
             enter(callbacks.fitting(self.__users_callbacks))  # What they set up is part of what the command builds.
             feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
@@ -657,12 +648,24 @@ class Brain(SpeechBrainNames):
             meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
             last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
             # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
-            turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters), *self.__answering]
+            turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters)]
+            turns += [*self.__answering, self.__autosave]
             enter(self.__driver.fitting())
             enter(self.__outlets.recording(training=True))
             enter(callbacks.using(turns))
             enter(callbacks.fitting([each for each in turns if each not in self.__users_callbacks]))
+            check_validation_followers(self.__state.optimizers.schedulers, validates=valid is not None)
             yield feed
+
+    @contextlib.contextmanager
+    def __fitting_inside(self, loader: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
+        outer = self.__metrics, self.__runner
+        with self.__inner_fits.fitting(loader, epochs, bar, self.__metrics, self.__start_fit) as (feed, metrics):
+            self.__metrics, self.__runner = metrics, self.__plain_runner  # Salvage lists examples of the outer data.
+            try:
+                yield feed
+            finally:
+                self.__metrics, self.__runner = outer
 
     @contextlib.contextmanager
     def __testing(self, bar: bool | None) -> Iterator[None]:
@@ -723,47 +726,22 @@ class Brain(SpeechBrainNames):
     def _wrap_distributed(self) -> None:
         self.__layout.spread(self.find_unused_parameters)
 
-    def __optimizers(self) -> dict[str, Optimizer]:
-        if self.optimizers_dict:
-            return self.optimizers_dict
-        return {} if self._sole_optimizer is None else {"opt_class": self._sole_optimizer}
-
-    def __parameter_groups(self) -> Any:
-        parameters = self.modules.parameters()
-        return sparing_vectors(parameters) if self.__options.remove_vector_weight_decay else parameters
-
     def __start_fit(self) -> None:
-        with self.__saves.before_each_load(self.__adopt_optimizers):
+        with self.__saves.before_each_load(self.__holdings.adopt_optimizers):
             self.on_fit_start()
-        self.__adopt_optimizers()  # The hook may have built some after the default's turn.
-        self.__watch_buffers()
-
-    def __watch_buffers(self) -> None:
-        """Have a skip put back every module that the Brain knows of, such as a teacher in hparams."""
-        holders = (vars(self), vars(self.hparams), getattr(self.__saves.checkpointer, "recoverables", {}))
-        known = nn.ModuleList([self.modules, *(module for holder in holders for _, module in modules_in(holder))])
-        self.__state.updater.buffers.watch(known, statistics.normalizers_in(known))
+        self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
+        self.__holdings.watch_modules()
 
     def __clip_level(self) -> float:
         """Clipping of the user's own is taken to be enough."""
         return 0.0 if is_users(self, "clip_gradients") else self.max_grad_norm or math.inf
 
-    def __adopt_optimizers(self) -> None:
-        """Take on the listed optimizers, and those that a hand-written ``fit_batch`` keeps in attributes."""
-        known = self.__optimizers()
-        held = {name: value for name, value in vars(self).items() if isinstance(value, Optimizer)}
-        self.__adopt(known, {name: each for name, each in held.items() if each not in known.values()})
-
-    def __adopt(self, known: Mapping[str, Optimizer], held: Mapping[str, Optimizer]) -> None:
-        if self.__driver.adopt(known, held) and self.__bookmark.feed is not None:
-            self.__saves.register()
-
     def __make_owed_update(self, window: Window) -> None:
         """Apply what a short window, or a ``fit_batch`` that returned early, has accumulated."""
         if not (owed := self.__driver.owed(window)):
             return
-        names = [name for name in self.__optimizers() if name in owed]
-        if names == list(self.__optimizers()):
+        names = [name for name in self.__holdings.listed() if name in owed]
+        if names == list(self.__holdings.listed()):
             self.optimizers_step()  # An override written for SpeechBrain takes no names.
         else:
             Brain.optimizers_step(self, names)

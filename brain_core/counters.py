@@ -16,6 +16,8 @@ class Counters:
     Attributes:
         nonfinite_steps: The skipped updates that spent patience.
         epochs: Finished epochs.
+        inner_steps: The part of ``global_step`` that fits inside hooks have made.
+        step_shift: What a hook has added to the Brain's ``step`` in this stage. The loop's own count does not feel it.
     """
 
     step: int = 0
@@ -24,6 +26,22 @@ class Counters:
     skipped_steps: int = 0
     nonfinite_steps: int = 0
     epochs: int = 0
+    inner_steps: int = 0
+    step_shift: int = 0
+
+    @property
+    def shown_step(self) -> int:
+        """The Brain's ``step``."""
+        return self.step + self.step_shift
+
+    @shown_step.setter
+    def shown_step(self, step: int) -> None:
+        self.step_shift = step - self.step
+
+    @property
+    def own_steps(self) -> int:
+        """The windows of the outer fit."""
+        return self.global_step - self.inner_steps
 
     def state_dict(self) -> dict[str, int]:
         return dataclasses.asdict(self)

@@ -28,7 +28,7 @@ LAYERS = [
     {"update"},
     {"state"},
     {"telemetry", "recovery", "callbacks", "prediction"},
-    {"interop"},
+    {"interop", "inner_fits"},
     {"brain"},
 ]
 BESIDE = {"config", "cli", "__main__", "__init__"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +40,7 @@ class Autosave(Callback):
         self._weights: list[Tensor] = []
         self._norms_before: list[Tensor] = []
         self._marks: list[Any] = []
+        self._is_hook_half_done = False  # It has trained, in a fit of its own.
         self._restart_intervals()
 
     def requests(self) -> tuple[int, bool]:
@@ -58,7 +59,18 @@ class Autosave(Callback):
             logger.warning("A checkpoint interval is set, but the Brain has no checkpointer, so nothing is saved.")
         yield
 
+    def for_inner_fit(self) -> Callback:
+        """Save nothing until the hook that has called that fit returns. Give what stands for this callback in it.
+
+        Before an epoch's first batch the last checkpoint has all but that hook, so a signal need not wait for it.
+        """
+        self._is_hook_half_done = True
+        feed, position = self._state.bookmark.feed, self._state.bookmark.progress.outer_position
+        is_saved = feed is None or (position.remaining == "train" and not feed.taken)
+        return _AfterEachStep(self._give_up) if self._saves.checkpointer is not None and is_saved else Callback()
+
     def on_fit_start(self, run: Run) -> None:
+        self._is_hook_half_done = False
         feed = self._state.bookmark.feed
         if self._saves.checkpointer is not None and self._has_interval() and feed and not feed.resumes_exactly:
             logger.warning(
@@ -74,6 +86,7 @@ class Autosave(Callback):
 
     @contextlib.contextmanager
     def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+        self._is_hook_half_done = False
         yield self._interruptible(batches) if self._saves.checkpointer is not None and stage is Stage.VALID else batches
         if self._saves.checkpointer is not None:
             self._saves.take_stock()
@@ -82,14 +95,10 @@ class Autosave(Callback):
 
     def on_step_end(self, run: Run, step: Step) -> None:
         """Save, or save and stop, if that is what the ranks agreed on in the window's update."""
-        if self._saves.checkpointer is None or step.alarmed:
+        self._is_hook_half_done = False
+        if self._saves.checkpointer is None or (requests := self._agreed_requests(step)) is None:
             return
-        if self._mesh.ranks == 1:
-            caught, timed = self.requests()
-        elif step.updates:
-            caught, timed = step.updates[-1].reading.signal, step.updates[-1].reading.save
-        else:
-            return
+        caught, timed = requests
         if self._state.callbacks:
             self._saves.outdate()
         if caught:
@@ -102,6 +111,7 @@ class Autosave(Callback):
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         """After an epoch, save unless a hook just has, and obey any signal."""
+        self._is_hook_half_done = False
         if self._saves.checkpointer is None:
             return
         self._note_weights()
@@ -127,6 +137,18 @@ class Autosave(Callback):
         elif outcome:
             logger.warning(outcome)
 
+    def _agreed_requests(self, step: Step) -> tuple[int, bool] | None:
+        if step.alarmed or not (step.updates or self._mesh.ranks == 1):
+            return None
+        if self._mesh.ranks == 1:
+            return self.requests()
+        return step.updates[-1].reading.signal, step.updates[-1].reading.save
+
+    def _give_up(self, step: Step) -> None:
+        if (requests := self._agreed_requests(step)) and (caught := requests[0]):
+            self._say_stopped(caught, f"The inner fit is not saved, and will start again. {_RESUME}")
+            raise SystemExit(128 + caught)
+
     def _save_finished_steps(self) -> str:
         if not self._is_whole():
             why = "Other ranks may be waiting" if self._mesh.ranks > 1 else "The error has left the state half changed"
@@ -150,6 +172,8 @@ class Autosave(Callback):
         bookmark = self._state.bookmark
         if self._mesh.ranks > 1 or bookmark.feed is None:
             return self._mesh.ranks == 1
+        if self._is_hook_half_done:
+            return False
         if bookmark.is_among_batches:
             return self._driver.is_between_updates()
         return self._is_as_trained() and self._marks == self._state.marks()  # A resume runs the hook again.
@@ -214,3 +238,11 @@ class Autosave(Callback):
 
     def _weight_norms(self) -> list[Tensor]:
         return tensor_norms([local_part(weight) for weight in self._weights if not nn.parameter.is_lazy(weight)])
+
+
+class _AfterEachStep(Callback):
+    def __init__(self, call: Callable[[Step], None]) -> None:
+        self._call = call
+
+    def on_step_end(self, run: Run, step: Step) -> None:
+        self._call(step)

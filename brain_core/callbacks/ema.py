@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from brain_core.callback import Callback
+from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.sharded import shard_like
 from brain_core.checkpoints.wrappers import plain_names
 from brain_core.distributed.shards import is_sharded, local_part
@@ -46,6 +47,14 @@ class EMA(Callback):
     def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
         self._was_averaged.append(bool(self._trained))
         self._hold(run, averaged=stage != Stage.TRAIN)
+
+    @contextlib.contextmanager
+    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+        """Of a fit that a hook has called, only the batches are seen."""
+        was_averaged = bool(self._trained)
+        self._hold(run, averaged=stage != Stage.TRAIN)
+        yield batches
+        self._hold(run, averaged=was_averaged)
 
     @torch.no_grad()
     def on_step_end(self, run: Run, step: Step) -> None:

@@ -1,13 +1,16 @@
-"""What a user's hooks have noted on the Brain, for a run that resumes at its validation."""
+"""What a user's hooks have noted on the Brain, for a run that resumes without calling them again."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from brain_core.stage import Stage
 from brain_core.trees import children
 
 
@@ -45,7 +48,36 @@ class HookAttributes:
     def state_dict(self) -> dict[str, Any]:
         if self._settled is not None:
             return self._settled
-        return {name: value for name, value in self._set_since(self._before_fit).items() if _is_plain(value)}
+        return self._plain_since(self._before_fit)
+
+    def by_stage(self) -> dict[str, dict[str, Any]]:
+        """The plain entries of dicts by stage. They are filled batch by batch, and a resume may have no batch left."""
+        dicts = {name: value for name, value in self._attributes.items() if type(value) is dict and len(value) <= 3}
+        return {
+            name: {stage.name: value[stage] for stage in Stage if stage in value and _is_plain(value[stage])}
+            for name, value in dicts.items()
+            if any(stage in value for stage in Stage)
+        }
+
+    def load_by_stage(self, saved: Mapping[str, Mapping[str, Any]]) -> None:
+        """Put those into the dicts that ``on_fit_start`` has made."""
+        for name, entries in saved.items():
+            if type(held := self._attributes.get(name)) is dict:
+                held.update({Stage[stage]: value for stage, value in entries.items()})
+
+    @contextlib.contextmanager
+    def changes(self) -> Iterator[dict[str, Any]]:
+        """Yield a dict that gets copies of the plain attributes that the block sets."""
+        before, changes = dict(self._attributes), dict[str, Any]()
+        yield changes
+        changes.update(copy.deepcopy(self._plain_since(before)))
+
+    def put_back(self, changes: Mapping[str, Any]) -> None:
+        """Set them again."""
+        self._attributes.update(copy.deepcopy(changes))
+
+    def _plain_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in self._set_since(before).items() if _is_plain(value)}
 
     def _set_since(self, before: Mapping[str, Any]) -> dict[str, Any]:
         return {

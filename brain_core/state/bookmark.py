@@ -58,11 +58,16 @@ class Bookmark:
         self._validation_rng: dict[str, Any] | None = None
         self._paused_rng: dict[str, Any] | None = None
         self._is_validation_unfinished = False  # One inside an epoch.
+        # What each fit inside the stage's first hook has left, and those that a resume has yet to pass over.
+        self._inner_fits: list[dict[str, Any]] = []
+        self._to_repeat: Iterator[dict[str, Any]] | None = None
+        self._is_in_first_hook = False
 
     @contextlib.contextmanager
     def fitting(self, feed: Feed, epoch_counter: Iterable[Any], *, resume: bool) -> Iterator[None]:
         """Go to where the loaded checkpoint was, or else to the start of the epoch counter."""
-        if not resume:
+        plan = self.progress.plan
+        if not resume or (plan.follows_another(self.progress.position.counter) and plan.has_epochs_left()):
             self.progress.load_state_dict({"counters": {}, "position": {}})
             self._waiting = self._cut = None
         elif self._cut is not None and not self.progress.limit_reached:
@@ -71,6 +76,7 @@ class Bookmark:
         self._caches.start()
         self._before_end, self._validation_rng, self._is_validation_unfinished = None, None, False
         self.attributes.start_fit((self._waiting or {}).get("attributes", {}))
+        self.attributes.load_by_stage((self._waiting or {}).get("by_stage", {}))
         if self._waiting is None:
             self._mesh.reseed()
         else:
@@ -100,6 +106,8 @@ class Bookmark:
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         """Begin a stage. Only training that is resumed has a use for the checkpoint's position in the data."""
         self.progress.start_stage(stage, epoch, loader)
+        if self.progress.is_nested:
+            return
         if stage is Stage.VALID and self._hook_rng is None:  # The checkpoint is from before its first hook.
             self.progress.current.resumed = False
         if stage is Stage.VALID or (stage is Stage.TRAIN and not self.progress.current.resumed):
@@ -111,15 +119,15 @@ class Bookmark:
         """Move past the stage, before its last hook."""
         if self.is_in_turn:
             self._before_end, self._hook_rng = {**self.progress.state_dict(), "hook_rng": self._hook_rng}, None
-        if self.feed is not None and self.progress.current.stage is Stage.TRAIN:
-            self.feed.finish()
+            if self.feed is not None and self.progress.current.stage is Stage.TRAIN:
+                self.feed.finish()
         self.progress.finish_stage()
 
     def leave_stage(self) -> None:
         """End the stage, after its last hook."""
-        if self.progress.current.stage is Stage.TRAIN:
-            self.attributes.end_training()
         if self.is_in_turn:
+            if self.progress.current.stage is Stage.TRAIN:
+                self.attributes.end_training()
             self._before_end = self._validation_rng = None
         self.progress.leave_stage()
 
@@ -140,6 +148,8 @@ class Bookmark:
 
     def step_back(self, batches: int) -> None:
         """Go back before what an error has cut short: so many training batches, or a stage's last hook."""
+        if self.progress.is_nested:  # No checkpoint holds an inner fit's place.
+            return
         if self._before_end is not None:
             self.progress.load_state_dict(self._before_end)
             self._hook_rng = self._before_end["hook_rng"]
@@ -154,12 +164,34 @@ class Bookmark:
         """For ``on_stage_start``: when a resume runs it again, it draws what it first drew, unfelt by the rest."""
         device = self._mesh.device
         if not self.progress.current.resumed:
-            self._hook_rng = capture_rng(device)
-            yield
+            self._hook_rng, self._inner_fits, self._is_in_first_hook = capture_rng(device), [], True
+            try:
+                yield
+            finally:
+                self._is_in_first_hook = False
             return
-        with preserved_rng(device):
-            restore_rng(self._hook_rng or capture_rng(device), device)
+        self._to_repeat = iter(self._inner_fits)
+        try:
+            with preserved_rng(device):
+                restore_rng(self._hook_rng or capture_rng(device), device)
+                yield
+        finally:
+            self._to_repeat = None
+
+    @contextlib.contextmanager
+    def noting_inner_fit(self) -> Iterator[None]:
+        """For a fit inside ``on_stage_start``, remember what the rest of that hook can see of it."""
+        with self.attributes.changes() as attributes:
             yield
+        if self._is_in_first_hook and not self.progress.is_nested:
+            self._inner_fits.append({"rng": capture_rng(self._mesh.device), "attributes": attributes})
+
+    def repeat_inner_fit(self) -> bool:
+        """If a resume is running that hook again, put this back in the place of the fit, and return true."""
+        if self._to_repeat is not None and (left := next(self._to_repeat, None)):
+            restore_rng(left["rng"], self._mesh.device)
+            self.attributes.put_back(left["attributes"])
+        return self._to_repeat is not None
 
     @contextlib.contextmanager
     def training_batches(self, feed: Feed) -> Iterator[Iterator[Any]]:
@@ -173,7 +205,7 @@ class Bookmark:
             batches = kept_in_step(batches, feed.loader, Stage.TRAIN, self._mesh)
         yield progress.measured(batches, feed.loader)
         if progress.limit_reached:
-            if progress.counters.step != progress.current.length:
+            if progress.counters.step != progress.current.length and not progress.is_nested:
                 self._cut = self._places()
         elif progress.has_ended:
             return
@@ -220,7 +252,7 @@ class Bookmark:
 
     def _places(self) -> dict[str, Any]:
         self.progress.agree_on_stop()
-        validating = self.progress.position.remaining == "valid"
+        validating = self.progress.outer_position.remaining == "valid"
         own = self._waiting or {
             "rng": self._paused_rng or (validating and self._validation_rng) or capture_rng(self._mesh.device),
             "feed": self.feed and _savable(self.feed.state_dict()),
@@ -229,6 +261,8 @@ class Bookmark:
             "buffers": {name: buffer.cpu() for name, buffer in self._layout.own_buffers().items()},
             "epoch_counter": self._epoch_counter_state(),
             "hook_rng": self._hook_rng,
+            "inner_fits": list(self._inner_fits),
+            "by_stage": self.attributes.by_stage(),
             "attributes": self.attributes.state_dict() if validating else {},
             "reseed": False,
         }
@@ -236,7 +270,7 @@ class Bookmark:
 
     def _go_to(self, place: Mapping[str, Any], feed: Feed) -> None:
         saved = place["feed"]
-        self._hook_rng = place.get("hook_rng")
+        self._hook_rng, self._inner_fits = place.get("hook_rng"), list(place.get("inner_fits", ()))
         restore_rng(place["rng"], self._mesh.device)
         if place["reseed"]:
             self._mesh.reseed()
@@ -249,7 +283,8 @@ class Bookmark:
         self._caches.load_state_dict(place.get("caches", {}))
         if saved is not None:
             feed.check_workers(saved)
-        if counted := place.get("epoch_counter"):  # A hook may have lowered its limit.
+        is_its_counter = not self.progress.plan.follows_another(self.progress.position.counter)
+        if is_its_counter and (counted := place.get("epoch_counter")):  # A hook may have lowered its limit.
             if isinstance(self._epoch_counter, EpochCounter):
                 self._epoch_counter.load_state_dict({"current": self._epoch_counter.current, **counted})
             elif self._first_limit is not None and counted.get("first_limit") == self._first_limit:

@@ -11,6 +11,7 @@ from brain_core.logs import logger
 from brain_core.rng import capture_rng
 from brain_core.stage import Stage
 from brain_core.state.built import Built
+from brain_core.state.replacement import described
 from brain_core.state.run import RunState
 from brain_core.update.driver import Driver
 
@@ -31,6 +32,7 @@ class BrainFile:
         self.saved_at: tuple[Any, ...] | None = None
         self.was_loaded = False
         self.built: Built | None = None
+        self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
@@ -40,9 +42,17 @@ class BrainFile:
                 "A checkpoint inside an accumulation window lacks that window's gradients, so a resume from it "
                 "is not exact. Save when should_step is true, or use ckpt_interval_steps."
             )
-        self.saved_at = self._state.bookmark.progress.moment
-        captured = self._state.capture(["bookmark", *_PARTS])
-        return {**captured.pop("bookmark"), **captured, "built": self._state.settings.built}
+        state = self._state
+        if state.bookmark.progress.is_nested and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "A hook has saved a checkpoint inside an inner fit. A resume from it goes on with the outer fit, and "
+                "lacks whatever that hook had still to train. Save in the outer fit's stages alone."
+            )
+        self.saved_at, built = state.bookmark.progress.moment, state.settings.built
+        captured = state.capture(["bookmark", *_PARTS])
+        replacement = described(state.optimizers.named, built, state.layout.modules)
+        return {**captured.pop("bookmark"), **captured, "built": built, "replacement": replacement}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state = self._state
@@ -51,7 +61,8 @@ class BrainFile:
         self.built = saved.get("built")
         captured = {name: saved[name] for name in _PARTS if saved.get(name) is not None}
         if state.bookmark.feed is None:
-            state.restore({**captured, "bookmark": {key: saved[key] for key in saved if key not in (*_PARTS, "built")}})
+            place = {key: saved[key] for key in saved if key not in (*_PARTS, "built", "replacement")}
+            state.restore({**captured, "bookmark": place})
             self.saved_at, self.was_loaded = state.bookmark.progress.moment, True
         else:  # A hook has gone back to earlier weights. The run itself goes on.
             learnt = {name: captured[name] for name in captured.keys() & state.learnt()}

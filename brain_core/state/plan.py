@@ -11,11 +11,24 @@ from brain_core.options import RunOptions
 
 
 class Plan(NamedTuple):
-    """A fit's epoch counter, and this rank's number of batches in an epoch if its loader says."""
+    """A fit's epoch counter, and this rank's number of batches in an epoch if its loader says.
+
+    Attributes:
+        counter: The epoch counter's name among the recoverables. A curriculum may have one for each of its fits.
+    """
 
     epochs: Any
     batches: int | None
     options: RunOptions
+    counter: str | None = None
+
+    def follows_another(self, counter: str | None) -> bool:
+        """Whether a position that was reached under that counter is none in this fit's epochs."""
+        return None not in (counter, self.counter) and counter != self.counter
+
+    def has_epochs_left(self) -> bool:
+        """Whether the counter itself has, as far as it says."""
+        return bool(getattr(self.epochs, "current", 0) < getattr(self.epochs, "limit", 1))
 
     def total_steps(self) -> int:
         """The updates of the whole run, or an error that says what is not known."""

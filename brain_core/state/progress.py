@@ -33,6 +33,7 @@ class Position:
         remaining: The stage that the latest epoch must go on with, or ``None`` if it is finished.
         validated_at: The step of the last validation inside an epoch.
         stopped: Why the run has been stopped for good, if it has.
+        counter: The epoch counter's name among the recoverables, if it has one.
     """
 
     epoch: int | None = None
@@ -41,6 +42,7 @@ class Position:
     remaining: Literal["train", "valid"] | None = None
     validated_at: int = 0
     stopped: str | None = None
+    counter: str | None = None
 
     def epochs_left(self, epoch_counter: Iterable[Any]) -> Iterator[Any]:
         """Yield the counter's values, less those that are finished."""
@@ -70,6 +72,7 @@ class CurrentStage:
         last: The number of its last batch, if that can be relied on.
         inside_fit: Whether it has interrupted another stage of a fit.
         passed_over: How many of its batches were.
+        is_inner: Whether it belongs to a fit that a hook has called.
     """
 
     stage: Stage
@@ -83,10 +86,12 @@ class CurrentStage:
     seconds: float = 0.0
     inside_fit: bool = False
     passed_over: int = 0
+    is_inner: bool = False
 
     def title(self, epoch: Any) -> str:
         """The stage's name for a reader, with the epoch unless that is ``None``."""
-        return self.stage.name.lower() if epoch is None else f"epoch {epoch} {self.stage.name.lower()}"
+        name = self.stage.name.lower() if epoch is None else f"epoch {epoch} {self.stage.name.lower()}"
+        return f"inner fit, {name}" if self.is_inner else name
 
 
 class Progress:
@@ -99,6 +104,7 @@ class Progress:
         plan: The epochs and the training data of the fit, from before its first hook.
         wish: The first step that this rank has asked not to be made, and why, until the ranks have agreed on it.
         is_under_way: Whether a fit has gone to its place in the run.
+        is_starting_inner_fit: Whether the ``on_fit_start`` of a fit inside a hook is running.
     """
 
     def __init__(self, options: RunOptions, mesh: Mesh, doubt: Callable[[str], None]) -> None:
@@ -108,11 +114,14 @@ class Progress:
         self.current = CurrentStage(Stage.TRAIN)
         self.plan = Plan(None, None, options)
         self.wish: tuple[int, str] | None = None
-        self.is_under_way = False
+        self.is_under_way = self.is_starting_inner_fit = False
         self._promised: int | None = None
         self._resume_at: str | None = None
         self._last_stage = Stage.TRAIN
-        self._paused_step: int | None = None
+        # What a checkpoint gets in the place of the present values: the counts of the stage that is interrupted,
+        # and the outer fit's position and number of steps.
+        self._paused: dict[str, int] | None = None
+        self._outer: tuple[Position, int] | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -122,13 +131,25 @@ class Progress:
     @property
     def is_paused(self) -> bool:
         """Whether a stage has been interrupted by another."""
-        return self._paused_step is not None
+        return self._paused is not None
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a fit that a hook has called is running. ``position`` and ``plan`` are then its own."""
+        return self._outer is not None
+
+    @property
+    def outer_position(self) -> Position:
+        """That of the run itself."""
+        return self.position if self._outer is None else self._outer[0]
 
     @property
     def is_validation_due(self) -> bool:
         """Whether the last step asks for a validation, other than the one at its epoch's end."""
-        interval, step = self._options.valid_interval_steps, self.counters.global_step
+        interval, step = self._options.valid_interval_steps, self.counters.own_steps
         if not interval or step % interval or step == self.position.validated_at or not self.counters.step:
+            return False
+        if self.is_nested:
             return False
         return self._last_stage is Stage.VALID and not (self.has_ended or self.counters.step == self.current.last)
 
@@ -178,7 +199,7 @@ class Progress:
         """Yield each epoch that is left. ``position.remaining`` then says which stage it begins with."""
         position, options, count = self.position, self._options, 0
         self._last_stage = Stage.VALID if validates else Stage.TRAIN
-        if options.valid_interval_steps and not validates:
+        if options.valid_interval_steps and not (validates or self.is_nested):
             logger.warning("valid_interval_steps is set, but fit has no valid_set, so nothing is validated.")
         if position.stopped is not None and position.remaining is None:
             logger.warning(
@@ -186,6 +207,10 @@ class Progress:
                 f"{position.stopped}. To train on, start a run in another output folder from its weights."
             )
             return
+        if self.plan.follows_another(position.counter):
+            logger.info(f"The epochs of {self.plan.counter} are finished, and the run has gone on to others.")
+            return
+        position.counter = self.plan.counter
         for epoch in () if self.limit_reached and position.remaining is None else position.epochs_left(epoch_counter):
             self._resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), self._resume_at or "train"
@@ -206,15 +231,32 @@ class Progress:
     @contextlib.contextmanager
     def interlude(self, stage: Stage, *, inside_fit: bool) -> Iterator[None]:
         """Enter a stage out of turn, and afterwards go back to any that it has interrupted."""
-        before, step, outer = self.current, self.counters.step, self._paused_step
+        before, outer = self.current, self._paused
+        counts = {"step": self.counters.step, "step_shift": self.counters.step_shift}
         self.current = CurrentStage(stage, inside_fit=inside_fit)
-        self._paused_step = step if inside_fit and outer is None else outer
+        self._paused = counts if inside_fit and outer is None else outer
         try:
             yield
         finally:
-            self.current, self._paused_step = before if inside_fit else CurrentStage(Stage.TRAIN), outer
+            self.current, self._paused = before if inside_fit else CurrentStage(Stage.TRAIN), outer
             if inside_fit:
-                self.counters.step = step
+                self.counters.load_state_dict(counts)
+
+    @contextlib.contextmanager
+    def nested(self, plan: Plan) -> Iterator[None]:
+        """Move through the epochs of a fit that a hook has called, and then go back. If it stops, so does the run."""
+        position, own_steps = self.position, self.counters.own_steps
+        kept = self.plan, self._outer, self._promised, self._resume_at, self._last_stage
+        with self.interlude(Stage.TRAIN, inside_fit=True):
+            self._outer = self._outer or (position, own_steps)
+            self.position, self.plan, self._promised, self.is_starting_inner_fit = Position(), plan, None, True
+            try:
+                yield
+            finally:
+                position.stopped = position.stopped or self.position.stopped
+                self.position, self.is_starting_inner_fit = position, False
+                self.plan, self._outer, self._promised, self._resume_at, self._last_stage = kept
+                self.counters.inner_steps = self.counters.global_step - own_steps
 
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
         """Begin a stage. Training that is resumed goes on counting."""
@@ -222,8 +264,9 @@ class Progress:
         count = Counting(loader, lambda: counters.step, self._doubt)
         batch_size = getattr(loader, "batch_size", None)
         self.current = CurrentStage(stage, epoch, resumed, count, batch_size, inside_fit=self.is_paused)
+        self.current.is_inner = self.is_nested
         if not (resumed and stage is Stage.TRAIN):
-            counters.step = 0
+            counters.step = counters.step_shift = 0
 
     def measured(self, batches: Iterator[Any], loader: Any) -> Iterator[Any]:
         """Note the stage's length, and return its batches. A debug run gets only the first few."""
@@ -245,7 +288,7 @@ class Progress:
 
     def finish_stage(self) -> None:
         """Move past the stage, so that a checkpoint from its ``on_stage_end`` resumes after it."""
-        current, position, step = self.current, self.position, self.counters.global_step
+        current, position, step = self.current, self.position, self.counters.own_steps
         current.seconds = time.perf_counter() - current.began
         if current.stage is Stage.TRAIN:
             position.remaining = "valid"
@@ -256,7 +299,7 @@ class Progress:
 
     def leave_stage(self) -> None:
         """Called after ``on_stage_end``, which still sees the number of batches."""
-        self.counters.step = 0
+        self.counters.step = self.counters.step_shift = 0
 
     def _check_promise(self, epoch: Any) -> None:
         end = self.counters.optimizer_step + (self.plan.steps_left(self.counters, epoch) or 0)
@@ -271,11 +314,13 @@ class Progress:
         position = self.position
         position.remaining, position.last_finished = None, position.epoch
         position.finished += 1
-        self.counters.epochs += 1
+        self.counters.epochs += not self.is_nested
 
     def state_dict(self) -> dict[str, Any]:
-        paused = {} if self._paused_step is None else {"step": self._paused_step}
-        return {"counters": self.counters.state_dict() | paused, "position": dataclasses.asdict(self.position)}
+        counts = self.counters.state_dict() | (self._paused or {})
+        if self._outer is not None:
+            counts["inner_steps"] = self.counters.global_step - self._outer[1]
+        return {"counters": counts, "position": dataclasses.asdict(self.outer_position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """An empty position is the start of the epoch counter."""

@@ -115,11 +115,19 @@ class RunState:
             if self.bookmark.progress.current.resumed
             else None
         )
+        names = set(self.layout.modules)
         with self.bookmark.same_draws():
             yield
             if before is not None:
-                self.restore(before[0])
+                self.restore({**before[0], "modules": self._with_newcomers(before[0]["modules"], names)})
                 self.switches.write(before[1])
+
+    def _with_newcomers(self, state: dict[str, Any], names: set[str]) -> dict[str, Any]:
+        """A module that the hook has added to these stays as the hook has made it."""
+        added = {name: module for name, module in self.layout.modules.items() if name not in names}
+        if added:
+            state.update(take_snapshot({"modules": nn.ModuleDict(added)})["modules"])
+        return state
 
 
 def tensors_of(module: nn.Module) -> list[Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints.checkpointer import Checkpointer, Client
+from brain_core.checkpoints.encoding import read_state
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN
@@ -41,7 +42,7 @@ class Saves(Client):
     ) -> None:
         self._state, self._file, self._options, self.spans, self._adapt = state, file, options, spans, adapt
         self.checkpointer: Any = None
-        self._fit_finished = False
+        self._fit_finished = self._has_fitted = False
         self._earlier: set[tuple[Any, ...]] = set()
         self._source: Path | None = None
         self._changes: list[Change] = []
@@ -82,16 +83,37 @@ class Saves(Client):
         for name, (part, optional) in missing.items():
             while name in recoverables and name not in self._own:
                 name += "_"
-            self._add(name, part, optional=optional)
+            self._add(name, part, optional=optional or self._has_fitted)  # Earlier checkpoints lack what a hook adds.
         self._state.settings.note()
         return bool(missing)
 
+    def replace(self, old: object, new: object) -> None:
+        """Save a part under the names that the one before it had."""
+        for name in self.names_of(old) if new is not old else ():
+            self._store.add_recoverable(name, new, optional_load=False)
+
+    def names_of(self, part: object) -> list[str]:
+        """Those under which it is among the recoverables."""
+        return [name for name, each in getattr(self.checkpointer, "recoverables", {}).items() if each is part]
+
     def restores(self, loader: Any) -> bool:
         """Whether the checkpointer puts this loader back in its place."""
-        recoverables = self.checkpointer.recoverables.values() if self.checkpointer is not None else ()
-        return any(part is loader for part in recoverables) and find_load_hook(loader) is not None
+        return bool(self.names_of(loader)) and find_load_hook(loader) is not None
 
     # Loading
+
+    def replacement(self) -> dict[str, Any] | None:
+        """What the checkpoint that is about to be resumed says of an optimizer that a hook had put in."""
+
+        def read() -> dict[str, Any] | None:
+            with contextlib.suppress(CheckpointError, OSError, LookupError):  # The load will say what is wrong.
+                for latest in self.checkpointer.find_checkpoints(max_num_checkpoints=1):
+                    return dict(read_state(Path(latest.paramfiles[BRAIN]))["replacement"] or {}) or None
+            return None
+
+        self.register()  # What the command has built is noted first.
+        is_current = self._fit_finished and not self._file.was_loaded
+        return None if self.checkpointer is None or is_current else run_on_main(read)
 
     def resume(self) -> None:
         """Load the latest checkpoint. A lower rate for a run that has diverged is tried on its last good one."""
@@ -128,11 +150,11 @@ class Saves(Client):
     @contextlib.contextmanager
     def before_each_load(self, prepare: Callable[[], None]) -> Iterator[None]:
         """Inside the block a hook may load by itself, and what it has built must be known before that."""
-        self._prepare = prepare
+        outer, self._prepare = self._prepare, prepare
         try:
             yield
         finally:
-            self._prepare = None
+            self._prepare = outer
 
     @contextlib.contextmanager
     def loading(self, path: Path) -> Iterator[None]:
@@ -182,7 +204,7 @@ class Saves(Client):
         self._changes = (self._changes if self._file.was_loaded else []) + self._state.switches.start()
         if not self._file.was_loaded:
             self._state.health.begin()
-        self._fit_finished = False
+        self._fit_finished, self._has_fitted = False, True
         try:
             yield resume
             self._fit_finished = True

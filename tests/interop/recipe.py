@@ -132,6 +132,7 @@ def build(base="ours", task=Classifier, folder=None, checkpointer="theirs", run_
     """A Brain as a recipe's YAML would set it up. ``held`` says where the normalizer is, besides in hparams."""
     # SpeechBrain appends to a default argument at each save, which would make each test slower than the last.
     inspect.signature(TheirCheckpointer.save_and_keep_only).parameters["importance_keys"].default.clear()
+    opt_class = extra.pop("opt_class", functools.partial(torch.optim.Adam, lr=0.01))
     torch.manual_seed(1)
     normalize = InputNormalization(update_until_epoch=3)
     modules = {
@@ -160,7 +161,7 @@ def build(base="ours", task=Classifier, folder=None, checkpointer="theirs", run_
     if run_opts is None:
         run_opts = {"device": "cpu", "distributed_backend": "gloo"}
     brain_class = type(task.__name__, (task, BASES[base]), {})
-    return brain_class(modules, functools.partial(torch.optim.Adam, lr=0.01), hparams, run_opts, saver)
+    return brain_class(modules, opt_class, hparams, run_opts, saver)
 
 
 def fit(brain, train=None, **loader_kwargs):
