@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from brain_core.callbacks.autosave import Autosave
 from brain_core.callbacks.modes import Modes
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.loader import samplers_of
-from brain_core.guards.health import Health
 from brain_core.interception import attribute_restorer
 from brain_core.options import RunOptions
 from brain_core.protocols import Run
@@ -99,8 +97,7 @@ class InnerFits:
             enter(outer.set_aside())
             enter(self._unmonitored())
             enter(progress.nested(Plan(epochs, length_of(loader), self.options)))
-            stack.callback(setattr, updater, "health", updater.health)  # Its losses say nothing of the run's own.
-            updater.health = Health(lambda: math.inf, lambda warning: None)
+            enter(state.sparing_health())
             start()
             progress.is_starting_inner_fit = False
             enter(driver.fitting() if is_first_to_train else torch.enable_grad())

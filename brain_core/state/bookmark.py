@@ -66,9 +66,9 @@ class Bookmark:
     @contextlib.contextmanager
     def fitting(self, feed: Feed, epoch_counter: Iterable[Any], *, resume: bool) -> Iterator[None]:
         """Go to where the loaded checkpoint was, or else to the start of the epoch counter."""
-        plan = self.progress.plan
-        if not resume or (plan.follows_another(self.progress.position.counter) and plan.has_epochs_left()):
+        if not resume:
             self.progress.load_state_dict({"counters": {}, "position": {}})
+        if not resume or self.progress.change_course():
             self._waiting = self._cut = None
         elif self._cut is not None and not self.progress.limit_reached:
             self.load_state_dict(self._cut)
@@ -283,8 +283,8 @@ class Bookmark:
         self._caches.load_state_dict(place.get("caches", {}))
         if saved is not None:
             feed.check_workers(saved)
-        is_its_counter = not self.progress.plan.follows_another(self.progress.position.counter)
-        if is_its_counter and (counted := place.get("epoch_counter")):  # A hook may have lowered its limit.
+        counted = None if self.progress.is_in_another_course else place.get("epoch_counter")
+        if counted:  # A hook may have lowered its limit.
             if isinstance(self._epoch_counter, EpochCounter):
                 self._epoch_counter.load_state_dict({"current": self._epoch_counter.current, **counted})
             elif self._first_limit is not None and counted.get("first_limit") == self._first_limit:

@@ -145,7 +145,8 @@ class Holdings:
         if any(parameter.grad is not None for parameter in self._watched.parameters()):
             raise ValueError(f"{NO_OPTIMIZER} If your hooks do the learning, detach the loss from the weights.")
         window, skipped = driver.window, self._state.counters.skipped_steps
-        driver.step({}, partial=False)
+        with self._state.sparing_health():  # The loss may be made up, to suit a loop that expects one.
+            driver.step({}, partial=False)
         stands = self._state.counters.skipped_steps == skipped
         if window is not None:
             window.applied = stands  # Such hooks count optimizer_step by themselves, if at all.

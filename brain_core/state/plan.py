@@ -22,14 +22,6 @@ class Plan(NamedTuple):
     options: RunOptions
     counter: str | None = None
 
-    def follows_another(self, counter: str | None) -> bool:
-        """Whether a position that was reached under that counter is none in this fit's epochs."""
-        return None not in (counter, self.counter) and counter != self.counter
-
-    def has_epochs_left(self) -> bool:
-        """Whether the counter itself has, as far as it says."""
-        return bool(getattr(self.epochs, "current", 0) < getattr(self.epochs, "limit", 1))
-
     def total_steps(self) -> int:
         """The updates of the whole run, or an error that says what is not known."""
         options, epochs = self.options, getattr(self.epochs, "limit", None)

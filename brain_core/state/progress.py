@@ -34,6 +34,7 @@ class Position:
         validated_at: The step of the last validation inside an epoch.
         stopped: Why the run has been stopped for good, if it has.
         counter: The epoch counter's name among the recoverables, if it has one.
+        earlier: For each counter that the run has had before that one, its last finished epoch.
     """
 
     epoch: int | None = None
@@ -43,6 +44,7 @@ class Position:
     validated_at: int = 0
     stopped: str | None = None
     counter: str | None = None
+    earlier: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def epochs_left(self, epoch_counter: Iterable[Any]) -> Iterator[Any]:
         """Yield the counter's values, less those that are finished."""
@@ -153,6 +155,23 @@ class Progress:
             return False
         return self._last_stage is Stage.VALID and not (self.has_ended or self.counters.step == self.current.last)
 
+    @property
+    def is_in_another_course(self) -> bool:
+        """Whether the position is one in the epochs of another of the checkpointer's counters than the fit's."""
+        return None not in (self.position.counter, self.plan.counter) and self.position.counter != self.plan.counter
+
+    def change_course(self) -> bool:
+        """If it is, go to where the fit's own counter stands, unless that is used up. Return whether it has gone."""
+        position, counter = self.position, self.plan.epochs
+        if not self.is_in_another_course:
+            return False
+        if self.plan.counter in position.earlier and hasattr(counter, "current"):
+            counter.current = position.earlier[self.plan.counter]  # SpeechBrain's loads take each one an epoch back.
+        if getattr(counter, "current", 0) >= getattr(counter, "limit", 1):
+            return False
+        self.position = Position(earlier={**position.earlier, str(position.counter): position.last_finished or 0})
+        return True
+
     def total_steps(self) -> int:
         """The run's number of updates, for a schedule that is being built."""
         self._promised = self.plan.total_steps()
@@ -207,7 +226,7 @@ class Progress:
                 f"{position.stopped}. To train on, start a run in another output folder from its weights."
             )
             return
-        if self.plan.follows_another(position.counter):
+        if self.is_in_another_course:
             logger.info(f"The epochs of {self.plan.counter} are finished, and the run has gone on to others.")
             return
         position.counter = self.plan.counter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from brain_core.callback import Callback
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.origins import Origins
+from brain_core.guards.health import Health
 from brain_core.optim import is_optimizer
 from brain_core.options import RunOptions
 from brain_core.parts import by_class
@@ -121,6 +123,15 @@ class RunState:
             if before is not None:
                 self.restore({**before[0], "modules": self._with_newcomers(before[0]["modules"], names)})
                 self.switches.write(before[1])
+
+    @contextlib.contextmanager
+    def sparing_health(self) -> Iterator[None]:
+        """For updates whose losses say nothing of how the run is doing. The guards still judge them."""
+        before, self.updater.health = self.updater.health, Health(lambda: math.inf, lambda warning: None)
+        try:
+            yield
+        finally:
+            self.updater.health = before
 
     def _with_newcomers(self, state: dict[str, Any], names: set[str]) -> dict[str, Any]:
         """A module that the hook has added to these stays as the hook has made it."""

@@ -64,6 +64,7 @@ class Saves(Client):
         self._store = checkpointer if isinstance(checkpointer, Checkpointer) else self._adapt(checkpointer)
         # A later Brain on the same checkpointer, as in a notebook, takes over the names that this one adds.
         self._own: set[str] = vars(checkpointer).setdefault("_added_by_brain", set())
+        self._state.settings.shared = vars(checkpointer).setdefault("_built_for_brain", {})
         if self._options.debug:  # It must neither resume a real run nor push out its checkpoints.
             self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
             checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))

@@ -50,11 +50,15 @@ class Settings:
 
     Args:
         parts: Returns the run's parts by name.
+
+    Attributes:
+        shared: The schedulers, each with its record. A later Brain that is given the same ones finds them moved.
     """
 
     def __init__(self, parts: Callable[[], Mapping[str, Any]], modules: nn.Module) -> None:
         self._parts, self._modules = parts, modules
         self.built: Built = {}
+        self.shared: dict[str, tuple[Any, dict[str, Any]]] = {}
         # For each schedule that can be run again from its start: its optimizer, and there its state and the groups.
         self._starts: dict[str, tuple[Any, Any, Groups]] = {}
         self._has_loaded = False
@@ -66,8 +70,12 @@ class Settings:
             schedules_rates = name.startswith("scheduler ") or is_schedule(part)
             # A scheduler that is built on a loaded optimizer may take its state for settings, unless it is torch's.
             is_sound = schedules_rates and (isinstance(part, LRScheduler) or not self._has_loaded)
+            if name not in self.built and name in self.shared and self.shared[name][0] is part:
+                self.built[name] = self.shared[name][1]
             if name not in self.built and (is_optimizer(part) or is_sound):
                 self.built[name] = record_of(part, self._modules)
+                if is_sound:
+                    self.shared[name] = part, self.built[name]
                 if is_sound and not self._has_loaded and (optimizer := schedules.replayed_on(part)) is not None:
                     self._starts[name] = optimizer, _copied(flat_state(part)), groups_of(optimizer)
 

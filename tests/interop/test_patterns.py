@@ -122,7 +122,7 @@ def test_opt_class_may_be_a_list_that_init_optimizers_unpacks(tmp_path):
 
 
 def test_a_list_that_nothing_unpacks_is_refused():
-    with pytest.raises(TypeError, match="is a list.*override init_optimizers"):
+    with pytest.raises(TypeError, match=r"is a list.*override init_optimizers"):
         fit(build(opt_class=[SGD, SGD]))
 
 
@@ -192,7 +192,7 @@ def test_a_loss_needs_no_gradient_where_there_is_no_optimizer():
 
 def test_a_forgotten_optimizer_is_an_error_at_the_first_step_that_leaves_no_checkpoint(tmp_path, caplog):
     brain = build(folder=tmp_path, checkpointer="ours", opt_class=None)
-    with pytest.raises(ValueError, match="There is no optimizer. Give the Brain an opt_class"):
+    with pytest.raises(ValueError, match=r"There is no optimizer\. Give the Brain an opt_class"):
         fit(brain)
     assert len(brain.hparams.seen) == 1 and brain.checkpointer.list_checkpoints() == []
     assert any("no optimizer" in warning for warning in warnings_in(caplog))
@@ -339,7 +339,7 @@ def curriculum(base, folder, checkpointer, kill_after=None):
 
 
 @both_checkpointers
-def test_each_course_of_a_curriculum_counts_its_own_epochs(tmp_path, checkpointer):
+def test_each_course_of_a_curriculum_counts_its_own_epochs(tmp_path, checkpointer, caplog):
     ours, theirs = curriculum("ours", tmp_path / "a", checkpointer), curriculum("theirs", tmp_path / "b", "theirs")
     assert len(ours.hparams.seen) == 30
     assert_same(ours, theirs)
@@ -347,6 +347,7 @@ def test_each_course_of_a_curriculum_counts_its_own_epochs(tmp_path, checkpointe
     again = curriculum("ours", tmp_path / "c", checkpointer)
     assert len(again.hparams.seen) == 4
     assert_same(again, theirs)
+    assert "command's changes" not in caplog.text
 
 
 def test_rollback_takes_k_means_back_to_its_latest_snapshot():
