@@ -25,6 +25,7 @@ from brain_core import (
     TimerMonitor,
     TrainingDiverged,
 )
+from tests.ranks import run_ranks
 from tests.tasks import ADAM, AlarmAt, assert_same, faulty_loss, loader, make_batches, mlp, warnings_in, with_fault
 
 OUTER, INNER, VALID = make_batches(4), make_batches(3, seed=2), make_batches(2, seed=3)
@@ -349,3 +350,21 @@ def test_an_inner_fit_keeps_the_optimizer_that_opt_class_has_built():
     nested.fit(range(1, 3), loader(OUTER))
     flat.fit(range(1), loader((INNER + OUTER) * 2))
     assert_same_run(nested, flat)
+
+
+def on_a_rank(rank, folder):
+    """The weights of a whole run, and of one that a signal to one rank has stopped inside an inner fit."""
+
+    def run(folder=None, before_step=lambda brain: None):
+        inner = [(inputs + rank, targets) for inputs, targets in INNER]
+        return fit(build(folder=folder, inner=inner, before_step=before_step)).modules.state_dict()
+
+    with pytest.raises(SystemExit):
+        run(folder, at_step(9 if rank else -1, partial(os.kill, os.getpid(), signal.SIGTERM)))
+    return [{key: value for key, value in each.items() if "weight" in key} for each in (run(), run(folder))]
+
+
+def test_ranks_keep_in_step_through_an_inner_fit_and_a_resume(tmp_path):
+    (whole, resumed), (other, _) = run_ranks(on_a_rank, 2, tmp_path)
+    assert_same(other, whole)
+    assert_same(resumed, whole)
