@@ -20,7 +20,7 @@ from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
-from brain_core.checkpoints.store import Store, clear_leftovers
+from brain_core.checkpoints.store import Store, clear_leftovers, show_to_speechbrain
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.distributed.collectives import in_step, run_on_main
 from brain_core.distributed.group import working_alone
@@ -340,6 +340,7 @@ class Checkpointer:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
                 lock.acquire(folder, on_locked=clear_leftovers)
                 stack.callback(lock.release, folder)
+                show_to_speechbrain(folder)
 
             run_on_main(acquire)
             yield

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from brain_core.checkpoints import speechbrain
+from brain_core.checkpoints.manifest import MANIFEST
 from brain_core.extras import imported
 
 SaveHook = Callable[[Any, Path], object]
@@ -18,6 +20,15 @@ def find_save_hook(obj: object) -> SaveHook | None:
     return _find(obj, "_speechbrain_saver", "DEFAULT_SAVE_HOOKS")
 
 
+def find_inherited_save_hook(obj: object) -> SaveHook | None:
+    """The hook that SpeechBrain would save the object with, if that is another.
+
+    It passes over the hooks of a subclass that is not registered, as its own ``EpochCounterWithStopper`` is not.
+    """
+    registered = _find(obj, None, "DEFAULT_SAVE_HOOKS")
+    return None if registered is find_save_hook(obj) else registered
+
+
 def find_load_hook(obj: object) -> LoadHook | None:
     """The object's ``hook(obj, path, end_of_epoch)``, if its class has one of its own."""
     marked = _find(obj, "_speechbrain_loader", "DEFAULT_LOAD_HOOKS")
@@ -25,10 +36,9 @@ def find_load_hook(obj: object) -> LoadHook | None:
     if marked is None or registered is None or registered is marked:
         return marked
 
-    # SpeechBrain passes over the hooks of a subclass that is not registered, as its own EpochCounterWithStopper
-    # is not, so its folders hold the base class's format.
     def load(obj: Any, path: Path, end_of_epoch: bool) -> object:
-        return (registered if path.with_name("CKPT.yaml").exists() else marked)(obj, path, end_of_epoch)
+        is_inherited = speechbrain.wrote(path.parent, path.with_name(MANIFEST))
+        return (registered if is_inherited else marked)(obj, path, end_of_epoch)
 
     return load
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,13 @@ from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatc
 from brain_core.checkpoints.optimizers import is_standard, places_by_shape, rearranged, saved_places
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
+from brain_core.checkpoints.speechbrain import read_text_state
 from brain_core.checkpoints.wrappers import (
     parameter_keys,
     plain_state,
     vacant_buffers,
     with_plain_keys,
 )
-from brain_core.counters import EpochCounter
 from brain_core.distributed.collectives import in_step
 from brain_core.distributed.group import rank, world_size
 from brain_core.distributed.shards import is_sharded
@@ -76,19 +75,6 @@ def read_whole(path: Path) -> Any:
     if not path.is_dir():
         return decode(read_state(path))
     return sharded.ShardReader(path).fill(decode(read_state(path / sharded.SKELETON)), {})
-
-
-def read_text_state(part: Any, path: Path, end_of_epoch: bool) -> dict[str, Any] | None:
-    """The state in a file that SpeechBrain's Brain or epoch counter wrote as text; ``None`` for any other file."""
-    if not (isinstance(part, EpochCounter) or path.stem == "brain") or zipfile.is_zipfile(path):
-        return None
-    import yaml
-
-    saved = yaml.safe_load(path.read_bytes())
-    if isinstance(part, EpochCounter):
-        return {"current": int(saved) - (not end_of_epoch)}
-    step = 0 if end_of_epoch else saved["step"]
-    return {"optimizer_step": saved["step"], **saved, "step": step}
 
 
 class _HookLoad:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from brain_core.checkpoints import speechbrain
 from brain_core.checkpoints.checksums import Digest, digest
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 
@@ -53,7 +54,7 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> Manifest:
         """Read a checkpoint's manifest, and check that its files are there and of the right size."""
-        if not os.path.exists(path / MANIFEST) and os.path.exists(path / "CKPT.yaml"):
+        if speechbrain.wrote(path, path / MANIFEST):
             return cls._read_speechbrain(path)
         try:
             content = json.loads((path / MANIFEST).read_bytes())
@@ -84,11 +85,12 @@ class Manifest:
         import yaml
 
         try:
-            meta = yaml.safe_load((path / "CKPT.yaml").read_bytes())
+            meta = yaml.safe_load((path / speechbrain.META).read_bytes())
             meta["unixtime"] = float(meta["unixtime"])
+            files = sorted(path.glob(f"*{speechbrain.SUFFIX}"))
+            entries = {file.stem: {"path": speechbrain.own_file(file).name} for file in files}
         except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError) as error:
-            raise _damaged(path, f"CKPT.yaml must hold plain YAML with a unixtime ({error})") from error
-        entries = {file.stem: {"path": file.name} for file in sorted(path.glob("*.ckpt"))}
+            raise _damaged(path, f"{speechbrain.META} must hold plain YAML with a unixtime ({error})") from error
         return cls(path, 0, path.name.removeprefix(PREFIX), meta, entries, {})
 
     def write(self) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints import sharded
+from brain_core.checkpoints import sharded, speechbrain
 from brain_core.checkpoints.checksums import Digest, seal
 from brain_core.checkpoints.encoding import encode, write_state
 from brain_core.checkpoints.errors import folder_error
 from brain_core.checkpoints.frozen import Omissions
+from brain_core.checkpoints.hooks import SaveHook, find_inherited_save_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN, FORMAT, Checkpoint, Manifest
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.store import Store, file_name
@@ -29,8 +30,9 @@ def save(
     staging, unixtime = run_on_main(lambda: (store.temporary(), store.next_time()))
     try:
         run_on_main(staging.mkdir)
+        names = [item.name for item in items]
         entries = {
-            item.name: _write(item, state, shards, staging) | omissions.entry(item)
+            item.name: _write(item, state, shards, staging, file_name(item.name, names)) | omissions.entry(item)
             for item, (state, shards) in zip(items, captured, strict=True)
         }
         files = _seal(staging, everywhere=any(shards for _, shards in captured))
@@ -57,13 +59,14 @@ def _capture(item: Recoverable, state: Any) -> tuple[Any, dict[str, Any]]:
     return encode(skeleton, (item.name,)), shards
 
 
-def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path) -> dict[str, Any]:
+def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path, stem: str) -> dict[str, Any]:
     """Write one recoverable, and return its entry in the manifest."""
-    path = staging / f"{file_name(item.name)}.ckpt"
+    path = staging / f"{stem}{speechbrain.SUFFIX}"
+    if _write_for_speechbrain(item, state, path):
+        path = staging / f"{stem}{speechbrain.OWN_SUFFIX}"
     if item.save_hook is not None:
         kind = "hook"
-        in_step(_call_hook, item, path)
-        run_on_main(_collect_rank_files, [staging])
+        _write_by_hook(item.save_hook, item.obj, path)
     elif shards:
         kind = "sharded"
         in_step(sharded.write_shards, shards, path)
@@ -77,13 +80,27 @@ def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path)
     return entry
 
 
-def _call_hook(item: Recoverable, path: Path) -> None:
+def _write_for_speechbrain(item: Recoverable, state: Any, path: Path) -> bool:
+    """Write the form that SpeechBrain reads, and return true, if ours is another."""
+    if item.save_hook is None:
+        return run_on_main(speechbrain.write_text_state, [item.obj, state, path])
+    inherited = find_inherited_save_hook(item.obj) if item.save_hook is find_save_hook(item.obj) else None
+    if inherited is not None:
+        _write_by_hook(inherited, item.obj, path)
+    return inherited is not None
+
+
+def _write_by_hook(hook: SaveHook, obj: Any, path: Path) -> None:
     """Every rank calls a hook, since it may communicate, but no two are given the same file."""
-    assert item.save_hook is not None
-    if not _writes():
-        path = path.parent / f".rank-{rank()}" / path.name
-        path.parent.mkdir(parents=True)
-    item.save_hook(item.obj, path)
+
+    def call() -> None:
+        folder = path.parent if _writes() else path.parent / f".rank-{rank()}"
+        if not _writes():
+            folder.mkdir(parents=True)
+        hook(obj, folder / path.name)
+
+    in_step(call)
+    run_on_main(_collect_rank_files, [path.parent])
 
 
 def _collect_rank_files(staging: Path) -> None:

@@ -11,21 +11,26 @@ import re
 import shutil
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from brain_core.checkpoints import speechbrain
 from brain_core.checkpoints.checksums import sync
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, folder_error
 from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Manifest
 from brain_core.logs import logger
 
 _TEMPORARY = ".incomplete-"
-_PORTABLE = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_][a-z0-9_.=-]{0,99}(?<!\.)")
+_PORTABLE = re.compile(r"(?ai)(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))\w[\w .,=+@()\[\]-]{0,99}(?<![. ])")
 
 
-def file_name(name: str) -> str:
-    """A name for the disk that is safe on any system, and that no other text shares even ignoring case."""
-    if _PORTABLE.fullmatch(name):
+def file_name(name: str, others: Iterable[str]) -> str:
+    """A name for the disk that is safe on any system, and that none of the others gets even ignoring case.
+
+    SpeechBrain finds a file by its name alone, so that is kept wherever it can be.
+    """
+    if _PORTABLE.fullmatch(name) and not any(other != name and other.lower() == name.lower() for other in others):
         return name
     fingerprint = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_=-]', '_', name)[:60]}~{fingerprint}"
@@ -35,6 +40,15 @@ def clear_leftovers(folder: Path) -> None:
     """Remove what a killed save or deletion left behind. Only for the holder of the folder's lock."""
     for path in folder.glob(f"{_TEMPORARY}*"):
         shutil.rmtree(path, ignore_errors=True)
+
+
+def show_to_speechbrain(folder: Path) -> None:
+    """Give a ``CKPT.yaml`` to each checkpoint of ours that has none, lest SpeechBrain choose among the others alone."""
+    for path in folder.glob(f"{PREFIX}*"):
+        with contextlib.suppress(CheckpointError, OSError):  # What is wrong with it is said where it is read.
+            meta = path / speechbrain.META
+            if not (path.is_symlink() or (meta.exists() and meta.stat().st_size)):
+                speechbrain.write_meta(path, Manifest.read(path).meta)
 
 
 def probe(folder: Path) -> None:
@@ -115,18 +129,20 @@ class Store:
     def publish(self, manifest: Manifest) -> None:
         """Turn a temporary folder of synced files into a checkpoint, replacing any of the same name."""
         manifest.write()
-        for path in [manifest.path / MANIFEST, *manifest.path.glob("**/")]:
+        speechbrain.write_meta(manifest.path, manifest.meta)
+        for path in [manifest.path / MANIFEST, manifest.path / speechbrain.META, *manifest.path.glob("**/")]:
             sync(path)
         if manifest.name is None:
             stem, replaced = time.strftime("%Y-%m-%d+%H-%M-%S"), []
         else:
-            stem = file_name(manifest.name)
-            replaced = [old for old in self.scan() if old.name == manifest.name]
+            named = {old.path: old.name for old in self.scan() if old.name is not None}
+            stem = file_name(manifest.name, named.values())
+            replaced = [path for path, name in named.items() if name == manifest.name]
         # No rename can replace a folder, so a namesake stays until its successor stands beside it.
         numbered = (self.folder / f"{PREFIX}{stem}+{number:02d}" for number in itertools.count())
         self._move(manifest, next(path for path in numbered if not path.exists()))
         for old in replaced:
-            self.remove(old.path)
+            self.remove(old)
         if manifest.name is not None and not (path := self.folder / f"{PREFIX}{stem}").exists():
             self._move(manifest, path)
         self.note(manifest.path, None)

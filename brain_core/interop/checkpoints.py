@@ -13,9 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from brain_core.checkpoints.checkpointer import Client
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
-from brain_core.checkpoints.loading import read_text_state
+from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
 from brain_core.checkpoints.optimizers import load_optimizer, names_in, rearranged, saved_places, whole_state
+from brain_core.checkpoints.speechbrain import OWN_SUFFIX, own_file, read_text_state, write_text_state
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.distributed.collectives import run_on_main
 from brain_core.distributed.group import is_main
@@ -64,14 +65,19 @@ class Adapter:
         # Every rank takes part, since the Brain's state and a partitioned optimizer's are gathered.
         state = whole_state(part, names_in(self._checkpointer.recoverables)) if is_optimizer(part) else flat_state(part)
         state = encode(state, (path.stem,))
-        if is_main():
+        if not is_main():
+            return
+        if not write_text_state(part, state, path):
             write_state(state, path)
+        elif path.stem == BRAIN:  # What the text lacks of an epoch counter is in here too.
+            write_state(state, path.with_suffix(OWN_SUFFIX))
 
     def _load(self, part: Any, path: Path, end_of_epoch: bool) -> None:
+        path = own_file(path)
         state = read_text_state(part, path, end_of_epoch)
         if state is None:
             # A function in the state, as in a LambdaLR, is taken from the object. Asking the Brain is a collective.
-            asked = path.stem != "brain" and not is_optimizer(part)
+            asked = path.stem != BRAIN and not is_optimizer(part)
             state = decode(read_state(path), flat_state(part) if asked else None)
             state = replaced(state, {address: tensor.clone() for address, tensor in tensors(state)})
         if is_optimizer(part):

@@ -276,5 +276,5 @@ def test_speechbrains_checkpointer_keeps_the_last_good_checkpoint_too(tmp_path):
 
     with pytest.raises(brain_core.TrainingDiverged, match="of step 200"):
         run(before=toy.rate_from(205))
-    assert list(toy.saved_errors(tmp_path)) == [200]
+    assert [each.meta["step"] for each in sb.utils.checkpoints.Checkpointer(tmp_path).list_checkpoints()] == [200]
     assert toy.error_of(run().modules.model) < 0.1
