@@ -13,6 +13,7 @@ from brain_core.checkpoints import loading, lock, saving
 from brain_core.checkpoints.averaging import average
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.folders import clear_leftovers
 from brain_core.checkpoints.frozen import Base, Omissions, left_out, weights_of
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta
@@ -20,7 +21,7 @@ from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
-from brain_core.checkpoints.store import Store, clear_leftovers, show_to_speechbrain
+from brain_core.checkpoints.store import Store, show_to_speechbrain
 from brain_core.checkpoints.wrappers import unwrap
 from brain_core.distributed.collectives import in_step, run_on_main
 from brain_core.distributed.group import working_alone

@@ -23,8 +23,8 @@ def folder_error(folder: Path, cause: OSError) -> CheckpointError:
         advice = "The folder has been deleted, moved or unmounted while the run was using it. Bring it back."
     elif cause.errno in (errno.EEXIST, errno.ENOTDIR) and not os.path.isdir(folder):
         advice = "It, or a part of its path, is not a folder. Move that away, or choose another checkpoints_dir."
-    elif cause.errno in (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
-        advice = "A save needs a file system that can sync files and rename folders. Choose another checkpoints_dir."
+    elif cause.errno in (errno.ENOSYS, errno.ENOTSUP):
+        advice = "A save needs a file system that can write, sync and delete files. Choose another checkpoints_dir."
     elif cause.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         advice = "The folder is not writable. Change its permissions, or choose another checkpoints_dir."
     elif cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

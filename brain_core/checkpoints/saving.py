@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints import sharded, speechbrain
+from brain_core.checkpoints import folders, sharded, speechbrain
 from brain_core.checkpoints.checksums import Digest, seal
 from brain_core.checkpoints.encoding import encode, write_state
 from brain_core.checkpoints.errors import folder_error
@@ -27,9 +27,9 @@ def save(
     """Write a checkpoint. On any failure the folder is left as it was."""
     # State dicts share their tensors with the objects, so holding all of them copies nothing.
     captured = [in_step(_capture, item, omissions.reduced(item, in_step(item.state_to_save))) for item in items]
-    staging, unixtime = run_on_main(lambda: (store.temporary(), store.next_time()))
+    unixtime, staging = run_on_main(store.next_time), None
     try:
-        run_on_main(staging.mkdir)
+        staging = run_on_main(store.begin, [name])
         names = [item.name for item in items]
         entries = {
             item.name: _write(item, state, shards, staging, file_name(item.name, names)) | omissions.entry(item)
@@ -39,8 +39,8 @@ def save(
         manifest = Manifest(staging, FORMAT, name, {"unixtime": unixtime, **meta}, entries, files)
         return run_on_main(_publish, [store, manifest])
     except BaseException as error:
-        if _writes():
-            shutil.rmtree(staging, ignore_errors=True)
+        if staging is not None and _writes():
+            folders.abandon(staging)
         if (cause := _os_error(error)) is None:
             raise
         raise folder_error(store.folder, cause) from error
@@ -109,7 +109,7 @@ def _collect_rank_files(staging: Path) -> None:
         for file in list(folder.rglob("*")):
             if file.is_file() and not (target := staging / file.relative_to(folder)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
-                file.rename(target)
+                folders.move_file(file, target)
         shutil.rmtree(folder)
 
 

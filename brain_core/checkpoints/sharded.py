@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.folders import move_file
 from brain_core.distributed.group import world_size
 from brain_core.distributed.shards import is_sharded, summed
 from brain_core.torch_private import INDEX_RECORDS
@@ -42,9 +43,14 @@ def write_shards(shards: Mapping[str, Any], folder: Path) -> None:
     """Write each rank's shards. All ranks must call it."""
     import torch.distributed.checkpoint as dcp
 
-    state = {key: summed(tensor) for key, tensor in shards.items()}
+    class Files(dcp.filesystem.FileSystem):
+        def rename(self, path: Any, new_path: Any) -> None:  # DCP does that to its index.
+            move_file(path, new_path)
+
+    state, writer = {key: summed(tensor) for key, tensor in shards.items()}, dcp.filesystem.FileSystemWriter(folder)
+    writer.fs = Files()
     with _ordinary_errors():
-        dcp.state_dict_saver.save(state, storage_writer=dcp.filesystem.FileSystemWriter(folder))
+        dcp.state_dict_saver.save(state, storage_writer=writer)
 
 
 class ShardReader:

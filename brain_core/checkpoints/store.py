@@ -1,4 +1,4 @@
-"""A folder of checkpoints, in which each one appears and disappears by a single rename."""
+"""A folder of checkpoints, in which each one is whole or absent."""
 
 from __future__ import annotations
 
@@ -10,18 +10,16 @@ import os
 import re
 import shutil
 import time
-import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints import speechbrain
-from brain_core.checkpoints.checksums import sync
+from brain_core.checkpoints import folders, speechbrain
+from brain_core.checkpoints.checksums import seal, sync
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, folder_error
 from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Manifest
 from brain_core.logs import logger
 
-_TEMPORARY = ".incomplete-"
 _PORTABLE = re.compile(r"(?ai)(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))\w[\w .,=+@()\[\]-]{0,99}(?<![. ])")
 
 
@@ -36,12 +34,6 @@ def file_name(name: str, others: Iterable[str]) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_=-]', '_', name)[:60]}~{fingerprint}"
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Remove what a killed save or deletion left behind. Only for the holder of the folder's lock."""
-    for path in folder.glob(f"{_TEMPORARY}*"):
-        shutil.rmtree(path, ignore_errors=True)
-
-
 def show_to_speechbrain(folder: Path) -> None:
     """Give a ``CKPT.yaml`` to each checkpoint of ours that has none, lest SpeechBrain choose among the others alone."""
     for path in folder.glob(f"{PREFIX}*"):
@@ -52,13 +44,17 @@ def show_to_speechbrain(folder: Path) -> None:
 
 
 def probe(folder: Path) -> None:
-    """Do what a save does to the folder, so that a run fails at its start and not hours later."""
-    path = folder / f"{_TEMPORARY}{uuid.uuid4().hex}"
+    """Do what a save and a deletion do to the folder, so that a run fails at its start and not hours later."""
+    first, second = folders.temporary(folder), folders.temporary(folder)
     try:
-        path.mkdir()
-        path.rename(f"{path}-moved").rmdir()
+        first.mkdir()
+        (first / "file").write_bytes(b"0")  # gcsfuse renames a folder only while that is empty.
+        seal(first / "file")
+        folders.move(first, second)
+        shutil.rmtree(second)
     except OSError as error:
-        shutil.rmtree(path, ignore_errors=True)
+        for path in (first, second):
+            folders.abandon(path)
         raise folder_error(folder, error) from error
 
 
@@ -75,7 +71,7 @@ class Store:
     def scan(self) -> list[Manifest]:
         """The checkpoints not known to be damaged, oldest first. The others are noted in ``damaged``."""
         manifests, damaged = [], {}
-        self._scanned = {path: _identity(path) for path in self._folders()}
+        self._scanned = self._identities()
         for path in self._scanned:
             try:
                 manifest = Manifest.read(path)
@@ -83,6 +79,10 @@ class Store:
                     raise DamagedCheckpoint(fault)
                 manifests.append(manifest)
             except DamagedCheckpoint as error:
+                if folders.is_marked(path):
+                    if self._identities() == self._scanned:
+                        continue
+                    return self.scan()
                 if self.has_gone(path):  # Then there is a newer one.
                     return self.scan()
                 damaged[path] = str(error)
@@ -93,7 +93,8 @@ class Store:
 
     def has_gone(self, path: Path) -> bool:
         """Whether a live run has deleted or replaced the checkpoint that the last scan found."""
-        return not os.path.lexists(path) or self.was_replaced(path)
+        is_going = folders.is_marked(path) and not _identity(path)
+        return is_going or not os.path.lexists(path) or self.was_replaced(path)
 
     def was_replaced(self, path: Path) -> bool:
         """Whether a namesake has taken its place."""
@@ -117,9 +118,9 @@ class Store:
         """Remember that a checkpoint is intact, or what is wrong with it."""
         self._verdicts[path] = (_signature(path), fault)
 
-    def temporary(self) -> Path:
-        """An unused path that ``scan`` ignores."""
-        return self.folder / f"{_TEMPORARY}{uuid.uuid4().hex}"
+    def begin(self, name: str | None) -> Path:
+        """Make a folder to write a checkpoint in, which ``scan`` ignores until it is published."""
+        return folders.begin(next(filter(folders.is_free, self._places(name, self.scan() if name else []))))
 
     def next_time(self) -> float:
         """Now, or just after the latest checkpoint if the clock is behind, as on a job's next machine."""
@@ -127,39 +128,43 @@ class Store:
         return max(time.time(), math.nextafter(latest, math.inf))
 
     def publish(self, manifest: Manifest) -> None:
-        """Turn a temporary folder of synced files into a checkpoint, replacing any of the same name."""
+        """Turn a folder of synced files into a checkpoint, replacing any of the same name."""
+        draft, earlier = manifest.path, [] if manifest.name is None else self.scan()
         manifest.write()
-        speechbrain.write_meta(manifest.path, manifest.meta)
-        for path in [manifest.path / MANIFEST, manifest.path / speechbrain.META, *manifest.path.glob("**/")]:
+        sync(draft / MANIFEST)
+        speechbrain.write_meta(draft, manifest.meta)
+        for path in [draft / speechbrain.META, *draft.glob("**/")]:
             sync(path)
-        if manifest.name is None:
-            stem, replaced = time.strftime("%Y-%m-%d+%H-%M-%S"), []
-        else:
-            named = {old.path: old.name for old in self.scan() if old.name is not None}
-            stem = file_name(manifest.name, named.values())
-            replaced = [path for path, name in named.items() if name == manifest.name]
         # No rename can replace a folder, so a namesake stays until its successor stands beside it.
-        numbered = (self.folder / f"{PREFIX}{stem}+{number:02d}" for number in itertools.count())
-        self._move(manifest, next(path for path in numbered if not path.exists()))
-        for old in replaced:
-            self.remove(old)
-        if manifest.name is not None and not (path := self.folder / f"{PREFIX}{stem}").exists():
+        places = self._places(manifest.name, earlier)
+        self._move(manifest, draft if folders.is_marked(draft) else next(filter(folders.is_free, places)))
+        for old in earlier:
+            if old.name == manifest.name:
+                self.remove(old.path)
+        if manifest.name is not None and folders.is_free(path := next(self._places(manifest.name, earlier))):
             self._move(manifest, path)
         self.note(manifest.path, None)
 
     def remove(self, path: Path) -> None:
-        """Delete a checkpoint. A kill on the way leaves a leftover, never half a checkpoint."""
-        if path.is_symlink():
-            path.unlink()
-        else:
-            doomed = path.rename(self.temporary())
-            sync(self.folder)
-            shutil.rmtree(doomed, ignore_errors=True)
+        """Delete a checkpoint."""
+        folders.remove(path)
         self._verdicts.pop(path, None)
 
+    def _places(self, name: str | None, others: Iterable[Manifest]) -> Iterator[Path]:
+        """Where a checkpoint of that name may stand, best first."""
+        if name is None:
+            stem = time.strftime("%Y-%m-%d+%H-%M-%S")
+        else:
+            stem = file_name(name, (other.name for other in others if other.name is not None))
+            yield self.folder / f"{PREFIX}{stem}"
+        yield from (self.folder / f"{PREFIX}{stem}+{number:02d}" for number in itertools.count())
+
     def _move(self, manifest: Manifest, path: Path) -> None:
-        manifest.path = manifest.path.rename(path)
-        sync(self.folder)
+        folders.move(manifest.path, path)
+        manifest.path = path
+
+    def _identities(self) -> dict[Path, bytes]:
+        return {path: _identity(path) for path in self._folders()}
 
     def _folders(self) -> list[Path]:
         try:

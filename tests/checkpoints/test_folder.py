@@ -106,13 +106,13 @@ def test_evaluate_does_not_take_a_file_for_an_empty_folder(tmp_path):
         make_brain(checkpointer=Checkpointer(tmp_path / "file")).evaluate(loader(BATCHES))
 
 
-def test_a_mount_that_cannot_rename_folders_fails_before_the_first_step(tmp_path, monkeypatch):
+def test_a_mount_that_cannot_sync_fails_before_the_first_step(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
-    monkeypatch.setattr(Path, "rename", refuse)
+    monkeypatch.setattr(os, "fsync", refuse)
     message, steps = failure(tmp_path)
-    assert "rename folders" in message and steps == 0
+    assert "can write, sync and delete" in message and steps == 0
     assert os.listdir(tmp_path) == [".lock"]
 
 
