@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints import sharded
+from brain_core.checkpoints.devices import device_of_weights, devices_in, placed
 from brain_core.checkpoints.encoding import decode, read_state
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.frozen import Base, left_out
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
-from brain_core.checkpoints.optimizers import is_standard, places_by_shape, rearranged, saved_places
+from brain_core.checkpoints.optimizers import is_standard, places_by_shape, rearranged, release_state, saved_places
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.speechbrain import read_text_state
@@ -48,7 +49,11 @@ def verify(path: Path) -> Manifest:
 
 def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable], origins: Origins) -> None:
     """Load a verified checkpoint into the given recoverables."""
-    loads = [in_step(_plan, item, checkpoint, manifest, base_of(item, checkpoint, manifest, origins)) for item in items]
+    device = device_of_weights(item.obj for item in items)
+    loads = [
+        in_step(_plan, item, checkpoint, manifest, base_of(item, checkpoint, manifest, origins), device)
+        for item in items
+    ]
     # An optimizer follows the modules, since it may derive state from their weights.
     loads.sort(key=lambda load: (load.is_certain, not load.item.is_module))
     with contextlib.ExitStack() as undo:
@@ -96,8 +101,10 @@ class _HookLoad:
 class _StateLoad:
     """A load through ``load_state_dict``. Making it reads and checks the state; ``apply`` hands it over."""
 
-    def __init__(self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool, base: Base) -> None:
-        self.item, self._base = item, base
+    def __init__(
+        self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool, base: Base, device: str
+    ) -> None:
+        self.item, self._base, entry = item, base, manifest.recoverables.get(item.name, {})
         self._shards = sharded.ShardReader(path) if path.is_dir() else None
         self._current = _current_state(item)
         self._state: Any = read_text_state(item.obj, path, end_of_epoch) if manifest.format == 0 else None
@@ -110,7 +117,7 @@ class _StateLoad:
             self._state = self._state if self._shards else with_plain_keys(self._state, self._current)
             mismatches = module_mismatches({**self._state, **base.values}, self._current, vacant_buffers(item.obj))
         elif self._is_optimizer:
-            shapes = manifest.recoverables.get(item.name, {}).get("shapes")
+            shapes = entry.get("shapes")
             named = saved_places(self._state, item.obj, item.names)
             self._places = named or places_by_shape(self._state, item.obj, shapes)
             shapes = shapes and [shapes[place] for place in self._places or range(len(shapes))]
@@ -123,27 +130,33 @@ class _StateLoad:
         self.is_certain = (item.is_module or self._is_optimizer) and not mismatches
         self._backup = None if self.is_certain else mapped(self._current, _copied)
         self._restore_attributes = attribute_restorer(item.obj)
+        self._present_devices = devices_in(item.obj, self._current)
+        self._devices = dict.fromkeys(entry.get("on_device", ()), device) | self._present_devices
+        if self._is_optimizer:
+            self._current = None  # It would keep the old state on the device.
 
     def apply(self) -> None:
         templates = self._templates()
+        if self._is_optimizer:
+            release_state(self.item.obj)
         # A module copies into its parameters, so those can come straight from the mapped file.
         direct = {(key,) for key in parameter_keys(self.item.obj)} if self.item.is_module else set()
-        placed = {}
+        new = {}
         copies: dict[int, Any] = {}
         for address, tensor in tensors(self._state):
             template = templates.get(address)
             if tensor.is_meta:
                 continue
             if is_sharded(template):
-                placed[address] = sharded.shard_like(tensor, template)
+                new[address] = sharded.shard_like(tensor, template)
             elif template is not None and template.device.type not in ("cpu", "meta") and not self.is_certain:
-                placed[address] = tensor.to(template.device)
+                new[address] = tensor.to(template.device)
             elif address not in direct:
-                placed[address] = copy.deepcopy(tensor, copies)
-        state = replaced(self._state, placed)
+                new[address] = copy.deepcopy(tensor, copies)
+        state = replaced(self._state, new)
         if self._shards is not None:
             state = self._shards.fill(state, templates)
-        state = rearranged(state, self.item.obj, self._places)
+        state = rearranged(placed(state, self._devices), self.item.obj, self._places)
         self._base.before_load()
         self.item.load(self._base.completed(state))
         self._base.after_load()
@@ -156,7 +169,7 @@ class _StateLoad:
             self._restore_attributes()
         else:
             with contextlib.suppress(Exception):  # The error that led here is the one to report.
-                self.item.load(self._backup)
+                self.item.load(placed(self._backup, self._present_devices))
 
     def _templates(self) -> dict[Address, torch.Tensor]:
         """For each saved tensor, the live one that tells where it belongs."""
@@ -171,12 +184,14 @@ class _StateLoad:
         }
 
 
-def _plan(item: Recoverable, checkpoint: Checkpoint, manifest: Manifest, base: Base) -> _HookLoad | _StateLoad:
+def _plan(
+    item: Recoverable, checkpoint: Checkpoint, manifest: Manifest, base: Base, device: str
+) -> _HookLoad | _StateLoad:
     path, end_of_epoch = Path(checkpoint.paramfiles[item.name]), checkpoint.meta.get("end-of-epoch", True)
     if item.load_hook is not None:
         return _HookLoad(item, path, end_of_epoch)
     with blaming(item, checkpoint):
-        return _StateLoad(item, path, manifest, end_of_epoch, base)
+        return _StateLoad(item, path, manifest, end_of_epoch, base, device)
 
 
 def _apply(load: _HookLoad | _StateLoad, checkpoint: Checkpoint) -> None:
@@ -206,9 +221,11 @@ def _current_state(item: Recoverable) -> Any:
 
 
 def _copied(leaf: Any) -> Any:
-    """A deep copy would clone the owner of a bound method."""
+    """A copy that takes no room on the device. A deep one would clone the owner of a bound method."""
     if isinstance(leaf, torch.Tensor):
-        return leaf if torch.nn.parameter.is_lazy(leaf) else leaf.detach().clone()
+        if torch.nn.parameter.is_lazy(leaf):
+            return leaf
+        return leaf.detach().clone() if is_sharded(leaf) or leaf.is_meta else leaf.detach().to("cpu", copy=True)
     return leaf if callable(leaf) else copy.copy(leaf)
 
 

@@ -66,8 +66,8 @@ def saved_places(state: Any, optimizer: Any, names: Mapping[Tensor, str]) -> lis
     if not saved or sorted(saved) != sorted(current) or len(saved) != len(state[LABELS]):
         return None
     places = [saved[name] for name in current]
-    sizes = [[len(group["params"]) for group in groups] for groups in (state["param_groups"], optimizer.param_groups)]
-    return None if places == sorted(places) and sizes[0] == sizes[1] else places
+    is_as_saved = places == sorted(places) and _sizes(state["param_groups"]) == _sizes(optimizer.param_groups)
+    return None if is_as_saved else places
 
 
 def places_by_shape(state: Any, optimizer: Any, shapes: list[list[int]] | None) -> list[int] | None:
@@ -105,13 +105,21 @@ def rearranged(state: Any, optimizer: Any, places: list[int] | None) -> Any:
     return {"state": moments, "param_groups": groups, **lists}
 
 
+def release_state(optimizer: Any) -> None:
+    """Free the state that a load will replace. Torch would hold it until the new one is whole beside it."""
+    if _is_partitioned(optimizer):
+        optimizer.optim.state.clear()
+    elif type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:  # Another may load in place.
+        optimizer.state.clear()
+
+
 def load_optimizer(optimizer: Any, state: Any, *, same_dtypes: bool = False) -> None:
     """Load the state. Torch casts it to each parameter's dtype, which is right only if that has changed."""
     if not is_standard(state):
         optimizer.load_state_dict(state)
         return
-    if _is_partitioned(optimizer):
-        optimizer.optim.state.clear()
+    if _is_partitioned(optimizer) or _sizes(state["param_groups"]) == _sizes(optimizer.param_groups):
+        release_state(optimizer)
     optimizer.load_state_dict({key: state[key] for key in state if key != LABELS} | {"state": dict(state["state"])})
     if masters := masters_of(optimizer):
         for master, saved_master in zip(parameters_of(optimizer), state.get("master_weights", ()), strict=False):
@@ -152,6 +160,10 @@ def missing_state(optimizer: Any) -> list[str] | None:
     except (KeyError, AttributeError, TypeError):
         return lacking
     return []
+
+
+def _sizes(groups: Any) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def _is_partitioned(optimizer: Any) -> bool:

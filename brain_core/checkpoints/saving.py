@@ -9,6 +9,7 @@ from typing import Any
 
 from brain_core.checkpoints import folders, sharded, speechbrain
 from brain_core.checkpoints.checksums import Digest, seal
+from brain_core.checkpoints.devices import devices_in
 from brain_core.checkpoints.encoding import encode, write_state
 from brain_core.checkpoints.errors import folder_error
 from brain_core.checkpoints.frozen import Omissions
@@ -32,10 +33,10 @@ def save(
         staging = run_on_main(store.begin, [name])
         names = [item.name for item in items]
         entries = {
-            item.name: _write(item, state, shards, staging, file_name(item.name, names)) | omissions.entry(item)
-            for item, (state, shards) in zip(items, captured, strict=True)
+            item.name: _write(item, state, shards, staging, file_name(item.name, names)) | omissions.entry(item) | notes
+            for item, (state, shards, notes) in zip(items, captured, strict=True)
         }
-        files = _seal(staging, everywhere=any(shards for _, shards in captured))
+        files = _seal(staging, everywhere=any(shards for _, shards, _ in captured))
         manifest = Manifest(staging, FORMAT, name, {"unixtime": unixtime, **meta}, entries, files)
         return run_on_main(_publish, [store, manifest])
     except BaseException as error:
@@ -50,13 +51,15 @@ def _writes() -> bool:
     return is_main() or world_size() == 1
 
 
-def _capture(item: Recoverable, state: Any) -> tuple[Any, dict[str, Any]]:
+def _capture(item: Recoverable, state: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The encoded state without its shards, the shards, and what the manifest must say of the state."""
     if item.name != BRAIN:  # Its tensors are copies of the user's, where a mask has lost its excuse.
         item.baseline.check(item.name, state)
     if item.save_hook is not None:
-        return None, {}
+        return None, {}, {}
     skeleton, shards = sharded.split(item.name, state)
-    return encode(skeleton, (item.name,)), shards
+    on_device = list(devices_in(item.obj, state))
+    return encode(skeleton, (item.name,)), shards, {"on_device": on_device} if on_device else {}
 
 
 def _write(item: Recoverable, state: Any, shards: dict[str, Any], staging: Path, stem: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from brain_core.checkpoints.checkpointer import Client
+from brain_core.checkpoints.devices import devices_in, placed
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN
@@ -78,8 +79,10 @@ class Adapter:
         if state is None:
             # A function in the state, as in a LambdaLR, is taken from the object. Asking the Brain is a collective.
             asked = path.stem != BRAIN and not is_optimizer(part)
-            state = decode(read_state(path), flat_state(part) if asked else None)
+            current = flat_state(part) if asked else None
+            state = decode(read_state(path), current)
             state = replaced(state, {address: tensor.clone() for address, tensor in tensors(state)})
+            state = placed(state, devices_in(part, current))
         if is_optimizer(part):
             places = saved_places(state, part, names_in(self._checkpointer.recoverables))
             load_optimizer(part, rearranged(state, part, places))

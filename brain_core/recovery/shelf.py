@@ -170,7 +170,7 @@ class Shelf:
     def _is_finite(self, parts: Mapping[str, Any], content: dict[str, Any]) -> bool:
         """An infinity that an object held at its first snapshot, such as a mask's, is taken to be intended."""
         try:
-            for name, state in plain_snapshot(content).items():
+            for name, state in plain_snapshot({name: content[name] for name in parts}).items():
                 if name not in self._baselines:
                     self._baselines[name] = Baseline(parts[name])
                     self._baselines[name].accept(state)

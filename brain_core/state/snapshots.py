@@ -12,18 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from brain_core.checkpoints.devices import device_of_weights, devices_in, placed
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
-from brain_core.checkpoints.optimizers import load_optimizer, own_state
+from brain_core.checkpoints.optimizers import is_standard, load_optimizer, own_state, release_state
 from brain_core.checkpoints.origins import Origins
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import is_optimizer
 from brain_core.state.frozen import frozen_values, without_frozen
 from brain_core.torch_private import BufferSlot, buffer_slots
-from brain_core.trees import mapped, replaced, tensors
+from brain_core.trees import mapped, tensors
 
 _SHARD = "__brain_core_shard__"
+# Beside the parts, if any has tensors on an accelerator that it must get back there: their devices.
+_DEVICES = "__brain_core_devices__"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,9 @@ def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None, *, l
     """
     states = {name: _state_of(part) for name, part in parts.items()}
     states = without_frozen(parts, states, origins) if origins else states
-    return {name: mapped(state, _lent if lend else _to_host, _is_state) for name, state in states.items()}
+    snapshot = {name: mapped(state, _lent if lend else _to_host, _is_state) for name, state in states.items()}
+    devices = {name: found for name, state in states.items() if (found := devices_in(parts[name], state))}
+    return snapshot | {_DEVICES: devices} if devices else snapshot
 
 
 def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], origins: Origins | None = None) -> None:
@@ -56,7 +61,10 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], orig
         if name not in snapshot:
             continue
         if (load := find_load_hook(part)) is None:
-            state = mapped(snapshot[name], _from_host, _is_state)
+            devices = snapshot.get(_DEVICES, {}).get(name, {}) | devices_in(part, _state_of(part))
+            if is_optimizer(part) and is_standard(snapshot[name]):
+                release_state(part)
+            state = placed(mapped(snapshot[name], _from_host, _is_state), devices)
             if isinstance(part, nn.Module):
                 state.update({key: values for key, (_, values) in frozen[name].items()})
                 _fit_buffers(part, state)
@@ -65,8 +73,8 @@ def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], orig
                     origins[weight].settle(weight)
             elif is_optimizer(part):
                 load_optimizer(part, state, same_dtypes=True)
-            else:  # Only those two put their state on its device themselves.
-                load_flat_state(part, _placed(state, flat_state(part)))
+            else:
+                load_flat_state(part, state)
             continue
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "state")
@@ -103,6 +111,9 @@ def read_snapshot(parts: Mapping[str, Any], path: Path) -> dict[str, Any]:
         return _Shard(local, *layouts[layout], shape, stride)
 
     snapshot: dict[str, Any] = mapped(decode(read_state(path), current), revive, _is_state)
+    if _DEVICES in snapshot:  # Another process may have written it, on other devices.
+        device = device_of_weights(parts.values())
+        snapshot[_DEVICES] = {name: dict.fromkeys(found, device) for name, found in snapshot[_DEVICES].items()}
     return snapshot
 
 
@@ -143,12 +154,6 @@ def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
             slot.table[slot.name] = state.pop(slot.key)
         elif now is None or not (nn.parameter.is_lazy(now) or now.shape == then.shape):
             slot.table[slot.name] = torch.empty_like(then, device=device if now is None else now.device)
-
-
-def _placed(state: Any, current: Any) -> Any:
-    """The state with each tensor on the device that has the present one."""
-    devices = {address: tensor.device for address, tensor in tensors(current)}
-    return replaced(state, {at: tensor.to(devices[at]) for at, tensor in tensors(state) if at in devices})
 
 
 def _is_state(value: object) -> bool:

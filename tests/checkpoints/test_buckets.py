@@ -30,6 +30,7 @@ def bucket(kind="no renames"):
         if os.path.isdir(source) and os.listdir(source):  # gcsfuse's answer.
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         rename(source, target)
+        return Path(target)
 
     with mock.patch("os.rename", renamed), mock.patch.object(Path, "rename", renamed):
         yield
