@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints.finiteness import numbers_of
+from brain_core.checkpoints.folders import move
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.wrappers import plain_key, plain_state
 from brain_core.distributed.collectives import gather_from_ranks
@@ -155,7 +156,7 @@ def _store(folder: Path, step: int, texts: dict[str, str], objects: dict[str, An
         for name, value in objects.items():
             with (draft / name).open("wb") as file:  # Through a Python file, a failed write says why.
                 torch.save(value, file)
-        draft.rename(bundle)
+        move(draft, bundle)
     finally:
         remove(draft)
     for _, path in earlier[1 : 2 - _KEPT]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints.checksums import sync
 from brain_core.checkpoints.encoding import read_state
 from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.folders import is_free, move
 from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.speechbrain import own_file
 
 # SpeechBrain's key for the same thing, which its users' retention predicates test for.
 AUTOMATIC = "brain_intra_epoch_ckpt"
@@ -46,7 +47,7 @@ def step_of(checkpoint: Any) -> int:
     if AUTOMATIC in checkpoint.meta and "step" in checkpoint.meta:
         return int(checkpoint.meta["step"])
     try:
-        return int(read_state(Path(checkpoint.paramfiles[BRAIN]))["counters"]["global_step"])
+        return int(read_state(own_file(Path(checkpoint.paramfiles[BRAIN])))["counters"]["global_step"])
     except (CheckpointError, OSError, LookupError):
         return -1
 
@@ -56,5 +57,4 @@ def set_aside(checkpoints: Sequence[Any], folder: Path) -> None:
     for checkpoint in checkpoints:
         (folder / SET_ASIDE).mkdir(exist_ok=True)
         names = (f"{checkpoint.path.name}{'+' * count}" for count in itertools.count())
-        checkpoint.path.rename(next(path for name in names if not (path := folder / SET_ASIDE / name).exists()))
-        sync(folder)
+        move(checkpoint.path, next(path for name in names if is_free(path := folder / SET_ASIDE / name)))
