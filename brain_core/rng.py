@@ -49,7 +49,20 @@ def restore_rng(state: Mapping[str, Any], device: torch.device | None = None) ->
         np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
     if device is not None and device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+        backend, wanted = torch.get_device_module(device), state[device.type].cpu()
+        # Setting the state, even to what it is, reseeds the dropout in cuDNN's RNNs, and so changes the run.
+        if torch.are_deterministic_algorithms_enabled() or not torch.equal(backend.get_rng_state(device), wanted):
+            backend.set_rng_state(wanted, device)
+
+
+def settle_rng(device: torch.device) -> None:
+    """With deterministic algorithms, make the next draws follow from what :func:`capture_rng` can see.
+
+    The dropout in cuDNN's RNNs has a state that cannot be read. It is seeded from the device's generator after that
+    has been set, so a resumed run has the same masks only if each batch begins that way.
+    """
+    if torch.are_deterministic_algorithms_enabled() and device.type != "cpu":
+        restore_rng(capture_rng(device, torch_only=True), device)
 
 
 @contextlib.contextmanager

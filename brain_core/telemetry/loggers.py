@@ -7,6 +7,7 @@ constructor checks and keeps its arguments, and the client is not even imported 
 from __future__ import annotations
 
 import abc
+import contextlib
 import json
 import os
 import secrets
@@ -14,7 +15,7 @@ import sys
 import textwrap
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -36,12 +37,13 @@ class _TrackerLogger(abc.ABC):
         self._opened = False
         self._run_id: str | None = None
         self._step = 0
+        self._exit_code = 0
 
     def open(self, step: int, output_folder: str | None, hparams: Mapping[str, Any]) -> None:
         """Start a new curve if `step` is 0; otherwise continue the run's curve after `step`."""
         self.close()
         # Set first: a client that fails to start, perhaps after a long timeout, is not retried at each row.
-        self._opened = True
+        self._opened, self._exit_code = True, 0
         # At step 0 the curve goes on only if it has not left step 0: an evaluation before training.
         if output_folder != self._output_folder or (step == 0 and self._step > 0):
             self._run_id = None
@@ -75,6 +77,11 @@ class _TrackerLogger(abc.ABC):
         client, self._client, self._opened = self._client, None, False
         if client is not None:
             self._finish(client)
+
+    def _note_error(self, error: BaseException) -> None:
+        """The run ends with this error, which the client would never see: it is closed before the process exits."""
+        code = error.code if isinstance(error, SystemExit) else 1
+        self._exit_code = code if isinstance(code, int) else int(code is not None)
 
     @abc.abstractmethod
     def _start(self, folder: Path, run_id: str | None, step: int, hparams: dict[str, Any]) -> str:
@@ -139,7 +146,10 @@ class WandbLogger(_TrackerLogger):
             settings = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
             options.update(mode="offline", settings=settings)
         wandb = import_extra(self._package, self._extra)
-        if run_id is not None:
+        is_apart = run_id is not None and "mode" in options and not _resumes_offline()
+        if is_apart:  # Under the same id, its upload would erase the earlier parts.
+            options.update(id=f"{run_id}-{step}-{secrets.token_hex(2)}")
+        elif run_id is not None:
             options.update(id=run_id, resume="allow")
         if wandb.run is not None:
             options.update(reinit="create_new")  # That run is the user's: not ours to write to or finish.
@@ -149,13 +159,13 @@ class WandbLogger(_TrackerLogger):
         # The client drops a row whose own `step=` goes back, as ours does on a resume. A metric may.
         self._client.define_metric("step", hidden=True)
         self._client.define_metric("*", step_metric="step")
-        return str(self._client.id)
+        return str(run_id if is_apart else self._client.id)
 
     def _write(self, metrics: Mapping[str, float], step: int) -> None:
         self._client.log({**metrics, "step": step})
 
     def _finish(self, client: Any) -> None:
-        client.finish()
+        client.finish(exit_code=self._exit_code)
 
 
 class CometLogger(_TrackerLogger):
@@ -185,20 +195,21 @@ class CometLogger(_TrackerLogger):
         # Its import would otherwise patch torch and TensorBoard, and log their numbers a second time.
         os.environ.setdefault("COMET_DISABLE_AUTO_LOGGING", "1")
         comet = import_extra(self._package, self._extra)
-        self._client = comet.start(
-            project=self._project,
-            workspace=self._workspace,
-            experiment_key=run_id,
-            mode="create" if run_id is None else "get_or_create",
-            online=False if offline else None,
-            experiment_config=comet.ExperimentConfig(
-                offline_directory=str(folder),
-                log_env_details=False if offline else None,
-                auto_log_co2=not offline,  # Its tracker asks a web service where the machine is.
-                display_summary_level=0,
-                **self._identity,
-            ),
-        )
+        with _sparing_running_experiment(comet):
+            self._client = comet.start(
+                project=self._project,
+                workspace=self._workspace,
+                experiment_key=run_id,
+                mode="create" if run_id is None else "get_or_create",
+                online=False if offline else None,
+                experiment_config=comet.ExperimentConfig(
+                    offline_directory=str(folder),
+                    log_env_details=False if offline else None,
+                    auto_log_co2=not offline,  # Its tracker asks a web service where the machine is.
+                    display_summary_level=0,
+                    **self._identity,
+                ),
+            )
         if hparams:
             self._client.log_parameters(hparams)
         return str(self._client.get_key())
@@ -226,7 +237,27 @@ class CometLogger(_TrackerLogger):
         return f"{name[:45]}~{zlib.crc32(name.encode()):08x}~{name[-45:]}"
 
     def _finish(self, client: Any) -> None:
+        client.log_other("exit_code", self._exit_code)
         client.end()
+
+
+def _resumes_offline() -> bool:
+    """Whether this release of wandb notes in an offline run's file that it continues another."""
+    from wandb.proto.wandb_internal_pb2 import RunRecord  # type: ignore[attr-defined]
+
+    return "resume" in RunRecord.DESCRIPTOR.fields_by_name
+
+
+@contextlib.contextmanager
+def _sparing_running_experiment(comet: Any) -> Iterator[None]:
+    """Comet ends the running experiment when another starts. That one is the user's: not ours to write to or end."""
+    theirs = comet.get_running_experiment()
+    comet.config.set_global_experiment(None)
+    try:
+        yield
+    finally:
+        if theirs is not None and not theirs.ended:
+            comet.config.set_global_experiment(theirs)
 
 
 def _text(value: object) -> str | None:

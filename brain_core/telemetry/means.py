@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +15,7 @@ _MOST_UNREAD = 1024
 
 
 class Means:
-    """Named weighted means. Tensors wait until a mean is asked for, and are then read all at once."""
+    """Named weighted means. Tensors wait for an update's read, or until a mean is asked for."""
 
     def __init__(self) -> None:
         self._sums: dict[Any, list[float]] = {}
@@ -34,7 +34,8 @@ class Means:
 
     def sums(self, name: Any) -> tuple[float, float]:
         """The weighted total and the total weight."""
-        self._read()
+        if any(each[0] == name for each in self._unread):
+            self._read()
         total, weight = self._sums.get(name, (0.0, 0.0))
         return total, weight
 
@@ -52,11 +53,18 @@ class Means:
         self._read()
         self._sums.pop(name, None)
 
-    def _read(self) -> None:
+    def unread(self) -> list[Tensor]:
+        """The tensors that wait."""
+        return [tensor for _, tensor, _, _ in self._unread]
+
+    def take_read(self, values: Iterable[float]) -> None:
+        """Take their values from the front of these."""
         unread, self._unread = self._unread, []
-        values = to_host([tensor for _, tensor, _, _ in unread])
-        for (name, _, weight, finite_only), value in zip(unread, values, strict=True):
+        for (name, _, weight, finite_only), value in zip(unread, values, strict=False):
             self.add(name, value, weight, finite_only)
+
+    def _read(self) -> None:
+        self.take_read(to_host(self.unread()))
 
     def state_dict(self) -> dict[Any, list[float]]:
         self._read()

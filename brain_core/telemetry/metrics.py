@@ -202,6 +202,20 @@ class Metrics(Callback):
             parts.append(f"skipped={self._counters.skipped_steps}")
         return ", ".join(parts)
 
+    # What the update's host read takes along, so that a row needs none of its own
+
+    def unread(self) -> list[Tensor]:
+        """The logged values that are still tensors."""
+        unread = self._means.unread()
+        return unread + [value for _, value, _ in self.logged if isinstance(value, Tensor)] if self.logged else unread
+
+    def take_read(self, values: Iterator[float]) -> None:
+        """Put their values in their places."""
+        self._means.take_read(values)
+        for index, (name, value, weight) in enumerate(self.logged):
+            if isinstance(value, Tensor):
+                self.logged[index] = name, next(values), weight
+
     # The events
 
     def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:

@@ -80,6 +80,9 @@ class Outlets:
             self.is_open = True
             try:
                 yield
+            except BaseException as error:
+                self._tell_loggers("_note_error", error)
+                raise
             finally:
                 self.is_open = False
 

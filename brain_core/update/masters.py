@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,9 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from brain_core.distributed.shards import local_part
 from brain_core.interception import intercept
 from brain_core.optim import parameters_of
+from brain_core.torch_private import flattened, foreach_copy_
 from brain_core.update.gradients import HALVES, clear_gradients
+
+# The elements that one call handles. More would save launches, but take memory, or on the CPU overflow its cache.
+_BUCKET, _CPU_BUCKET = 2**24, 2**16
 
 
 class MasterWeights:
@@ -65,10 +71,18 @@ class Masters:
     def take_gradients(self) -> None:
         """Move the model's gradients to the masters, in fp32."""
         self._promote(lambda _, parameter: parameter.grad is not None)
+        fresh = []
         for master, model in self.models.items():
-            if model.grad is not None:
+            if model.grad is not None and master.grad is None and _is_laid_out_like(model.grad, model):
+                fresh.append(master)
+            elif model.grad is not None:
                 grad, model.grad = model.grad.float(), None
                 master.grad = grad if master.grad is None else master.grad + grad
+        for masters, models in self._buckets(fresh):
+            for master in masters:
+                master.grad = torch.empty_like(master)
+            foreach_copy_([local_part(each.grad) for each in masters], [local_part(each.grad) for each in models])
+            clear_gradients([models])
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
@@ -106,14 +120,31 @@ class Masters:
     @torch.no_grad()
     def _follow_model(self, masters: Iterable[Tensor]) -> None:
         """The model may have been written to since (pretrained weights, a clamp): it wins where it differs."""
-        for master in masters:
-            model = self.models[master]
-            master.copy_(torch.where(master.to(model.dtype) == model, master, model))
+        for bucket in self._buckets(masters):
+            wide, narrow = ([*map(local_part, each)] for each in bucket)
+            ours, theirs = flattened(wide), flattened(narrow)
+            merged = torch.where(ours.to(theirs.dtype) == theirs, ours, theirs).split([each.numel() for each in wide])
+            foreach_copy_(wide, [part.view_as(each) for part, each in zip(merged, wide, strict=True)])
 
     @torch.no_grad()
     def _lead_model(self, masters: Iterable[Tensor]) -> None:
+        for wide, narrow in self._buckets(masters):
+            foreach_copy_([*map(local_part, narrow)], [*map(local_part, wide)])
+            torch.autograd.graph.increment_version(narrow)  # A shard's count of writes is not its DTensor's.
+
+    def _buckets(self, masters: Iterable[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Masters and their parameters, in groups that one foreach kernel can take."""
+        kinds: dict[object, list[list[Tensor]]] = {}
+        room: dict[object, int] = {}
         for master in masters:
-            self.models[master].copy_(master)
+            kind = master.device, self.models[master].dtype, master.is_contiguous()
+            if master.numel() > room.get(kind, -1):
+                kinds.setdefault(kind, []).append([])
+                room[kind] = _CPU_BUCKET if master.is_cpu else _BUCKET
+            kinds[kind][-1].append(master)
+            room[kind] -= master.numel()
+        for bucket in itertools.chain.from_iterable(kinds.values()):
+            yield bucket, [self.models[master] for master in bucket]
 
     def _save(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         state["master_weights"] = [
@@ -130,3 +161,8 @@ class Masters:
         for parameter, value in zip(parameters_of(optimizer), saved, strict=False):
             if value is not None and parameter in self.models:
                 parameter.copy_(value)
+
+
+def _is_laid_out_like(grad: Tensor, parameter: Tensor) -> bool:
+    """A gradient may be sparse, or under tensor parallelism a sum that is still to be taken."""
+    return not grad.is_sparse and getattr(grad, "placements", None) == getattr(parameter, "placements", None)

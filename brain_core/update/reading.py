@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from brain_core.update.gradients import gradient_norms
 from brain_core.update.window import Loss, Window
 
 Groups = Mapping[str, list[Tensor]]
+Read = Callable[[list[Tensor]], list[float]]
 
 
 class Extras(NamedTuple):
@@ -31,17 +32,28 @@ class Extras(NamedTuple):
     growth: Tensor | None
 
 
-class Gauge:
-    """Scans an update's gradients, and reads their norms together with its losses and the ranks' requests."""
+class Waiting(Protocol):
+    """Holds numbers on the device that are not worth a host read of their own."""
 
-    def __init__(self, layout: Layout, spans: Spans, votes: Votes) -> None:
+    def unread(self) -> list[Tensor]:
+        """The scalars that wait."""
+
+    def take_read(self, values: Iterator[float]) -> None:
+        """Take their values, in that order."""
+
+
+class Gauge:
+    """Scans an update's gradients, and reads their norms with its losses, the ranks' requests, and all that waits."""
+
+    def __init__(self, layout: Layout, spans: Spans, votes: Votes, waiting: Waiting | None = None) -> None:
         self._layout, self._mesh, self._spans, self._votes = layout, layout.mesh, spans, votes
+        self._waiting = waiting
 
     def read(self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras) -> Reading:
         """Every rank must call this."""
         if self._mesh.ranks == 1:
             with self._spans.span("grad_norm"):
-                return _read_alone(parameters, window, extras, self._mesh)
+                return _read_alone(parameters, window, extras, self._mesh, self._to_host)
         with self._spans.span("all_reduce"):
             return self._read_with_others(window, optimizers, parameters, extras)
 
@@ -49,7 +61,7 @@ class Gauge:
         self, window: Window, optimizers: Mapping[str, Optimizer], parameters: Groups, extras: Extras
     ) -> Reading:
         def read(unsynced: bool) -> Reading:
-            return _read_together(parameters, window, extras, (*self._votes(), unsynced), self._mesh)
+            return _read_together(parameters, window, extras, (*self._votes(), unsynced), self._mesh, self._to_host)
 
         # DDP averages only what went through its forward. Anything else would make the ranks drift apart.
         stepped = [parameter for group in parameters.values() for parameter in group]
@@ -67,13 +79,25 @@ class Gauge:
             reading = read(False)
         return reading
 
+    def _to_host(self, tensors: list[Tensor]) -> list[float]:
+        if self._waiting is None or not (unread := self._waiting.unread()):
+            return to_host(tensors)
+        values = iter(to_host(unread + tensors))
+        self._waiting.take_read(itertools.islice(values, len(unread)))
+        return list(values)
 
-def to_host(scalars: list[Tensor]) -> list[float]:
-    """Read scalar tensors, with one device sync for all."""
-    return _stack(scalars).tolist() if scalars else []
+
+def to_host(tensors: list[Tensor]) -> list[float]:
+    """Read all the numbers in these tensors, with one device sync."""
+    try:
+        return flattened(tensors).tolist() if tensors else []
+    except RuntimeError:  # They span devices. Those of the host stay there: the device may lack their dtype.
+        read = iter(_stack([each for each in tensors if not each.is_cpu]).tolist())
+        parts = (each.flatten().tolist() if each.is_cpu else itertools.islice(read, each.numel()) for each in tensors)
+        return list(itertools.chain.from_iterable(parts))
 
 
-def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh) -> Reading:
+def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh, read: Read) -> Reading:
     """Read one process's numbers. The host adds them up: that is quicker than more kernels."""
     losses, scalars, places = window.judged, [], {}
     for loss in losses:
@@ -86,7 +110,7 @@ def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh) 
     for extra in extras:
         if extra is not None:
             scalars.append(extra)
-    values = to_host(scalars)
+    values = read(scalars)
     growth = None if extras.growth is None else values.pop() or None
     scale = None if extras.scale is None else values.pop()
 
@@ -101,7 +125,9 @@ def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh) 
     return Reading(mean, norms, scale, weights, window.examples, max(weights), window.dropped, growth)
 
 
-def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tuple[int, ...], mesh: Mesh) -> Reading:
+def _read_together(
+    parameters: Groups, window: Window, extras: Extras, votes: tuple[int, ...], mesh: Mesh, read: Read
+) -> Reading:
     """Read every rank's numbers.
 
     Each rank fills its own row of a table of zeros, and the all-reduce sums the tables. So all ranks work
@@ -120,7 +146,8 @@ def _read_together(parameters: Groups, window: Window, extras: Extras, votes: tu
     row = table[mesh.rank]
     row[: len(scalars)] = _stack(scalars)
     row[len(scalars) :].copy_(torch.tensor(known, dtype=torch.float64), non_blocking=True)
-    columns = mesh.sum_(table).T.tolist()
+    values, width = read([mesh.sum_(table)]), len(row)
+    columns = [values[column::width] for column in range(width)]
 
     whole, shards = columns[: len(parts) : 2], columns[1 : len(parts) : 2]
     sums, checks, scales, growths = columns[len(parts) : len(scalars)]
@@ -154,7 +181,7 @@ def _stack(scalars: list[Tensor]) -> Tensor:
         return flattened(scalars)  # Quicker than stack.
     except RuntimeError:  # The model spans devices.
         device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
-        return torch.stack([scalar.to(device, non_blocking=True) for scalar in scalars])
+        return flattened([scalar.to(device, non_blocking=True) for scalar in scalars])
 
 
 def _weighted_mean(values: list[float], losses: Sequence[Loss]) -> float | None:

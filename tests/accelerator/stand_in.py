@@ -192,7 +192,10 @@ def _launch(operator, *arguments, **keywords):
         _note("reads", name)
     elif not name.startswith(("empty", "resize")):
         _note("kernels", name)
-    with _backend.drawing() if torch.Tag.nondeterministic_seeded in operator.tags else contextlib.nullcontext():
+    draws = torch.Tag.nondeterministic_seeded in operator.tags
+    if name.startswith("bitwise"):  # Given a number, they have wrapped it in a tensor, which arrives as a number again.
+        operator = operator.overloadpacket
+    with _backend.drawing() if draws else contextlib.nullcontext():
         result = operator(*_each(lower, arguments), **{key: _each(lower, value) for key, value in keywords.items()})
     for ours, lowered in lent.values():
         if ours.shape != lowered.shape:  # It was given to be resized and filled.
@@ -350,6 +353,10 @@ def install():
     operators, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for name, kernel in _kernels().items():
         operators.impl(name, kernel, "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # So that a module that moves keeps its parameter objects.
+        operators.impl(
+            "_has_compatible_shallow_copy_type", lambda *both: all(it.is_cpu or _is_ours(it) for it in both), key
+        )
     others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in (*_WIDE, *_AUTOCAST):
         cast = functools.partial(_autocast, getattr(aten, name).default, name in _WIDE)
