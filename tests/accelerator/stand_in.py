@@ -5,7 +5,8 @@ mixing devices is an error, memory can run out, and random numbers come from the
 kernel, transfer and host read is recorded.
 
 A process cannot get rid of it again, so it lives in a worker: ``call(function, *arguments)`` runs a function there,
-which may then use the device ``NAME``.
+which may then use the device ``NAME``. It has no sparse tensors and no collectives, and torch aborts the worker if a
+hook raises an error inside a backward pass.
 """
 
 import atexit
