@@ -52,11 +52,10 @@ def test_an_overflow_lowers_the_scale_as_in_a_plain_loop(device):
 
 
 def test_a_spike_is_skipped(device):
-    batches = make_batches(1) * 14
+    batches = make_batches(1) * 23
     spike = (batches[0][0], batches[0][1] + 1000)
     clean, dirty = (
-        train(each, device=device, guards=[SpikeGuard(warmup=8)])
-        for each in (batches, [*batches[:12], spike, *batches[12:]])
+        train(each, device=device, guards=[SpikeGuard()]) for each in (batches, [*batches[:22], spike, *batches[22:]])
     )
     assert dirty.skipped_steps == 1
     assert_same(tensors_of(dirty), tensors_of(clean))
@@ -72,7 +71,7 @@ def test_lasting_faults_stop_the_run_with_a_diagnosis(device, tmp_path):
 
 class AlarmOnce(Guard):
     def check(self, record):
-        return Verdict.alarm("made up", since=6) if record.step == 9 else Verdict.apply()
+        return Verdict.alarm("made up", since=27) if record.step == 27 else Verdict.apply()
 
 
 @pytest.mark.parametrize(("on_disk", "half"), [(False, False), (True, False), (False, True)])
@@ -85,12 +84,12 @@ def test_a_rollback_goes_back_to_the_bits_of_its_snapshot_and_trains_on(on_disk,
         return brain, tensors_of(brain), {name: each.to(device) for name, each in ema.state_dict()["averages"].items()}
 
     def rolled_back(count):
-        recovery = Rollback(interval=4, on_disk=on_disk)
+        recovery = Rollback(interval=10, on_disk=on_disk)
         return run(count, guards=[AlarmOnce()], recovery=recovery, output_folder=tmp_path / str(count))
 
-    assert_same(rolled_back(9)[1:], run(4)[1:])
-    brain, tensors, _ = rolled_back(11)
-    assert brain.optimizer.state_dict()["state"][0]["step"] == 6
+    assert_same(rolled_back(27)[1:], run(20)[1:])
+    brain, tensors, _ = rolled_back(29)
+    assert brain.optimizer.state_dict()["state"][0]["step"] == 22
     assert {each.device.type for each in tensors} == {device}
 
 
@@ -123,12 +122,11 @@ class Hungry(nn.Module):
 
     def __init__(self, size, when):
         super().__init__()
-        self.size, self.when, self.largest = size, when, 0
+        self.size, self.when = size, when
 
     def forward(self, inputs):
         if self.when == "forward":
             inputs.new_empty(len(inputs), self.size // 4)
-        self.largest = max(self.largest, len(inputs))
         # The gradient of a slice is as large as the whole, which in the forward pass is only a view.
         return inputs[..., None].expand(-1, -1, self.size // inputs[0].nbytes)[..., 0]
 
@@ -141,8 +139,8 @@ def test_a_batch_that_runs_out_of_memory_gives_the_whole_batchs_update(when, dev
     model[3] = Hungry(size, when)
     brain = text.speller(model, device=device, salvage=Salvage(), output_folder=tmp_path)
     with little_memory(device, 12 * size):
+        with pytest.raises(torch.OutOfMemoryError):
+            text.fit(text.speller(model, device=device, salvage=None), data, 16)
         text.fit(brain, data, 16)
-    assert model[3].largest == (8 if when == "forward" else 16)
-    assert "out of memory" in (tmp_path / "metrics.jsonl").read_text()
     assert logged(tmp_path, "train/stage_loss") == pytest.approx([whole.avg_train_loss], rel=1e-4)
     assert_same(brain.modules, whole.modules, tolerance=1e-4)

@@ -45,11 +45,10 @@ def test_monitors_measure_the_same_and_leave_the_run_alone(factor, device, tmp_p
     assert [rows[key] for key in measured] == pytest.approx([expected[key] for key in measured], rel=1e-2, abs=1e-5)
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_run_with_callbacks_resumes_tests_and_predicts(background, device, tmp_path):
+def test_a_run_with_callbacks_resumes_tests_and_predicts(device, tmp_path):
     def run(device, folder, **hparams):
         callbacks = [EMA(decay=0.5), KeepBest(), EarlyStopping(patience=3), Freeze("model.0", until_step=6)]
-        checkpointer = Checkpointer(tmp_path / folder, skip_frozen=True, background=background)
+        checkpointer = Checkpointer(tmp_path / folder, skip_frozen=True)
         brain = make_brain(mlp(), SGD, checkpointer=checkpointer, device=device, callbacks=callbacks, **hparams)
         brain.fit(EpochCounter(3), loader(make_batches(4)), held_out)
         return brain

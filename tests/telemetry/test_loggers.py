@@ -17,6 +17,7 @@ import zipfile
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -87,6 +88,27 @@ def second_process():
         logger.close()
         logger.log_metrics({"odd": -math.inf}, 3)
         logger.close()
+    beside_a_users_experiment()
+    with mock.patch("brain_core.telemetry.loggers._resumes_offline", bool):  # As in older releases.
+        for step in (0, 1):
+            logger = offline_loggers()[1]
+            logger.open(step, "older", {})
+            logger.log_metrics({"loss": 1.0}, step + 1)
+            logger.close()
+
+
+def beside_a_users_experiment():
+    import comet_ml  # The loggers have imported it already, with all that would use the network switched off.
+
+    settings = {"offline_directory": "beside/theirs/comet", "log_env_details": False, "auto_log_co2": False}
+    theirs = comet_ml.start(
+        project="tests", online=False, experiment_config=comet_ml.ExperimentConfig(tags=["7"], **settings)
+    )
+    logger = offline_loggers("beside/ours")[2]
+    logger.log_metrics({"ours": 1.0}, 1)
+    logger.close()
+    comet_ml.get_running_experiment().log_metric("theirs", 2.0, step=1)
+    theirs.end()
 
 
 def refuse_the_network(event, arguments):
@@ -229,8 +251,42 @@ def test_long_names_stay_apart(root, tracker):
     assert ends == {"weight": [(1, 1)], "bias": [(1, 2)]}
 
 
+def test_a_crash_is_no_success(root):
+    """The run has crashed, been resumed, and been tested."""
+    files = sorted(root.glob("resumed/wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
+    assert [each.exit.exit_code for file in files for each in wandb_records(file) if each.HasField("exit")] == [1, 0, 0]
+    archives = sorted(root.glob("resumed/comet/*.zip"), key=os.path.getmtime)
+    messages = [
+        json.loads(line) for file in archives for line in zipfile.Path(file, "messages.json").read_text().splitlines()
+    ]
+    others = [message["payload"].get("log_other") or {} for message in messages]
+    assert [each["val"] for each in others if each.get("key") == "exit_code"] == [1, 0, 0]
+
+
+def test_a_users_own_comet_experiment_goes_on(root):
+    for owner, value in (("ours", 1), ("theirs", 2)):
+        (run,) = read(root / "beside" / owner, "comet").values()
+        assert run.curves == {owner: [(1, value)]}
+
+
+def test_an_offline_resume_of_wandb_never_overwrites_the_earlier_part(root):
+    files = sorted(root.glob("resumed/wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
+    starts = [next(each.run for each in wandb_records(file) if each.HasField("run")) for file in files]
+    assert [start.resume for start in starts] == [False, True, True]
+    first, second = sorted(runs := read(root / "older", "wandb"))
+    assert first == (root / "older/wandb/run_id").read_text()
+    assert second.startswith(first)
+    assert [runs[first].curves["loss"], runs[second].curves["loss"]] == [[(1, 1)], [(2, 1)]]
+
+
 def test_offline_loggers_contact_no_host_and_keep_to_their_folders(root):
-    assert {path.name for path in root.iterdir()} - {"client"} == {"resumed", "restarted", "unopened"}
+    assert {path.name for path in root.iterdir()} - {"client"} == {
+        "resumed",
+        "restarted",
+        "unopened",
+        "beside",
+        "older",
+    }
 
 
 @pytest.mark.parametrize("package", CLIENTS)

@@ -122,7 +122,7 @@ def test_log_works_in_every_hook(tmp_path):
     assert {"train/compute_forward", "valid/compute_forward", "test/on_evaluate_start", "train/on_fit_start"} <= logged
 
 
-def test_logged_tensors_are_averaged_without_skipped_steps_and_read_once_a_row(tmp_path, monkeypatch, caplog):
+def test_logged_tensors_are_averaged_without_skipped_steps_and_need_no_read_of_their_own(tmp_path, monkeypatch, caplog):
     class Parts(Regressor):
         def compute_forward(self, batch, stage):
             self.log("part", batch[0].sum())
@@ -137,7 +137,7 @@ def test_logged_tensors_are_averaged_without_skipped_steps_and_read_once_a_row(t
     data = loader([*batches, with_fault(batches[0], "nan input")])
     with HostReads(monkeypatch) as reads, caplog.at_level(logging.INFO):
         brain.fit(range(1), data)
-    assert reads.count == 8 + 1 + 4  # The DataLoader's seed, and the weights at the fit's ends and the epoch's.
+    assert reads.count == 8 + 4  # The DataLoader's seed, and the weights at the fit's ends and the epoch's.
     row = rows_in(tmp_path)[8]
     assert row["train/part"] == pytest.approx(statistics.mean(batch[0].sum().item() for batch in batches))
     assert (row["train/user/loss"], row["train/wer"]) == (4, 12.5)
