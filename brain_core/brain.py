@@ -42,6 +42,7 @@ from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying
 from brain_core.recovery.response import ALARMS, AlarmResponse
 from brain_core.recovery.runner import Passes, Runner, Score
+from brain_core.rng import settle_rng
 from brain_core.spans import NOTHING, Spans, all_of
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
@@ -488,12 +489,13 @@ class Brain(SpeechBrainNames):
     def __fit_batch(self, batch: Any) -> Tensor | float:
         if type(batch) is Gap:
             return self.__pass_over(batch.stand_in, self.fit_batch)
+        settle_rng(self.__mesh.device)
         moved = self.transfer_batch_to_device(batch)
         with self.__spans.span("batch"):
             loss: Tensor | None = self.fit_batch(moved)
         if loss is None and self.__driver.pass_over():
             return self.__pass_over(self.__driver.stand_in(), self.fit_batch)
-        return as_number(loss, "What fit_batch returns")
+        return self.__driver.keep(loss)
 
     def __evaluate_batch(self, batch: Any) -> Score:
         weight = self.__metrics.weight = self.__weigh(batch)[0]
@@ -615,7 +617,7 @@ class Brain(SpeechBrainNames):
             scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
             weighting=Weighting(mesh),
             buffers=BufferKeeper(),
-            gauge=Gauge(layout, spans, self.__votes),
+            gauge=Gauge(layout, spans, self.__votes, metrics),
             guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
             health=Health(self.__clip_level, skips.warn),
             skips=skips,

@@ -18,7 +18,7 @@ from brain_core.update.optimizers import NO_OPTIMIZER, has_gradients, refuse_clo
 from brain_core.update.precision import refuse_fp16_weights
 from brain_core.update.reading import to_host
 from brain_core.update.updater import Updater
-from brain_core.update.window import Loss, Window, as_scalar
+from brain_core.update.window import Loss, Window, as_number, as_scalar
 
 
 class Driver:
@@ -36,6 +36,7 @@ class Driver:
         # What waits for an update. It outlasts a window that has none.
         self._losses: list[Loss] = []
         self._checked: list[Tensor] = []
+        self._noted: tuple[Tensor, Tensor] | None = None  # The latest loss, and its copy.
         self._latest: Any = None  # Under ranks, the last batch that gave a loss.
 
     # A fit
@@ -106,12 +107,20 @@ class Driver:
     def note(self, loss: Tensor, *, is_scaled: bool = True) -> Window:
         """Keep the loss for the next update's read."""
         window = self.window or self._lone_window()
-        weight = window.weights[-1] * window.share
-        self._losses.append(Loss(as_scalar(loss, "The loss"), weight, window.turns, is_scaled))
+        value = as_scalar(loss, "The loss")
+        self._noted = (loss.data, value) if type(loss) is Tensor else None
+        self._losses.append(Loss(value, window.weights[-1] * window.share, window.turns, is_scaled))
         window.turns += 1
         if self._has_peers and window.batches and window.weights[-1]:
             self._latest = window.batches[-1]
         return window
+
+    def keep(self, returned: object) -> Tensor | float:
+        """What ``fit_batch`` has returned, as a copy. If that is its latest loss, the two share one."""
+        noted, self._noted = self._noted, None
+        if noted and type(returned) is Tensor and returned.numel() == 1 and returned.data_ptr() == noted[0].data_ptr():
+            return noted[1]
+        return as_number(returned, "What fit_batch returns")
 
     def check(self, loss: Tensor) -> None:
         """Have the next update skipped if this value is not finite."""

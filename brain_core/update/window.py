@@ -102,9 +102,12 @@ class Window:
 
 
 def as_scalar(loss: object, source: str) -> Tensor:
-    """The loss as a detached tensor without dimensions, or an error that names its ``source``."""
+    """The loss as a detached tensor without dimensions, or an error that names its ``source``.
+
+    It is a copy, since it is read later: a CUDA graph writes each pass's result into the same memory.
+    """
     if type(loss) is Tensor and not loss.ndim and loss.is_floating_point():
-        return loss.data  # It is only read, and this is quicker than detach.
+        return loss.data.clone()  # This is quicker than detach.
     if not isinstance(loss, Tensor):
         fix = "Is a return statement missing?" if loss is None else "Return the loss alone, without .item()."
         found = "None" if loss is None else f"a {type(loss).__name__}"
@@ -115,13 +118,11 @@ def as_scalar(loss: object, source: str) -> Tensor:
         raise ValueError(f"{source} must be real, but is {loss.dtype}. Take its .abs() or .real.")
     scalar: Any = loss.detach()
     scalar = (scalar.full_tensor() if is_sharded(scalar) else scalar).as_subclass(Tensor).reshape(())
-    return scalar if scalar.is_floating_point() else scalar.float()  # type: ignore[no-any-return]
+    return scalar.clone() if scalar.is_floating_point() else scalar.float()  # type: ignore[no-any-return]
 
 
 def as_number(loss: object, source: str) -> Tensor | float:
     """Like :func:`as_scalar`, for a loss that is only to be averaged, and so may be a plain number."""
-    if type(loss) is Tensor and not loss.ndim and not loss.requires_grad and loss.is_floating_point():
-        return loss
     return float(loss) if isinstance(loss, numbers.Real) else as_scalar(loss, source)
 
 
