@@ -9,6 +9,7 @@ from typing import Any
 
 from brain_core.protocols import Run
 from brain_core.records import Step, Update
+from brain_core.spans import NOTHING, Context, Spans
 from brain_core.stage import Stage
 
 Batches = Iterator[Any]
@@ -41,6 +42,10 @@ class Callback:
         """A context that lasts while the stage's batches run, and gives the loop those batches."""
         return contextlib.nullcontext(batches)
 
+    def _around_span(self, run: Run, name: str) -> Context:
+        """The context for a span of that name to run in."""
+        return NOTHING
+
     def _on_update(self, run: Run, update: Update) -> None:
         """An update is about to be applied. Its gradients are unscaled, and not yet clipped."""
 
@@ -48,8 +53,9 @@ class Callback:
 class Callbacks:
     """Gives each event to the callbacks in their order. What is entered in that order is left in the reverse."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, spans: Spans) -> None:
+        self._run, self._spans = run, spans
+        self._for_spans: list[Callable[[str], Context]] = []
         self._take(())
         self._in_test: list[Callback] = []
 
@@ -125,3 +131,7 @@ class Callbacks:
         # On a tiny model even a call that does nothing shows.
         self._for_updates = [each for each in members if type(each)._on_update is not Callback._on_update]
         self._for_steps = [each for each in members if type(each).on_step_end is not Callback.on_step_end]
+        others = [each for each in self._spans.listeners if each not in self._for_spans]
+        listening = (each for each in members if type(each)._around_span is not Callback._around_span)
+        self._for_spans = [functools.partial(each._around_span, self._run) for each in listening]
+        self._spans.listeners[:] = [*self._for_spans, *others]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
@@ -14,16 +13,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
+
+from brain_core.exits import say
 
 #: After a signal, the seconds without a finished batch until the step is given up, and until the process is.
 PATIENCE, DEADLINE = 20.0, 120.0
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
-# Unlike its parent, this logger speaks on every rank: only one may have been signalled.
-_logger = logging.getLogger("brain_core.signals")
 # For each of our handlers that is installed, outermost first: it, and those that it has replaced.
 _installed: list[tuple[Any, dict[int, Any]]] = []
 _uninterrupted: list[None] = []
@@ -71,7 +70,7 @@ class Preemption:
         if self._overdue:
             self._overdue = False
             if not _uninterrupted and self._can_save():
-                _logger.warning(f"No batch has finished for {PATIENCE:g} s, so the one in progress is given up.")
+                say(f"No batch has finished for {PATIENCE:g} s, so the one in progress is given up.")
                 raise GivenUp(128 + self.caught)
         elif number == signal.SIGINT:
             if self._interrupted:
@@ -83,7 +82,7 @@ class Preemption:
         if not (number := next(filter(None, arrivals), 0)):
             return
         self.caught = self.caught or number
-        _say(
+        say(
             f"Got {signal.Signals(number).name}. The run saves and stops after this step, and ends in any case "
             f"once no batch has finished for {DEADLINE:g} s."
         )
@@ -92,20 +91,18 @@ class Preemption:
             if _uninterrupted or self._progress() != seen:
                 seen, since, nudged = self._progress(), time.monotonic(), False
             elif time.monotonic() - since >= DEADLINE:
-                _say(f"No batch has finished for {DEADLINE:g} s, so the run ends without another save.")
-                for worker in list(_workers(os.getpid())):
-                    worker.kill()
-                os._exit(128 + self.caught)
+                say(f"No batch has finished for {DEADLINE:g} s, so the run ends without another save.")
+                exit_now(128 + self.caught)
             elif time.monotonic() - since >= PATIENCE and not nudged and hasattr(signal, "pthread_kill"):
                 self._overdue = nudged = True
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _say(message: str) -> None:
-    """Log without depending on it: the console or a handler may be the very thing that is stuck."""
-    thread = threading.Thread(target=_logger.warning, args=[message], daemon=True)
-    thread.start()
-    thread.join(2)
+def exit_now(status: int) -> NoReturn:
+    """End the process and its shielded workers from any thread, without unwinding."""
+    for worker in list(_workers(os.getpid())):
+        worker.kill()
+    os._exit(status)
 
 
 @contextlib.contextmanager
@@ -116,6 +113,11 @@ def uninterrupted() -> Iterator[None]:
         yield
     finally:
         _uninterrupted.pop()
+
+
+def is_uninterrupted() -> bool:
+    """Whether such work is under way."""
+    return bool(_uninterrupted)
 
 
 def shielded_iterator(loader: Iterable[Any]) -> Iterator[Any]:

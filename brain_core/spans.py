@@ -22,6 +22,8 @@ class Spans:
         # A listener would split the graph of a compiled fit_batch.
         if not self.listeners or torch.compiler.is_compiling():
             return NOTHING
+        if len(self.listeners) == 1:  # On a tiny model an ExitStack shows.
+            return self.listeners[0](name)
         return all_of(listen(name) for listen in self.listeners)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import datetime
-import gc
 import importlib
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from brain_core.distributed.meeting import Parting, Store, meet, under
+from brain_core.distributed.slurm import srun_variables
 from brain_core.extras import imported
 from brain_core.logs import logger
 from brain_core.options import OptionError, read_option, without_defaults
@@ -27,16 +27,26 @@ def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _from_srun() -> dict[str, str]:
+    """srun's word counts unless the user has made a group of other processes than its tasks."""
+    variables = srun_variables()
+    return {} if variables and _joined() and int(variables["WORLD_SIZE"]) != dist.get_world_size() else variables
+
+
+def _variable(name: str) -> str | None:
+    return _from_srun().get(name, os.environ.get(name))
+
+
 def launched() -> bool:
-    """Whether torchrun, or a launcher that sets the same variables, started this process."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    """Whether this process was started by torchrun or the like, or by srun as one of several tasks."""
+    return None not in (_variable("RANK"), _variable("WORLD_SIZE"))
 
 
 def rank() -> int:
     """This process's rank, which is known before it joins the group."""
     if _joined():
         return dist.get_rank()
-    return int(os.environ["RANK"]) if launched() else 0
+    return int(_variable("RANK") or 0) if launched() else 0
 
 
 def world_size() -> int:
@@ -48,6 +58,14 @@ def world_size() -> int:
 def is_main() -> bool:
     """Whether this is the process that writes files, logs and bars."""
     return rank() == 0
+
+
+def side_store(name: str) -> Store | None:
+    """A connection of its own to the ranks' store, for a thread that must get through while the main one waits."""
+    if world_size() == 1:
+        return None
+    world: Any = dist.group.WORLD
+    return under(name, world.get_group_store().clone())
 
 
 # Every rank reaches the same decisions, so one of them tells.
@@ -70,37 +88,60 @@ def select_device(requested: str | None) -> torch.device:
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device.type in ("cpu", "mps"):
         return device
-    if device.index == 0 and os.environ.get("LOCAL_RANK", "0") != "0" and torch.accelerator.device_count() > 1:
+    local_rank, count = _variable("LOCAL_RANK"), torch.accelerator.device_count()
+    if device.index == 0 and local_rank not in (None, "0") and count > 1:
         raise OptionError(f"device is {device}, which would put every rank on one device. Set it to {device.type}.")
     if device.index is None:
-        index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
-        # A launcher may show each process only its own device.
-        if torch.accelerator.device_count() == 1 and "SLURM_LOCALID" in os.environ:
+        if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM may show each task only its own device.
             index = 0
+        elif local_rank is not None:
+            index = int(local_rank)
+        elif rank() and not _is_in_use(device):  # No launcher has numbered the ranks, and the user has not chosen.
+            index = rank() % max(count, 1)
+        else:
+            index = torch.accelerator.current_device_index()
         device = torch.device(read_option("device", f"{device.type}:{index}"))
     torch.accelerator.set_device_index(device)
     return device
 
 
+def _is_in_use(device: torch.device) -> bool:
+    return bool(getattr(torch.get_device_module(device), "is_initialized", lambda: True)())
+
+
 def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
-    """Join the process group that torchrun describes. Does nothing without torchrun, or a second time.
+    """Choose this rank's device, and join the process group of torchrun or srun. Without either, do nothing.
+
+    If the process is in a group already, only the device is chosen.
 
     Args:
         run_opts: Run options or hparams; ``device`` and ``distributed_backend`` are read. The backend
             follows the device unless it is set: NCCL on CUDA, gloo on the CPU.
     """
-    if _joined() or not launched():
+    if not (launched() or _joined()):
         return
+    os.environ.update(from_srun := _from_srun())  # For torch, SpeechBrain and the user's own code.
     options = without_defaults(run_opts) or {}
     device = select_device(read_option("device", options.get("device")))
+    if _joined():
+        return
     backend = read_option("distributed_backend", options.get("distributed_backend"))
     # Its functions take the group as a default argument. Imported later, they would keep its threads alive at exit.
     importlib.import_module("torch.distributed.nn.functional")
-    dist.init_process_group(backend or dist.get_default_backend_for_device(device), timeout=_TIMEOUT)
-    atexit.register(_leave)
+    store, own, ranks = meet(_TIMEOUT)
+    backend = backend or dist.get_default_backend_for_device(device)
+    dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=own, world_size=ranks)
+    Parting(store, own, ranks)
+    if from_srun:
+        _refuse_separate_runs(options.get("output_folder"))
 
 
-def _leave() -> None:
-    if _joined():
-        gc.collect()  # A DDP wrapper that is freed after the group can abort the process.
-        dist.destroy_process_group()
+def _refuse_separate_runs(folder: object) -> None:
+    """srun also serves to start a sweep, whose runs must not average their gradients."""
+    folders: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(folders, str(folder))
+    if other := next((each for each in folders if each != folders[0]), None):
+        raise OptionError(
+            f"The tasks of srun train one model together, but their output_folder differs: {folders[0]} and {other}. "
+            "Give them one folder, or export WORLD_SIZE=1 to make each task a run of its own."
+        )

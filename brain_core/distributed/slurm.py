@@ -1,0 +1,43 @@
+"""What srun tells its tasks, in torchrun's terms."""
+
+from __future__ import annotations
+
+import os
+import re
+
+
+def srun_variables() -> dict[str, str]:
+    """This task's place among several that srun has started, or nothing for any other process.
+
+    A batch script has ``SLURM_NTASKS`` and ``SLURM_PROCID`` too, so only the size of the *step* will do.
+    """
+    given = os.environ
+    tasks = given.get("SLURM_STEP_NUM_TASKS", "1")
+    if tasks == "1" or "RANK" in given or given.get("WORLD_SIZE") == "1" or _is_interactive():
+        return {}
+    address = "127.0.0.1" if given["SLURM_STEP_NUM_NODES"] == "1" else first_host(given["SLURM_STEP_NODELIST"])
+    # Steps may share a node. Linux gives the ports from 32768 to outgoing connections.
+    port = 20000 + (int(given["SLURM_JOB_ID"]) * 101 + int(given["SLURM_STEP_ID"])) % 12000
+    return {
+        "RANK": given["SLURM_PROCID"],
+        "LOCAL_RANK": given.get("LOCAL_RANK", given["SLURM_LOCALID"]),
+        "WORLD_SIZE": tasks,
+        "MASTER_ADDR": given.get("MASTER_ADDR", address),
+        "MASTER_PORT": given.get("MASTER_PORT", str(port)),
+    }
+
+
+def first_host(hosts: str) -> str:
+    """The first name in one of SLURM's lists, such as ``gpu[07-09,12],big1``."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def _is_interactive() -> bool:
+    """Whether this is typed into the shell of ``srun --pty``. A step that is started from there has no terminal."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
