@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 
 def srun_variables() -> dict[str, str]:
@@ -13,7 +14,7 @@ def srun_variables() -> dict[str, str]:
     """
     given = os.environ
     tasks = given.get("SLURM_STEP_NUM_TASKS", "1")
-    if tasks == "1" or "RANK" in given or given.get("WORLD_SIZE") == "1" or _is_interactive():
+    if tasks == "1" or "RANK" in given or given.get("WORLD_SIZE") == "1" or _is_interactive() or _is_batch():
         return {}
     address = "127.0.0.1" if given["SLURM_STEP_NUM_NODES"] == "1" else first_host(given["SLURM_STEP_NODELIST"])
     # Steps may share a node. Linux gives the ports from 32768 to outgoing connections.
@@ -30,6 +31,16 @@ def srun_variables() -> dict[str, str]:
 def first_host(hosts: str) -> str:
     """The first name in one of SLURM's lists, such as ``gpu[07-09,12],big1``."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def _is_batch() -> bool:
+    """Whether this is a batch script's own process. One that a task has submitted inherits that step's variables."""
+    try:
+        status = Path("/proc", os.environ["SLURM_TASK_PID"], "stat").read_bytes()
+        parent = int(status.rpartition(b")")[2].split()[1])
+        return b".batch]" in Path(f"/proc/{parent}/cmdline").read_bytes()  # As in "slurmstepd: [12.batch]".
+    except (KeyError, OSError):
+        return False
 
 
 def _is_interactive() -> bool:

@@ -103,7 +103,7 @@ def project(folder, faults, timeout):
     page = (ROOT / "docs" / "clusters.md").read_text()
     advised = page.split("```yaml\n")[1].split("```")[0].replace("900", str(timeout))
     (folder / "hparams.yaml").write_text(
-        f"{advised}seed: 1\noutput_folder: .\nckpt_interval_steps: 4\nfaults: {faults}\n"
+        f"{advised}seed: 1\noutput_folder: run\nckpt_interval_steps: 4\nfaults: {faults}\n"
     )
     (folder / "train.py").write_text(
         "import brain_core\nfrom tests.clusters.job import train\n\ntrain(brain_core.start_experiment())\n"

@@ -5,6 +5,7 @@ import os
 import pty
 import types
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 import torch
@@ -55,6 +56,15 @@ def in_a_terminal():
 def test_the_shell_of_srun_pty_runs_one_process(tmp_path):
     assert finish([start(in_a_terminal, folder=tmp_path, **TASK_5, SLURM_PTY_PORT=1)]) == [0]
     assert (tmp_path / "launched").read_text() == "False"
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs Linux, as SLURM does")
+@pytest.mark.parametrize(("step", "expected"), [("batch", False), ("0", True)])
+def test_a_batch_script_that_a_task_has_submitted_runs_one_process(step, expected, export):
+    daemon = [f"slurmstepd: [12.{step}]", "-c", "echo $(echo $BASHPID >&2; cat)"]
+    with Popen(daemon, executable="bash", stdin=PIPE, stderr=PIPE, text=True) as parent:
+        export(TASK_5 | {"SLURM_TASK_PID": parent.stderr.readline().strip()})
+        assert launched() == expected
 
 
 @pytest.mark.parametrize(

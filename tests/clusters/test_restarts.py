@@ -44,7 +44,7 @@ def shell(script, folder, environment):
 
 
 def resumes(folder):
-    return [int(step) for step in re.findall(r"Resuming after step (\d+)", (folder / "log.txt").read_text())]
+    return [int(step) for step in re.findall(r"Resuming after step (\d+)", (folder / "run/log.txt").read_text())]
 
 
 def test_two_launchers_restart_after_a_kill_and_after_a_hang(uninterrupted, tmp_path):
@@ -54,7 +54,7 @@ def test_two_launchers_restart_after_a_kill_and_after_a_hang(uninterrupted, tmp_
     with shell(command, tmp_path, environment) as one, shell(command, tmp_path, environment) as other:
         assert [one.wait(240), other.wait(30)] == [0, 0]
     assert resumes(tmp_path) == [4, 12]
-    assert "Rank 0 is behind, in fit_batch, at step 14 and batch 2" in (tmp_path / "log.txt").read_text()
+    assert "Rank 0 is behind, in fit_batch, at step 14 and batch 2" in (tmp_path / "run/log.txt").read_text()
     assert "It waits for rank 0" in (tmp_path / "output").read_text()
     assert_same(ends(tmp_path), uninterrupted)
 
