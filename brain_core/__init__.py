@@ -9,6 +9,7 @@ from brain_core.callbacks.early_stopping import EarlyStopping
 from brain_core.callbacks.ema import EMA
 from brain_core.callbacks.freeze import Freeze
 from brain_core.callbacks.keep_best import KeepBest
+from brain_core.callbacks.watchdog import Watchdog
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.config.errors import HparamsError
@@ -83,6 +84,7 @@ __all__ = [
     "TrainingDiverged",
     "Verdict",
     "WandbLogger",
+    "Watchdog",
     "ddp_init_group",
     "gather_from_ranks",
     "load_hparams",

@@ -595,7 +595,7 @@ class Brain(SpeechBrainNames):
         progress = self.__progress = Progress(options, mesh, self.__doubt_weights)
         counters = self.__counters = progress.counters
         spans = self.__spans = Spans()
-        self.__callbacks = Callbacks(self)
+        self.__callbacks = Callbacks(self, spans)
         users = self.__users_callbacks = sorted(parts.callbacks, key=lambda each: isinstance(each, KeepBest))
         self.__doubts_weights = not is_users(self, "batch_weight")
         self.__monitors = parts.monitors

@@ -169,6 +169,27 @@ def is_fsdp_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
 
 
+def abort_process_groups() -> None:
+    """Leave every process group without waiting for the other ranks, as ``destroy_process_group`` would."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+def collectives_begun() -> int:
+    """How many this rank has begun, in all its groups. Ranks that are in step have the same count."""
+    count = 0
+    group: Any
+    for group in list(torch.distributed.distributed_c10d._world.pg_map) if torch.distributed.is_available() else ():
+        with contextlib.suppress(RuntimeError):  # Some backends keep no count.
+            count += group._get_sequence_number_for_group()
+    return count
+
+
+def is_compiler_busy() -> bool:
+    """Whether any thread is compiling a forward or a backward pass. ``is_compiling`` misses the latter."""
+    handler = imported("torch._dynamo.callback", "callback_handler")
+    return handler is not None and handler._CompilationCallbackHandler__pending_callbacks_counter > 0
+
+
 def schema_of(operator: Any) -> Any:
     """Says which arguments an operator writes to. One that takes functions, such as ``flex_attention``, has none."""
     return None if isinstance(operator, HigherOrderOperator) else operator._schema

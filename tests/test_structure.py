@@ -125,7 +125,8 @@ def test_the_private_names_of_torch_are_in_one_file():
     ours = set().union(*(defined for name, (defined, _) in names.items() if name != "torch_private"))
     assert {"_foreach_norm", "_buffers", "_python_dispatch"} <= names["torch_private"][1] - ours
     foreign = set().union(*(taken - ours for name, (_, taken) in names.items() if name != "torch_private"))
-    assert foreign == {"_exit", "_fields", "_make", "_speechbrain_recovery_skip_to"} - ours  # None is torch's.
+    not_torchs = {"_current_frames", "_exit", "_fields", "_make", "_speechbrain_recovery_skip_to"}
+    assert foreign == not_torchs - ours
 
 
 def test_only_the_users_own_methods_are_ever_intercepted(tmp_path):

@@ -20,7 +20,7 @@ from brain_core.options import OptionError, read_option, without_defaults
 
 # Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
 _TIMEOUT = datetime.timedelta(hours=2)
-_working_alone = False
+_working_alone = _has_device = False
 
 
 def _joined() -> bool:
@@ -85,6 +85,8 @@ def working_alone() -> Iterator[None]:
 
 def select_device(requested: str | None) -> torch.device:
     """Complete the ``device`` run option, and make the result torch's current accelerator."""
+    global _has_device
+    _has_device = True
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device.type in ("cpu", "mps"):
         return device
@@ -112,13 +114,14 @@ def _is_in_use(device: torch.device) -> bool:
 def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     """Choose this rank's device, and join the process group of torchrun or srun. Without either, do nothing.
 
-    If the process is in a group already, only the device is chosen.
+    In a group of the user's own it only chooses the device. A second call does nothing.
 
     Args:
         run_opts: Run options or hparams; ``device`` and ``distributed_backend`` are read. The backend
             follows the device unless it is set: NCCL on CUDA, gloo on the CPU.
     """
-    if not (launched() or _joined()):
+    is_needed = not _has_device if _joined() else launched()
+    if not is_needed:
         return
     os.environ.update(from_srun := _from_srun())  # For torch, SpeechBrain and the user's own code.
     options = without_defaults(run_opts) or {}
@@ -139,9 +142,9 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
 def _refuse_separate_runs(folder: object) -> None:
     """srun also serves to start a sweep, whose runs must not average their gradients."""
     folders: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(folders, str(folder))
-    if other := next((each for each in folders if each != folders[0]), None):
+    dist.all_gather_object(folders, folder and str(folder))
+    if len(names := sorted(set(filter(None, folders)))) > 1:
         raise OptionError(
-            f"The tasks of srun train one model together, but their output_folder differs: {folders[0]} and {other}. "
+            f"The tasks of srun train one model together, but their output_folder differs: {names[0]} and {names[1]}. "
             "Give them one folder, or export WORLD_SIZE=1 to make each task a run of its own."
         )

@@ -51,7 +51,7 @@ def replay(bundle: Path) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         outcome = Path(scratch, "outcome")
         environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER}
-        environment |= {BUNDLE: str(bundle), _OUTCOME: str(outcome)}
+        environment |= {BUNDLE: str(bundle), _OUTCOME: str(outcome), "WORLD_SIZE": "1"}  # Alone, under srun too.
         done = subprocess.run([sys.executable, *index["arguments"]], cwd=index["directory"], env=environment)
         if not outcome.exists():
             kind, number = index["fit"]

@@ -68,8 +68,8 @@ def start(function, *args, folder, name="output", **variables):
     return process
 
 
-def start_ranks(function, *args, folder, ranks=2):
-    shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+def start_ranks(function, *args, folder, ranks=2, **variables):
+    shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
     return [
         start(function, *args, folder=folder, name=f"output{rank}", RANK=rank, LOCAL_RANK=rank, **shared)
         for rank in range(ranks)

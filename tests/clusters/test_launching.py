@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import time
 import types
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from brain_core import ddp_init_group, gather_from_ranks
+from brain_core.distributed import group
 from brain_core.distributed.group import launched, rank, select_device
 from brain_core.distributed.slurm import first_host, srun_variables
 from tests.clusters.job import finish, start, start_ranks
@@ -104,6 +106,21 @@ def test_a_sweep_under_srun_is_not_taken_for_one_run(tmp_path):
     assert (tmp_path / "output").read_text().count("run0 and run1. Give them one folder, or export WORLD_SIZE=1") == 2
 
 
+def join_after(late):
+    if rank() == late:
+        time.sleep(0.5)
+    ddp_init_group({"device": "cpu"})
+    assert gather_from_ranks(rank()) == [0, 1]
+    dist.barrier()
+
+
+def test_restarted_ranks_pass_over_what_the_dead_have_left_in_the_launchers_store(tmp_path):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    agent = {"MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    for late in (None, 0, 1):
+        assert finish(start_ranks(join_after, late, folder=tmp_path, **agent), 60) == [0, 0]
+
+
 def four_gpus(current=None):
     """Have torch report four devices, and return what knows the current one."""
     gpus = types.SimpleNamespace(current=current, is_initialized=lambda: gpus.current is not None)
@@ -117,7 +134,7 @@ def four_gpus(current=None):
 
 def choose_in_own_group():
     def choice(current=None):
-        gpus = four_gpus(current)
+        gpus, group._has_device = four_gpus(current), False
         ddp_init_group()
         chosen = gpus.current
         assert select_device(None).index == chosen  # The Brain's choice, which comes later.
@@ -134,6 +151,9 @@ def choose_in_own_group():
     choices["spawned by a task of srun"] = choice()
     os.environ.update(step_variables(tasks=2), SLURM_PROCID=str(rank()), SLURM_LOCALID=str(1 + rank()))
     choices["srun"] = choice()
+    select_device("cuda:3")
+    ddp_init_group()
+    choices["second call"] = torch.accelerator.current_device_index()
     Path(f"choices{rank()}").write_text(json.dumps(choices))
 
 
@@ -146,4 +166,5 @@ def test_the_ranks_of_a_users_own_group_get_a_device_each(tmp_path):
         "chosen": (3, 0),
         "spawned by a task of srun": (0, 1),
         "srun": (1, 2),
+        "second call": (3, 3),
     }
