@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
-from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.collectives import gather_from_ranks, polls
 from brain_core.distributed.mesh import Mesh
 from brain_core.stage import Stage
 
@@ -49,13 +49,14 @@ def is_stream(loader: Any) -> bool:
 def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, mesh: Mesh) -> Iterator[Any]:
     """The loader's batches, which end on all ranks together if they must."""
     if mesh.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
-        return _until_shortest(batches, mesh)
+        return _until_shortest(batches)
     return batches
 
 
-def _until_shortest(batches: Iterator[Any], mesh: Mesh) -> Iterator[Any]:
+def _until_shortest(batches: Iterator[Any]) -> Iterator[Any]:
+    has_any_ended = polls()
     while True:
         batch = next(batches, _END)
-        if mesh.largest(batch is _END)[0]:
+        if has_any_ended(batch is _END):
             return
         yield batch

@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from brain_core.data.lengths import checked_length, is_stream
-from brain_core.data.loader import build_loader, parts_of, splits_over_ranks
+from brain_core.data.loader import build_loader, parts_of, samplers_of, splits_over_ranks
 from brain_core.data.looped import LoopedLoader
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
 from brain_core.stage import Stage
@@ -34,10 +35,16 @@ def warn_of_ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] |
 def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
     """Refuse a loader that is empty, would hang the ranks, or would have them mix different batches."""
     checked_length(loader, stage, mesh)
-    if mesh.data_ranks < mesh.ranks and any(parts not in (1, None) for parts in parts_of(loader)):
+    if mesh.ranks_per_batch == 1:
+        return
+    places = {getattr(sampler, "rank", mesh.data_rank) for sampler in samplers_of(loader)}
+    parts = set(parts_of(loader))
+    fits = parts <= {1, None} or (parts, places) == ({mesh.data_ranks}, {mesh.data_rank})
+    if not all(gather_from_ranks(fits)):
         raise ValueError(
-            f"The {stage.name} loader splits its data over the ranks, but under tensor parallelism all must see "
-            "the same batch. Drop its DistributedSampler, and pass the data set instead."
+            f"The {stage.name} loader splits its data over the ranks, but among {mesh.ranks_per_batch} tensor-parallel "
+            "neighbours all must see the same batch. Pass the data set instead, or give its DistributedSampler "
+            f"num_replicas={mesh.data_ranks} and rank=rank // {mesh.ranks_per_batch}."
         )
 
 

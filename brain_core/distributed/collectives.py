@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import traceback
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -83,6 +85,30 @@ def in_step(func: Callable[..., T], *args: Any) -> T:
     result: list[T] = []
     run_on_all(lambda: result.append(func(*args)))
     return result[0]
+
+
+def polls() -> Callable[[bool], bool]:
+    """A function that says whether any rank has passed it true. All ranks must make it, and call it equally often.
+
+    It goes through the store at which the ranks met. An all-reduce would have the host wait for the device.
+    """
+    if dist.get_backend() == "mpi":  # It has no store.
+        return lambda vote: any(gather_from_ranks(vote))
+    store = cast(Any, dist.group.WORLD).get_group_store()
+    # The keys must differ from those of earlier polls, even from before the job was restarted.
+    ranks, turns = world_size(), itertools.count(broadcast(uuid.uuid4().int))
+
+    def poll(vote: bool) -> bool:
+        turn = next(turns)
+        ayes, voters = divmod(store.add(f"{turn} votes", 1 + vote * (ranks + 1)), ranks + 1)
+        if voters < ranks:
+            return bool(int(store.get(f"{turn} result")))
+        store.set(f"{turn} result", str(ayes))
+        store.delete_key(f"{turn} votes")
+        store.delete_key(f"{turn - 1} result")
+        return bool(ayes)
+
+    return poll
 
 
 def _pickled(value: object) -> bytes | None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from brain_core.distributed.blanks import Blanks
+from brain_core.distributed.placement import place
 from brain_core.distributed.plans import DataParallel, Plan, callable_modules
 from brain_core.distributed.replica import Replica
 from brain_core.distributed.shards import is_sharded
@@ -23,6 +25,7 @@ class Layout:
     """Applies the ``parallel`` plan, and keeps the ranks' copies the same.
 
     Attributes:
+        blanks: What was built on the meta device.
         averages_late: Whether the training passes go past DDP, and leave all traffic to the start of a window and to
             its update. Then a rank whose pass fails halfway can run it again, with no other rank waiting inside it.
     """
@@ -37,9 +40,9 @@ class Layout:
         self._replicas: list[Replica] = []
         self._averagers: dict[Tensor, list[Replica]] = {}
         self._mixes_tensor_types = False
-        # A model that must be sharded may not fit on one device before that.
-        if self.mesh.ranks == 1 or not self._plan._places_modules:
-            modules.to(device)
+        self.blanks = Blanks(modules)
+        if self.mesh.ranks == 1 or not self._plan._shards_modules:
+            self._place()
 
     def compile(self) -> None:
         """Compile each module in place, so that its class, attributes and state dict stay as they are."""
@@ -48,25 +51,41 @@ class Layout:
             for module in callable_modules(self.modules):
                 (module.module if isinstance(module, Replica) else module).compile()
 
-    def spread(self, find_unused_parameters: bool) -> None:
-        """Give every rank the weights of rank 0, and wrap or shard the modules. That is done only once."""
-        if self.mesh.ranks == 1:
-            return
+    def spread(self, find_unused_parameters: bool, initialise: Callable[[], None]) -> None:
+        """Shard the modules, ``initialise`` any that are on the meta device, and wrap them. That is done only once."""
+        has_peers = self.mesh.ranks > 1
         if self._spread:
-            self._plan._settle(self.modules)
+            if has_peers:
+                self._plan._settle(self.modules)
             return
         self._spread = True
+        self.blanks.note()
+        if has_peers:
+            self._shard()
+        if has_peers and self._plan._shards_modules:
+            self._place()
+        if self.blanks:
+            self.blanks.fill(initialise, self.mesh, offloaded=self._plan._offloads)
+            self._place()  # A buffer may have been assigned anew.
+        if has_peers:
+            self._plan._wrap(self.modules, self.mesh, find_unused_parameters)
+            self._replicas = [module for module in self.modules.values() if isinstance(module, Replica)]
+            self._note_averagers()
+
+    def _shard(self) -> None:
+        """Give every rank the weights of rank 0, or its part of them."""
         before = list(self.modules.parameters())
         self.mesh.align_([*before, *persistent_buffers(self.modules).values()])
-        self._plan._spread(self.modules, self.mesh, find_unused_parameters)
-
+        self._plan._spread(self.modules, self.mesh)
         after = set(self.modules.parameters())
         for parameter in before:
             if parameter not in after:
                 vars(parameter)["_replaced_by_shards"] = True
         self._mixes_tensor_types = len({is_sharded(parameter) for parameter in after}) > 1
-        self._replicas = [module for module in self.modules.values() if isinstance(module, Replica)]
-        self._note_averagers()
+
+    def _place(self) -> None:
+        if not self._plan.keep_devices:
+            place(self.modules, self.mesh.device)
 
     def follow_freezing(self) -> None:
         """Between windows, let DDP know of weights that were frozen or thawed. Every rank must call this."""
@@ -135,6 +154,7 @@ class Layout:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluate rank 0's model on every rank, and with no collective if the data is sharded."""
+        self.blanks.check()
         if self.mesh.ranks > 1:
             self.mesh.align_(persistent_buffers(self.modules).values())
         with self._plan._evaluating(self.modules):
@@ -168,12 +188,14 @@ class Layout:
             if mark:
                 grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 if mark == 2:
-                    parameter.grad = self.mesh.sum_(grad.to_dense() / self.mesh.ranks).to_sparse(1)
+                    mean = self.mesh.sum_(grad.to_dense().to(self.mesh.device) / self.mesh.ranks)
+                    parameter.grad = mean.to(grad.device).to_sparse(1)
                 else:
                     parameter.grad = grad
                     groups.setdefault(grad.dtype, []).append(grad)
         for grads in groups.values():
-            flat = self.mesh.sum_(torch.cat([grad.flatten() for grad in grads]).div_(self.mesh.ranks))
+            flat = torch.cat([grad.flatten().to(self.mesh.device) for grad in grads])
+            self.mesh.sum_(flat.div_(self.mesh.ranks))
             for grad, part in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
                 grad.copy_(part.view(grad.shape))
 

@@ -23,7 +23,7 @@ class Mesh:
 
     Attributes:
         ranks: The number of processes.
-        data_ranks: The number of different batches in one step: 1 under tensor parallelism.
+        data_ranks: The number of different batches in one step. Neighbours share one under tensor parallelism.
         shards_evaluation: Whether each validation and test example goes to one rank only.
         evaluates_together: Whether a forward pass in evaluation needs every rank.
     """
@@ -40,7 +40,12 @@ class Mesh:
     @property
     def data_rank(self) -> int:
         """Which of a step's batches this process gets."""
-        return self.rank * self.data_ranks // self.ranks
+        return self.rank // self.ranks_per_batch
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many neighbouring ranks get the same batch."""
+        return self.ranks // self.data_ranks
 
     def shard(self, stage: Stage) -> tuple[int, int] | None:
         """This rank's part of the stage's data and the number of parts, or ``None`` if it picks its own data."""
@@ -61,18 +66,37 @@ class Mesh:
 
     def reseed(self) -> None:
         """Make dropout and augmentation differ between ranks that see different data, and agree otherwise."""
+        self.share_rng()
+        if self.ranks > 1 and self.data_rank:
+            seed_everything(derive_seed(int(torch.randint(2**31, ())), self.data_rank))
+
+    def share_rng(self) -> None:
+        """Give every rank the random state of rank 0."""
         if self.ranks > 1:
             restore_rng(broadcast(capture_rng(self.device)), self.device)
-            if self.data_rank:
-                seed_everything(derive_seed(int(torch.randint(2**31, ())), self.data_rank))
 
     # Who holds a shard
 
     def device_mesh(self) -> Any:
-        """A ``DeviceMesh`` to shard over."""
+        """A ``DeviceMesh`` of all ranks in a row. Snapshots on disk know it as having no names."""
         from torch.distributed.device_mesh import init_device_mesh
 
         return init_device_mesh(self.device.type, (self.ranks,))
+
+    def device_meshes(self, shards: int | None = None) -> tuple[Any, Any]:
+        """The ``DeviceMesh`` of the ranks with other batches, in groups of ``shards``, and that of those with the same.
+
+        Ranks are numbered by replica, then by shard, then by slice of a layer: neighbours have the most traffic.
+        """
+        from torch.distributed.device_mesh import init_device_mesh
+
+        shards = shards or self.data_ranks
+        sizes = {"replicas": self.data_ranks // shards, "shards": shards, "slices": self.ranks_per_batch}
+        if sizes["replicas"] == sizes["slices"] == 1:
+            return self.device_mesh(), None
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shards"}
+        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return (mesh[tuple(sizes)[:-1]], mesh["slices"]) if "slices" in sizes else (mesh, None)
 
     def share_of(self, tensor: Any) -> float:
         """One over the number of ranks that hold this rank's part of a DTensor."""
@@ -98,9 +122,9 @@ class Mesh:
         return carrier.tolist()
 
     def align_(self, tensors: Iterable[Tensor]) -> None:
-        """Give every rank the values that rank 0 has in each tensor that is not sharded."""
+        """Give every rank the values that rank 0 has in each tensor that has some, and is not sharded."""
         for tensor in tensors if world_size() > 1 else ():
-            if not is_sharded(tensor) and not nn.parameter.is_lazy(tensor):
+            if not (is_sharded(tensor) or tensor.is_meta or nn.parameter.is_lazy(tensor)):
                 carrier = tensor.detach().to(self.device).contiguous()
                 dist.broadcast(carrier, 0)
                 if carrier.data_ptr() != tensor.data_ptr():

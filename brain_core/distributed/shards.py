@@ -26,3 +26,26 @@ def summed(tensor: Any) -> Any:
 
     placements = tuple(Replicate() if placement.is_partial() else placement for placement in tensor.placements)
     return tensor if placements == tensor.placements else tensor.detach().redistribute(placements=placements)
+
+
+def with_local_part(like: Any, values: Tensor) -> Tensor:
+    """A DTensor that is laid out as ``like`` is, with this rank's ``values`` and on their device."""
+    from torch.distributed.tensor import DTensor
+
+    shard = DTensor.from_local(values, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return shard.to(values.device)
+
+
+def joined(tensor: Any) -> Tensor:
+    """All ranks' values, detached. Offloaded shards go to the mesh's device, whose backend may know no other."""
+    if not is_sharded(tensor):
+        return local_part(tensor)
+    whole: Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return whole
+
+
+def own_part(whole: Tensor, like: Any) -> Tensor:
+    """What this rank would hold of a whole tensor, if that were laid out as ``like`` is."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to_local()

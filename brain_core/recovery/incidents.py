@@ -23,7 +23,7 @@ from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.wrappers import plain_key, plain_state
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, working_alone
-from brain_core.distributed.shards import is_sharded
+from brain_core.distributed.shards import is_sharded, joined
 from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
 from brain_core.recovery.rehearsal import Scene
@@ -123,7 +123,7 @@ def _whole_state(modules: Any, *, keep: bool) -> Any:
     state = plain_state(modules)
     for key, value in state.items():
         if is_sharded(value):
-            whole = value.full_tensor()
+            whole = joined(value)
             state[key] = whole.to("cpu", copy=True) if keep else None
     return state
 

@@ -1,7 +1,9 @@
 """One model and one data set under every plan. Each function here runs on every rank."""
 
+import logging
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -55,13 +57,32 @@ def plan_for(name, **settings):
     if name == "tp":
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-        return TensorParallel({"model.blocks.*.up": ColwiseParallel(), "model.blocks.*.down": RowwiseParallel()})
+        styles = {"model.blocks.*.up": ColwiseParallel(), "model.blocks.*.down": RowwiseParallel()}
+        return TensorParallel(styles, **settings)
+    if name == "replicas by shards":
+        return FullyShard(shards=2, **settings)
+    if name == "shards by slices":
+        return FullyShard(tensor_parallel=plan_for("tp", ranks=2), **settings)
     return {"ddp": DataParallel, "fsdp": FullyShard}[name](**settings)
 
 
 def brain_for(plan, model=None, cls=Recording, opt_class=SGD, **settings):
     parallel = plan_for(plan) if isinstance(plan, str) else plan
     return make_brain(Net() if model is None else model, opt_class, cls, parallel=parallel, **settings)
+
+
+def listen():
+    """The package's warnings from now on."""
+    lines, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("brain_core").addHandler(handler)
+    return lines
+
+
+def refusal(action):
+    with pytest.raises(ValueError) as error:
+        action()
+    return str(error.value)
 
 
 def examples(count):

@@ -1,6 +1,5 @@
 """A fault on one rank is a decision of all."""
 
-import logging
 import signal
 from functools import partial
 from pathlib import Path
@@ -10,16 +9,9 @@ import torch
 
 from brain_core import Checkpointer, TensorParallel, TrainingDiverged, run_on_main, seed_everything
 from tests.checkpoints.killable import Augmented
-from tests.distributed.tasks import PLANS, SGD, Net, Recording, brain_for, examples, weights
+from tests.distributed.tasks import PLANS, SGD, Net, Recording, brain_for, examples, listen, weights
 from tests.ranks import run_ranks
 from tests.tasks import ADAM, DECAY, assert_same, loader, make_batches, mlp, with_fault
-
-
-def listen():
-    lines, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("brain_core").addHandler(handler)
-    return lines
 
 
 def fit_with_faults(rank, plan, precision):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import math
 import re
@@ -12,13 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from brain_core.interception import intercepting
+from brain_core.distributed.batch_norm import unsynchronised
 from brain_core.recovery.lockstep import without_collectives
 from brain_core.recovery.rehearsal import Reached, Rehearsal, Scene, disarmed
 from brain_core.recovery.salvage.search import Fault
-from brain_core.torch_private import plain_batch_norm
 from brain_core.update.gradients import gradient_norms
 from brain_core.update.reading import to_host
 from brain_core.update.window import Window
@@ -100,11 +98,5 @@ def _on_this_rank(scene: Scene) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if scene.mesh.ranks > 1:
             stack.enter_context(without_collectives())
-            for module in scene.run.modules.modules():
-                if isinstance(module, nn.SyncBatchNorm):
-                    stack.enter_context(intercepting(module, "forward", functools.partial(_unsynced, module)))
+            stack.enter_context(unsynchronised(scene.run.modules))
         yield
-
-
-def _unsynced(module: nn.Module, forward: object, inputs: Tensor) -> Tensor:
-    return plain_batch_norm(module, inputs)
