@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
 from brain_core.distributed.collectives import gather_from_ranks, polls
 from brain_core.distributed.mesh import Mesh
+from brain_core.logs import logger
 from brain_core.stage import Stage
+from brain_core.trees import tensors
 
 _END = object()
 _NAMES = {Stage.TRAIN: "training", Stage.VALID: "validation", Stage.TEST: "test"}
@@ -49,8 +53,8 @@ def is_stream(loader: Any) -> bool:
 def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, mesh: Mesh) -> Iterator[Any]:
     """The loader's batches, which end on all ranks together if they must."""
     if mesh.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
-        return _until_shortest(batches)
-    return batches
+        batches = _until_shortest(batches)
+    return _compared(batches, stage, mesh) if mesh.ranks_per_batch > 1 else batches
 
 
 def _until_shortest(batches: Iterator[Any]) -> Iterator[Any]:
@@ -60,3 +64,18 @@ def _until_shortest(batches: Iterator[Any]) -> Iterator[Any]:
         if has_any_ended(batch is _END):
             return
         yield batch
+
+
+def _compared(batches: Iterator[Any], stage: Stage, mesh: Mesh) -> Iterator[Any]:
+    """Warn if the first batch is not that of the tensor-parallel neighbours."""
+    size = mesh.ranks_per_batch
+    for batch in itertools.islice(batches, 1):
+        dense = (each for _, each in tensors(batch) if each.layout == torch.strided and not each.is_nested)
+        marks = gather_from_ranks(repr([each.flatten()[:: each.numel() // 64 + 1].tolist() for each in dense]))
+        if any(mark != marks[rank - rank % size] for rank, mark in enumerate(marks)):
+            logger.warning(
+                f"Ranks that hold slices of one layer have different {_NAMES[stage]} batches, so their results "
+                f"will be mixed up. Have each read part rank // {size} of {mesh.data_ranks} of the data."
+            )
+        yield batch
+    yield from batches

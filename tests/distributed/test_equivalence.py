@@ -90,12 +90,13 @@ def count_traffic(rank):
         return all_reduce(tensor, *args, **kwargs)
 
     torch.distributed.all_reduce = counted
-    brain_for("ddp", cls=Counting, grad_accumulation_factor=3).fit(range(1), examples(12))
+    for data in (examples(12), iter(make_batches(6 + rank))):
+        brain_for("ddp", cls=Counting, grad_accumulation_factor=3).fit(range(1), data)
     return traffic
 
 
-def test_a_window_has_one_gradient_all_reduce_and_one_small_one():
-    assert run_ranks(count_traffic, 2) == [[[], [], ["gradients", "numbers"]] * 2] * 2
+def test_a_window_has_one_gradient_all_reduce_and_one_small_one_with_a_stream_too():
+    assert run_ranks(count_traffic, 2) == [[[], [], ["gradients", "numbers"]] * 4] * 2
 
 
 class Scoring(Recording):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from brain_core import EMA, Checkpointer, FullyShard, Rollback, Stage, TensorParallel
-from tests.distributed.tasks import SGD, Net, Recording, brain_for, examples, plan_for, refusal, weights
+from tests.distributed.tasks import SGD, Net, Recording, brain_for, examples, listen, plan_for, refusal, weights
 from tests.ranks import run_ranks
 from tests.tasks import NAN, AlarmAt, assert_same, joined, loader, make_batches, plain_loop, with_fault
 
@@ -157,9 +157,17 @@ def misuse(rank):
     }, fit(2, rank // 2)
 
 
+def warnings_of_streams(rank):
+    lines, counts = listen(), []
+    for part in (rank // 2, rank):
+        brain_for("shards by slices").fit(range(1), iter(make_batches(1, seed=part)))
+        counts.append(sum("part rank // 2 of 2" in line for line in lines))
+    return counts
+
+
 def do_everything(rank, folder):
     first, second = LAYOUTS
-    results = {"tied": fit_tied(second), "misuse": misuse(rank)}
+    results = {"tied": fit_tied(second), "misuse": misuse(rank), "streams": warnings_of_streams(rank)}
     for layout, other in ((first, second), (second, first)):
         results[layout] = {
             "shuffled": fit_shuffled(layout),
@@ -243,6 +251,10 @@ def test_the_layouts_and_one_process_load_each_others_checkpoints(ranks, layout,
     assert_same([results[layout]["handed on"] for results in ranks], [expected] * 4, 1e-5)
     assert [each.meta["step"] for each in Checkpointer(folder / layout / "from one").find_checkpoints()] == [4, 2]
     assert_same(fit_until(None, None, folder / layout / "from one", seed=2), expected, 1e-5)
+
+
+def test_neighbours_that_read_different_streams_are_warned(ranks):
+    assert ranks[0]["streams"] == [0, 1]
 
 
 def test_tied_weights_stay_tied(ranks):

@@ -1,5 +1,6 @@
 """A model from the meta device is the one that an ordinary build gives, though no rank ever holds it whole."""
 
+import gc
 import re
 import sys
 from functools import partial
@@ -161,6 +162,7 @@ def peak_mib(action):
         return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 1024
 
     fix_allocator(keep_freed=False)
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = read("VmRSS")
     action()
@@ -265,7 +267,8 @@ def test_a_buffer_that_nothing_sets_is_an_error(dtype, way):
         model = mlp()
         model.register_buffer("table", torch.zeros(3, dtype=dtype, device="meta"), persistent=False)
         brain, data = make_brain(model, cls=Loading, load=load), loader(make_batches(1))
-        return brain.fit(range(1), data) if way == "fit" else [*brain.predict(data)] if way == "predict" else brain.evaluate(data)
+        uses = {"fit": partial(brain.fit, range(1)), "evaluate": brain.evaluate}
+        uses.get(way, lambda data: [*brain.predict(data)])(data)
 
     assert "all of model.table, which began on the meta device" in refusal(lambda: run(lambda model: None))
     run(lambda model: model.table.zero_())
@@ -298,7 +301,9 @@ def test_a_constructors_own_initialisation_is_not_lost_in_silence(caplog):
     model = on_meta(mlp)
     nn.init.zeros_(model[4].weight)
     make_brain(model).on_fit_start()
-    assert [line.partition(" beyond")[0] for line in warnings_in(caplog)] == ["A constructor has written to model.4.weight"]
+    assert [line.partition(" beyond")[0] for line in warnings_in(caplog)] == [
+        "A constructor has written to model.4.weight"
+    ]
 
 
 def test_a_subclass_keeps_its_own_use_of_the_hooks_name():
