@@ -203,6 +203,7 @@ class Brain(SpeechBrainNames):
         self.init_optimizers()
         self.__adopt_optimizers()
         self.__saves.resume()
+        self.__layout.blanks.check()
         self.__watch_buffers()
         self.__driver.stand_by()
 
@@ -223,6 +224,10 @@ class Brain(SpeechBrainNames):
 
     def on_fit_batch_end(self, batch: Any, outputs: Any, loss: Tensor, should_step: bool) -> None:
         """Called after each training batch. ``should_step`` says whether an update was applied."""
+
+    def init_weights(self) -> None:
+        """Initialise or load what was built on the meta device, once it is sharded. Without any, it is not called."""
+        self.__layout.blanks.reset()
 
     def init_optimizers(self) -> None:
         """Build ``self.optimizer`` from ``opt_class``. Override it to fill ``self.optimizers_dict`` instead."""
@@ -722,7 +727,7 @@ class Brain(SpeechBrainNames):
             self.__layout.compile()
 
     def _wrap_distributed(self) -> None:
-        self.__layout.spread(self.find_unused_parameters)
+        self.__layout.spread(self.find_unused_parameters, self.init_weights)
 
     def __optimizers(self) -> dict[str, Optimizer]:
         if self.optimizers_dict:
@@ -736,6 +741,7 @@ class Brain(SpeechBrainNames):
     def __start_fit(self) -> None:
         with self.__saves.before_each_load(self.__adopt_optimizers):
             self.on_fit_start()
+        self.__layout.blanks.check()
         self.__adopt_optimizers()  # The hook may have built some after the default's turn.
         self.__watch_buffers()
 

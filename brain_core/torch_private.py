@@ -38,6 +38,8 @@ plain_batch_norm: Callable[[Any, Tensor], Tensor] = nn.modules.batchnorm._BatchN
 VERSIONS = "_metadata"
 # The names under which torch.compile and checkpoint_wrapper hold a module, which get into its parameters' names.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+# The methods that initialise a module. torch's attention and Transformer have the second.
+RESETS = ("reset_parameters", "_reset_parameters")
 # The key in a scaler's state dict of its count of clean steps, which a resume restores without its settings.
 GROWTH_COUNT = "_growth_tracker"
 # The attribute with a scaler's device. Given a loss from another one, it fails with no word of the cause.
@@ -94,6 +96,11 @@ def buffer_slots(root: nn.Module, *, remove_duplicate: bool = True) -> list[Buff
         for table in [owner._buffers]
         for name in table.keys()  # noqa: SIM118 (a scripted module's table is not iterable)
     ]
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What ``to`` does, with a choice for each tensor. FSDP, RNNs and metrics override it to follow the change."""
+    module._apply(convert)
 
 
 def child_of(module: nn.Module, name: str) -> nn.Module | None:

@@ -14,6 +14,7 @@ from brain_core.checkpoints.wrappers import plain_key
 from brain_core.data.batches import to_device
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
+from brain_core.extras import imported
 from brain_core.protocols import Run
 from brain_core.stage import Stage
 from brain_core.trees import modules_in, spell
@@ -117,7 +118,7 @@ class Accumulators:
         places = {name: at for own in gather_from_ranks(_places(logged, self._held)) for name, at in own.items()}
         for name, at in places.items():
             metric = self._computed[stage][name] = logged[name] if name in logged else self._held[at]
-            with contextlib.nullcontext() if self._mesh.splits(stage) else _unsynced(metric):
+            with _once_for_each_batch(metric, self._mesh) if self._mesh.splits(stage) else _unsynced(metric):
                 values |= _numbers(name, metric.compute())
         return values
 
@@ -178,6 +179,18 @@ def _unsynced(metric: Any) -> Iterator[None]:
         for each in _members({"": metric}):
             stack.callback(setattr, each, "distributed_available_fn", each.distributed_available_fn)
             each.distributed_available_fn = bool
+        yield
+
+
+@contextlib.contextmanager
+def _once_for_each_batch(metric: Any, mesh: Mesh) -> Iterator[None]:
+    """Tensor-parallel neighbours have seen the same examples."""
+    gather = imported("torchmetrics.utilities.distributed", "gather_all_tensors")
+    with contextlib.ExitStack() as stack:
+        for each in _members({"": metric}) if mesh.ranks_per_batch > 1 else ():
+            if each.dist_sync_fn is None and each.process_group is None:
+                stack.callback(setattr, each, "dist_sync_fn", None)
+                each.dist_sync_fn = lambda sums, group: gather(sums, group)[:: mesh.ranks_per_batch]
         yield
 
 
