@@ -177,6 +177,7 @@ class Brain(SpeechBrainNames):
         self._wrap_distributed()
         self.init_optimizers()
         self.__holdings.resume()
+        self.__layout.blanks.check()
         self.__holdings.watch_modules()
         self.__driver.stand_by()
 
@@ -197,6 +198,10 @@ class Brain(SpeechBrainNames):
 
     def on_fit_batch_end(self, batch: Any, outputs: Any, loss: Tensor, should_step: bool) -> None:
         """Called after each training batch. ``should_step`` says whether an update was applied."""
+
+    def init_weights(self) -> None:
+        """Initialise or load what was built on the meta device, once it is sharded. Without any, it is not called."""
+        self.__layout.blanks.reset()
 
     def init_optimizers(self) -> None:
         """Build ``self.optimizer`` from ``opt_class``. Override it to fill ``self.optimizers_dict`` instead."""
@@ -727,11 +732,12 @@ class Brain(SpeechBrainNames):
             self.__layout.compile()
 
     def _wrap_distributed(self) -> None:
-        self.__layout.spread(self.find_unused_parameters)
+        self.__layout.spread(self.find_unused_parameters, self.init_weights)
 
     def __start_fit(self) -> None:
         with self.__saves.before_each_load(self.__holdings.adopt_optimizers):
             self.on_fit_start()
+        self.__layout.blanks.check()
         self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
         self.__holdings.watch_modules()
 
