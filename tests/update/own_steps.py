@@ -31,6 +31,10 @@ class Simple:
     def all_optimizers(self):
         return [self.optimizer]
 
+    def zero_grad(self, set_to_none=False):
+        for optimizer in self.all_optimizers():
+            optimizer.zero_grad(set_to_none)
+
     def fit_batch(self, batch):
         loss = self.loss_of(batch)
         loss.backward()
