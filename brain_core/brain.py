@@ -31,7 +31,7 @@ from brain_core.inner_fits import InnerFits
 from brain_core.interception import is_users
 from brain_core.interop import loaders, statistics
 from brain_core.interop.checkpoints import Adapter
-from brain_core.interop.options import explicit_run_opts
+from brain_core.interop.options import explicit_run_opts, precision_flags
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
 from brain_core.options import LATER_OPTIONS, OPTION_FIELDS, RunOptions
@@ -145,6 +145,7 @@ class Brain(SpeechBrainNames):
 
         self.hparams: Any = types.SimpleNamespace()
         vars(self.hparams).update(settings or {})
+        vars(self).update(precision_flags(run_opts, vars(self.hparams)))
         self.__assemble(nn.ModuleDict(named_modules(modules)), vars(self.hparams), run_opts)
         self.__saves.use(checkpointer)
         self.opt_class = opt_class

@@ -24,7 +24,8 @@ _FIXED = frozenset({"device", "precision", "eval_precision", "output_folder", "d
 #: Options that came after the first release. A subclass that has an attribute of such a name keeps it for itself.
 LATER_OPTIONS = frozenset({"valid_interval_steps", "remove_vector_weight_decay", "debug_persistently"})
 
-_PRECISION_FLAGS = {"auto_mix_prec": "fp16", "bfloat16_mix_prec": "bf16"}
+#: SpeechBrain's older ways to choose a precision.
+PRECISION_FLAGS = {"auto_mix_prec": "fp16", "bfloat16_mix_prec": "bf16"}
 _IMPLIED = frozenset({"skip_nonfinite_grads", "distributed_launch"})  # What these ask for happens anyway.
 _INSTEAD = {
     "data_parallel_backend": "launch with torchrun",
@@ -33,7 +34,7 @@ _INSTEAD = {
 }
 #: The run options that SpeechBrain has, and we have not.
 SPEECHBRAIN_OPTIONS = _IMPLIED.union(
-    _PRECISION_FLAGS,
+    PRECISION_FLAGS,
     _INSTEAD,
     ("compile_mode", "compile_module_keys", "compile_using_dynamic_shape_tracing", "compile_using_fullgraph"),
     ("data_parallel_count", "jit_module_keys", "log_config", "profile_steps", "profile_warmup"),
@@ -207,8 +208,8 @@ def from_speechbrain(options: Mapping[str, Any], spared: Collection[str] = ()) -
     foreign = (options.keys() & SPEECHBRAIN_OPTIONS).difference(spared)
     ours = {name: value for name, value in options.items() if name not in foreign}
     for name in sorted(foreign - _IMPLIED):
-        if name in _PRECISION_FLAGS and options[name] and not isinstance(options[name], str):
-            ours.setdefault("precision", _PRECISION_FLAGS[name])
+        if name in PRECISION_FLAGS and options[name] and not isinstance(options[name], str):
+            ours.setdefault("precision", PRECISION_FLAGS[name])
         else:
             advice = f": {_INSTEAD[name]} instead" if name in _INSTEAD else ""
             logger.warning(f"The SpeechBrain run option {name} has no effect here{advice}.")

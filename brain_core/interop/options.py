@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from brain_core.extras import imported
-from brain_core.options import OPTION_FIELDS, SPEECHBRAIN_OPTIONS, from_speechbrain, without_defaults
+from brain_core.options import OPTION_FIELDS, PRECISION_FLAGS, SPEECHBRAIN_OPTIONS, from_speechbrain, without_defaults
 
 
 def explicit_run_opts(run_opts: Any, hparams: Mapping[str, Any] | None = None) -> Any:
@@ -26,3 +26,10 @@ def explicit_run_opts(run_opts: Any, hparams: Mapping[str, Any] | None = None) -
     if isinstance(limit, str) and limit.isdecimal():  # Its parser gives no type to an option without a default.
         ours["optimizer_step_limit"] = int(limit)
     return ours
+
+
+def precision_flags(run_opts: Any, hparams: Mapping[str, Any]) -> dict[str, bool]:
+    """The older flags that are set. A recipe's own step reads them as attributes, to choose its autocast."""
+    explicit = without_defaults(run_opts)
+    given = {**hparams, **explicit} if isinstance(explicit, Mapping) else hparams
+    return {name: True for name in PRECISION_FLAGS if given.get(name) is True}

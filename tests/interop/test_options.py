@@ -94,6 +94,13 @@ def test_the_older_flags_for_a_precision_set_it_unless_one_is_chosen(flag, preci
     assert build(precision="bf16", **{flag: True}).precision == "bf16"
 
 
+@pytest.mark.parametrize("flag", ["auto_mix_prec", "bfloat16_mix_prec"])
+def test_a_step_can_read_the_older_flags_as_in_speechbrain(flag):
+    for settings in ({"run_opts": parsed(f"--{flag}")}, {flag: True}, {flag: False}):
+        ours, theirs = (build(base, **settings) for base in ("ours", "theirs"))
+        assert (ours.auto_mix_prec, ours.bfloat16_mix_prec) == (theirs.auto_mix_prec, theirs.bfloat16_mix_prec)
+
+
 def test_the_older_flag_for_bf16_trains_as_in_speechbrain():
     ours, theirs = (fit(build(base, run_opts=parsed("--bfloat16_mix_prec"))) for base in ("ours", "theirs"))
     assert_same(ours, theirs)
