@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import brain_core
 from brain_core import Checkpointer
+from brain_core.options import OPTION_FIELDS
 from brain_core.parts import OBJECT_KEYS
 
 ROOT = Path(__file__).parents[1]
@@ -138,17 +139,22 @@ def plain_tutorial(*, without=None):
 
 
 def assert_shown(output, heading):
-    """The output has the lines that the page shows, but for their numbers."""
+    """The output has the lines that the tutorial shows, but for their numbers."""
     for line in "".join(blocks("tutorial", "text", heading)).splitlines():
         pieces = [re.sub(r"\d+(\\\.\d+)?", r"[\\d.]+", re.escape(piece)) for piece in line.split("...")]
         assert re.search(".*".join(pieces), output), line
 
 
-def test_the_tutorials_first_run_is_a_plain_loop():
+def test_the_tutorials_first_run_is_a_plain_loop_and_goes_on_at_another_rate():
     write_tutorial()
     output = shell(*blocks("tutorial", "bash", "3. Train"))
     assert final_loss(output) == pytest.approx(plain_tutorial(), rel=1e-4)
     assert_shown(output, "3. Train")
+
+    longer = shell(*blocks("resuming", "bash", "Changing the command"))
+    assert all(line in longer for line in blocks("resuming", "text", "Changing the command")[0].splitlines())
+    last = rows("results/first")[-1]
+    assert (last["step"], last["train/lr"]) == (20 * 64, 0.001)
 
 
 def test_the_tutorials_run_survives_a_nan_and_a_kill():
@@ -235,6 +241,59 @@ def test_the_page_lists_the_real_events_and_arguments():
         section = read("callbacks").split(f"\n## {name}\n")[1].split("\n## ")[0]
         cells = re.findall(r"^\| (`.*?`) \|", section, re.MULTILINE)
         assert re.findall(r"\w+", " ".join(cells)) == names(getattr(brain_core, name))
+
+
+# The Brain, and its guards
+
+
+def test_the_brains_example_learns_reports_and_predicts(capsys):
+    page = run(
+        blocks("brain", "python")[0], *blocks("brain", "python", "Hooks"), *blocks("brain", "python", "Predicting")
+    )
+    assert_close(page["predictions"], page["brain"].modules.model(default_collate(page["test_set"][16:])["x"]))
+    assert page["test_loss"] < 0.6
+
+    page["Reporting"](page["brain"].modules, torch.optim.Adam).fit([7], page["test_set"], page["test_set"])
+    assert "Epoch 7 has a validation loss of" in capsys.readouterr().out
+
+
+def test_the_hooks_come_in_the_order_that_is_shown():
+    [shown] = blocks("brain", "text", "Hooks")
+    names = [name for name in re.findall(r"\w+", shown.split("evaluate:")[0]) if "_" in name or name == "backward"]
+    called = []
+
+    def noting(name):
+        return lambda *args, **kwargs: called.append(name) or getattr(Line, name)(*args, **kwargs)
+
+    noted = type("Noted", (Line,), {name: noting(name) for name in names})
+    noted({"model": nn.Linear(4, 1)}, torch.optim.Adam).fit(range(1), torch.randn(1, 4), DataLoader(torch.randn(1, 4)))
+    assert called == [*names[:-1], "compute_forward", "compute_objectives", names[-1]]
+
+
+def test_the_page_lists_every_run_option_and_says_which_are_fixed():
+    lines = [line for line in read("brain").split("## Run options")[1].splitlines() if line.startswith("| `")]
+    fixed = {name: "Fixed." in line for line in lines for name in re.findall(r"`(\w+)`", line.split("|")[1])}
+    assert fixed.keys() == OPTION_FIELDS.keys() | OBJECT_KEYS.keys()
+
+    attributes = {name: vars(brain_core.Brain)[name] for name in OPTION_FIELDS}
+    read_only = {name for name, attribute in attributes.items() if not hasattr(attribute, "__set__")}
+    assert {name for name in fixed if fixed[name]} == read_only | brain_core.options._FIXED
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_skip_costs_its_whole_window_and_nothing_else(size):
+    def weights_after(batches):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        brain = Line({"model": model}, torch.optim.Adam, {"grad_accumulation_factor": size})
+        brain.fit(range(2), DataLoader(batches, None))
+        return nn.utils.parameters_to_vector([*model.parameters(), model[1].running_var])
+
+    batches = [torch.randn(count, 4) for count in (5, 7, 3, 9, 6, 4, 8, 5, 7)]
+    batches[size][0] = torch.nan  # The first of the second window.
+    skipping = weights_after(batches)
+    assert torch.equal(skipping, weights_after(batches[:size] + batches[2 * size :]))
+    assert torch.equal(skipping, weights_after(batches[:size] + batches[size + 1 :])) == (size == 1)
 
 
 # The cookbook
