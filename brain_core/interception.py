@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,13 @@ def is_users(owner: object, name: str) -> bool:
     """Whether an object's attribute comes from outside this package: from a subclass, or by assignment."""
     source = next((cls for cls in type(owner).__mro__ if name in vars(cls)), object)
     return name in vars(owner) or source.__module__.partition(".")[0] != __package__
+
+
+def mentions(owner: object, name: str) -> bool:
+    """Whether a method of the user's names this attribute of anything: a forecast, for before their code has run."""
+    classes = (cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] != __package__)
+    methods = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
+    return any(name in each.__code__.co_names for each in methods if inspect.isfunction(each))
 
 
 def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:

@@ -23,6 +23,7 @@ from brain_core import (
     Salvage,
     Stage,
     TimerMonitor,
+    TotalSteps,
     TrainingDiverged,
 )
 from tests.ranks import run_ranks
@@ -327,6 +328,11 @@ def test_the_diagnosis_of_an_outer_step_runs_no_inner_fit():
 def test_an_end_of_the_run_inside_the_inner_fit_ends_the_outer(settings):
     brain = fit(build(fits=2, **settings), epochs=3)
     assert brain.global_step == 11 and brain.hparams.seen[-1][:2] == ("valid end", 2)
+
+
+def test_a_schedule_whose_total_lacks_the_inner_steps_gets_one_warning(caplog):
+    fit(build(scheduler_factory=partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=TotalSteps())))
+    assert ["TotalSteps counts the 8 updates of the outer fit" in line for line in warnings_in(caplog)] == [True]
 
 
 def test_a_fit_amid_accumulation_is_refused():

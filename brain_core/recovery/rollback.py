@@ -123,6 +123,7 @@ class Rewinder(Callback):
         self._requests = requests
         self._counters, self._optimizers = state.counters, state.optimizers
         self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
+        self._stepped: list[Any] = []
         self._start_afresh()
 
     @property
@@ -160,7 +161,7 @@ class Rewinder(Callback):
                 note_highest(self._ledger.highest, self._optimizers.last_lrs)
                 if self._ledger.search is not None:
                     self._climb(self._ledger.search, step)
-                if not step.skipped and self._counters.global_step >= self._ledger.due:
+                if not step.skipped and (self._counters.global_step >= self._ledger.due or self._has_none_to_fit()):
                     self._take_snapshot()
                     self._look_for_bad_start()
 
@@ -281,6 +282,11 @@ class Rewinder(Callback):
         }
         self._shelf.take(self._counters.global_step, notes, self._needed(), measure=self._watches_start())
         ledger.due = self._counters.global_step + self._gap()
+
+    def _has_none_to_fit(self) -> bool:
+        """Whether a hook has just put in an optimizer that cannot load any of the snapshots."""
+        before, self._stepped = self._stepped, [*self._optimizers.named.values()]
+        return before != self._stepped and not self._shelf.loadable()
 
     def _watches_start(self) -> bool:
         if self._guard is None or self._ledger.has_searched:

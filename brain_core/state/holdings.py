@@ -50,6 +50,7 @@ class Holdings:
         self._modules, self._normalizers_in = state.layout.modules, normalizers_in
         self._watched: nn.Module = self._modules
         self._origin: object = None
+        self._late: set[str] = set()
 
     # Modules
 
@@ -114,10 +115,17 @@ class Holdings:
         """In a fit, take on those that a hook has put in the place of others."""
         if self._state.bookmark.feed is None:
             return
-        named = self._state.optimizers.named
-        held = {name: each for name, each in (self._unlisted() | self.listed()).items() if name in named}
+        named, unlisted = self._state.optimizers.named, self._unlisted()
+        held = {name: each for name, each in (unlisted | self.listed()).items() if name in named}
         if held.items() - named.items():
             self._adopt(held, {})
+        for name in sorted(unlisted.keys() - named.keys() - self._late):
+            self._late.add(name)
+            if self._saves.checkpointer is not None and not self._saves.names_of(unlisted[name]):
+                logger.warning(
+                    f"The optimizer self.{name} was built after on_fit_start, so no checkpoint has it, and a resume "
+                    "starts it afresh. Build it in init_optimizers."
+                )
 
     def resume(self) -> None:
         """Load the latest checkpoint, into an optimizer like the one that a hook had given the run by then."""

@@ -265,16 +265,22 @@ class Progress:
     def nested(self, plan: Plan) -> Iterator[None]:
         """Move through the epochs of a fit that a hook has called, and then go back. If it stops, so does the run."""
         position, own_steps = self.position, self.counters.own_steps
-        kept = self.plan, self._outer, self._promised, self._resume_at, self._last_stage
+        if self._promised is not None:
+            logger.warning(
+                f"TotalSteps counts the {self._promised} updates of the outer fit alone, but those of a fit inside a "
+                "hook move an optimizer's schedule too. If both fits step one optimizer, give its schedule a number."
+            )
+            self._promised = None
+        kept = self.plan, self._outer, self._resume_at, self._last_stage
         with self.interlude(Stage.TRAIN, inside_fit=True):
             self._outer = self._outer or (position, own_steps)
-            self.position, self.plan, self._promised, self.is_starting_inner_fit = Position(), plan, None, True
+            self.position, self.plan, self.is_starting_inner_fit = Position(), plan, True
             try:
                 yield
             finally:
                 position.stopped = position.stopped or self.position.stopped
                 self.position, self.is_starting_inner_fit = position, False
-                self.plan, self._outer, self._promised, self._resume_at, self._last_stage = kept
+                self.plan, self._outer, self._resume_at, self._last_stage = kept
                 self.counters.inner_steps = self.counters.global_step - own_steps
 
     def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:

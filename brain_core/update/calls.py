@@ -61,7 +61,6 @@ class Calls:
         scalings: One for each GradScaler that the user's code has used, other than the Brain's.
         objectives: The differentiable tensors that ``compute_objectives`` has returned for this batch.
         has_backward: Whether this batch has had a backward pass.
-        has_scaled: Whether any loss was ever shown to a GradScaler, even a disabled one.
     """
 
     def __init__(self, listener: Listener) -> None:
@@ -69,7 +68,7 @@ class Calls:
         self.scaling: LossScaling | None = listener.scaling
         self.scalings: dict[GradScaler, LossScaling] = {}
         self.objectives: list[Tensor] = []
-        self.has_backward = self.has_scaled = False
+        self.has_backward = False
         self._is_listening = self._batch_is_scaled = False
         self._strays: weakref.WeakKeyDictionary[Optimizer, str | None] = weakref.WeakKeyDictionary()
         self._undo: contextlib.ExitStack | None = None
@@ -167,7 +166,6 @@ class Calls:
         backward(tensors, *args, **kwargs)
 
     def _on_scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
-        self.has_scaled = True
         if not scaler.is_enabled():
             return scale(scaler, outputs)
         self._batch_is_scaled, self.scaling = True, self._scaling_of(scaler)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from brain_core.interception import intercepting, is_users
+from brain_core.interception import intercepting, is_users, mentions
 from brain_core.logs import logger
 from brain_core.protocols import Task
 from brain_core.records import Action
@@ -19,7 +19,7 @@ from brain_core.torch_private import has_unscaled, overflows_found
 from brain_core.update.calls import Calls
 from brain_core.update.driver import Driver
 from brain_core.update.gradients import spoil_gradients
-from brain_core.update.optimizers import has_gradients
+from brain_core.update.optimizers import NO_OPTIMIZER, has_gradients
 from brain_core.update.precision import LossScaling
 from brain_core.update.stepless import Stepless
 from brain_core.update.updater import Updater
@@ -37,8 +37,11 @@ class HandDriver(Driver):
     def __init__(self, updater: Updater) -> None:
         super().__init__(updater)
         self._calls, self._stepless = Calls(self), Stepless(updater)
-        # What that code has been seen to call: Brain.backward, optimizers_step, an optimizer's step, any backward.
-        self._weights = self._asks = self._steps_itself = self._backpropagates = False
+        # What that code has been seen to call: Brain.backward, optimizers_step, an optimizer's step.
+        self._weights = self._asks = self._steps_itself = False
+        # These two may matter in the very first window of a run or a resume.
+        self._may_ask = mentions(updater.task, "optimizers_step")
+        self._backpropagates = mentions(updater.task, "backward")
         self._has_warned = False
         self._turns: list[Mapping[str, Optimizer]] = []  # The optimizers of each of this window's updates.
         self._steps_before = self._streak_before = self._losses_before = 0
@@ -50,7 +53,12 @@ class HandDriver(Driver):
             self._calls.following(),
             intercepting(self.updater.task, "on_fit_batch_end", self._tell_of_skip),
         ):
-            yield
+            try:
+                yield
+            except AttributeError as error:
+                if error.obj is None and error.name in ("step", "zero_grad") and not self.updater.optimizers.named:
+                    raise ValueError(NO_OPTIMIZER) from error
+                raise
 
     # What the user's code asks of the Brain
 
@@ -136,11 +144,12 @@ class HandDriver(Driver):
             if not (self.updater.optimizers.named or stepless.usual):
                 window.applied, window.guarded = True, False
                 if window.has_backward:
-                    self._warn("fit_batch moves the weights without an optimizer")
+                    self._warn("The Brain has no opt_class, and fit_batch has stepped no optimizer")
             self._judge_losses(window)
         # The losses of gradients that are being accumulated wait for their step.
-        waits = not (self._turns or window.skipped) and window.guarded
-        self._end(window, keep_losses=waits and (self._expects_updates() or self._is_accumulating()))
+        waits = bool(self._losses) and window.guarded and not window.skipped
+        is_expected = self._expects_updates() and not self._turns
+        self._end(window, keep_losses=waits and (is_expected or self._is_accumulating()))
         for scaling in self._calls.scalings.values():
             if scaling.unsettled:
                 scaling.settle()
@@ -173,7 +182,7 @@ class HandDriver(Driver):
         return not self._steps_itself and (self._asks or self._weights)
 
     def _may_owe_update(self) -> bool:
-        return self._expects_updates() or (self._calls.has_scaled and not self._steps_itself and bool(self._losses))
+        return self._expects_updates() or (self._may_ask and not self._steps_itself and bool(self._losses))
 
     def _scaling(self) -> LossScaling | None:
         scaling = self._calls.scaling

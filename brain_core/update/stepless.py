@@ -43,11 +43,13 @@ class Stepless:
         for optimizers in self.usual or [{name: named[name]} for name in named] or [{}]:
             parameters: dict[str, list[Tensor]] = {name: [] for name in optimizers}
             reading = updater.read(window, optimizers, parameters, scaling)
+            is_sound = not reading.absent and math.isfinite(reading.loss or 0.0)
             if not reading.absent and not knows_steps:
                 parameters, reading = {}, reading._replace(norms={})
-            elif not reading.absent and math.isfinite(reading.loss or 0.0):
+            elif is_sound:
                 return
-            update = updater.judge(window, reading, parameters, {}, scaling if window.guarded else None)
+            tells_scaler = window.guarded and not is_sound  # It would count a clean step that was never made.
+            update = updater.judge(window, reading, parameters, {}, scaling if tells_scaler else None)
             if update.verdict.action is not Action.APPLY:
                 updater.discard(window, update)
             if not reading.absent:

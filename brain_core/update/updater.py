@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from brain_core.callback import Callbacks
 from brain_core.counters import Counters
 from brain_core.distributed.layout import Layout
+from brain_core.guards.finite import FiniteGuard
 from brain_core.guards.guard import Alarm
 from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
@@ -112,6 +113,8 @@ class Updater:
             verdict, judge = Verdict.skip(f"fit_batch has left it out on rank {reading.absent[0]}"), "fit_batch"
         elif window.owes_skip and record.loss_is_finite and not record.is_finite:
             record, verdict, judge = dataclasses.replace(record, loss=math.nan), Verdict.skip(), ""
+        elif _is_nonfinite(record) and _has_just_failed(window, record.optimizers):
+            verdict, judge = Verdict.skip("it is not finite, like the step's update before it"), FiniteGuard.__name__
         else:
             is_spoilt = not record.is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth))
             if is_spoilt and not reading.absent:
@@ -143,7 +146,7 @@ class Updater:
         if not update.judge:  # It is the rest of a skip that has been counted.
             return
         self.counters.skipped_steps += 1
-        self.counters.nonfinite_steps += not record.is_finite and not record.overflowed
+        self.counters.nonfinite_steps += _is_nonfinite(record)
         name_optimizers = len(self.optimizers.named) != 1 or not self.optimizers.named.keys() >= {*record.optimizers}
         message = self.skips.report(update, window, name_optimizers=name_optimizers)
         if is_alarm:
@@ -188,3 +191,13 @@ class Updater:
         self.scaling.load_state_dict(state["scaler"])
         self.guards.load_state_dict(state["guards"])
         self.buffers.expect_changes()  # The modules are loaded too.
+
+
+def _is_nonfinite(record: StepRecord) -> bool:
+    return not record.is_finite and not record.overflowed
+
+
+def _has_just_failed(window: Window, optimizers: tuple[str, ...]) -> bool:
+    """A bad batch spends patience once, however often a critic is stepped on it."""
+    earlier = [each.record for each in window.updates if each.record.optimizers == optimizers]
+    return bool(earlier) and _is_nonfinite(earlier[-1])

@@ -279,6 +279,87 @@ def test_torch_and_the_optimizer_are_as_they_were_after_the_fit(batches):
     assert "step" not in vars(brain.optimizer) and "fit_batch" not in vars(brain)
 
 
+class Repeating(Simple):
+    def fit_batch(self, batch):
+        return [Simple.fit_batch(self, batch) for _ in range(5)][-1]
+
+
+def test_several_steps_on_one_bad_batch_spend_patience_once():
+    brain = fit(Repeating, [*BATCHES[:3], BAD, BAD, BAD, *BATCHES[3:]])
+    assert_same(learnt(brain), learnt(without_a_brain(Repeating, BATCHES)))
+    assert brain.skipped_steps == 15
+    with pytest.raises(TrainingDiverged, match="at step 7"):
+        fit(Repeating, [*BATCHES[:3], *[BAD] * 9])
+
+
+class EveryFourth(Scaling):
+    def fit_batch(self, batch):
+        self.scaler.scale((loss := self.loss_of(batch)) / 4).backward()
+        if self.step % 4 == 0:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        return loss.detach()
+
+
+@pytest.mark.parametrize(("factor", "count"), [(2, 4), (4, 3)])
+def test_the_brain_adds_no_update_to_a_step_that_has_yet_to_make_its_first(factor, count):
+    brain = fit(EveryFourth, BATCHES[:count], grad_accumulation_factor=factor)
+    assert_same(learnt(brain), learnt(without_a_brain(EveryFourth, BATCHES[:count])))
+
+
+class AtTwoRates(Adversarial):
+    """The critic steps on every batch, and the model on every other."""
+
+    def fit_batch(self, batch):
+        self.modules.critic(batch[1]).square().mean().backward()
+        self.optimizer_d.step()
+        self.optimizer_d.zero_grad()
+        (loss := self.loss_of(batch)).backward()
+        if self.step % 2 == 0:
+            self.optimizer_g.step()
+            self.optimizer_g.zero_grad()
+        return loss.detach()
+
+
+@pytest.mark.parametrize("pair", [[BAD, BATCHES[0]], [BATCHES[0], BAD]])
+def test_an_optimizer_that_accumulates_beside_one_that_does_not_loses_only_its_own_step(pair):
+    brain = fit(AtTwoRates, [*BATCHES[:2], *pair, *BATCHES[2:]])
+    assert_same(brain.modules.model, without_a_brain(AtTwoRates, BATCHES).modules.model)
+
+
+def test_a_forgotten_optimizer_is_named_as_the_cause():
+    class Forgetful(Simple):
+        def init_optimizers(self):
+            pass
+
+        def all_optimizers(self):
+            return []
+
+    with pytest.raises(ValueError, match="There is no optimizer"):
+        fit(Forgetful, BATCHES)
+
+
+def test_an_optimizer_that_is_built_too_late_to_be_saved_gets_one_warning(tmp_path, caplog):
+    class Late(Simple):
+        def on_stage_start(self, stage, epoch):
+            self.late = SGD(self.modules.parameters())
+
+    brain_with(Late, checkpointer=Checkpointer(tmp_path)).fit(range(2), loader(BATCHES))
+    assert ["self.late was built after on_fit_start" in line for line in warnings_in(caplog)] == [True]
+
+
+def test_rollback_answers_trouble_soon_after_a_change_of_optimizer():
+    class Switching(Simple):
+        def fit_batch(self, batch):
+            if self.step == 3:
+                self.optimizer = SGD(self.modules.parameters())
+            return super().fit_batch(batch)
+
+    brain = fit(Switching, [*BATCHES, *[BAD] * 4], recovery=Rollback(), optimizer_step_limit=100)
+    assert_same(learnt(brain), learnt(without_a_brain(Switching, BATCHES[:3])))
+
+
 # Ranks
 
 ON_RANKS = [Simple, Separating, Adversarial, Scaling, Clipping, Declining, SecondScaler, Shared]
@@ -298,7 +379,7 @@ def with_faults_on_one_rank(rank):
         results[style, "lasting"] = learnt(brain)
 
     hard = (batches[0][0], batches[0][1] + 100 * rank)
-    results["passed over"] = learnt(fit(Separating, [*batches[:3], hard, *batches[3:]]))
+    results["passed over"] = learnt(fit(Separating, [hard, *batches[:3], hard, *batches[3:]]))
     results["accumulated"] = [
         learnt(fit(Accumulating, each)) for each in (batches, [bad, batches[0], *batches, batches[0], bad])
     ]
