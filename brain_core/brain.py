@@ -23,7 +23,7 @@ from brain_core.data.feed import Feed, length_of
 from brain_core.data.gaps import Gap
 from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
 from brain_core.data.selection import select_examples
-from brain_core.distributed.group import ddp_init_group, launched, select_device, working_alone
+from brain_core.distributed.group import ddp_init_group, launched, refuse_separate_runs, select_device, working_alone
 from brain_core.distributed.layout import Layout
 from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
@@ -147,6 +147,7 @@ class Brain(SpeechBrainNames):
         vars(self.hparams).update(settings or {})
         vars(self).update(precision_flags(run_opts, vars(self.hparams)))
         self.__assemble(nn.ModuleDict(named_modules(modules)), vars(self.hparams), run_opts)
+        refuse_separate_runs("checkpoints_dir", getattr(checkpointer, "checkpoints_dir", None))
         self.__saves.use(checkpointer)
         self.opt_class = opt_class
         self.optimizers_dict: dict[str, Optimizer] | None = None

@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     report.set_defaults(run=_report)
 
     replay = commands.add_parser("replay", help="run the failing step of an incident again")
-    replay.add_argument("bundle", type=Path, metavar="BUNDLE", help="the incident that a run saved")
+    replay.add_argument("bundle", type=Path, metavar="INCIDENT", help="the incident that a run saved")
     replay.set_defaults(run=_replay)
     return parser
 

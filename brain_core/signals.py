@@ -99,9 +99,10 @@ class Preemption:
 
 
 def exit_now(status: int) -> NoReturn:
-    """End the process and its shielded workers from any thread, without unwinding."""
-    for worker in list(_workers(os.getpid())):
-        worker.kill()
+    """End the process and its loaders' workers from any thread, without unwinding."""
+    for child in multiprocessing.active_children():
+        if child.daemon:
+            child.kill()
     os._exit(status)
 
 

@@ -103,6 +103,13 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
     module._apply(convert)
 
 
+def forget_weak_references(root: nn.Module) -> None:
+    """Those of an RNN to its weights, which ``swap_tensors`` refuses. :func:`convert_tensors` makes new ones."""
+    for module in root.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = []
+
+
 def child_of(module: nn.Module, name: str) -> nn.Module | None:
     """The submodule of that name. ``get_submodule`` would also find one that a wrapper passes on."""
     return module._modules[name] if name in module._modules else None  # noqa: SIM401 (scripted modules lack .get)

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 import torch.distributed as dist
 
 from brain_core.callback import Batches, Callback
+from brain_core.distributed.collectives import meetings_begun
 from brain_core.distributed.group import rank, side_store, world_size
 from brain_core.exits import exit_after, say
 from brain_core.guards import settings
@@ -21,7 +22,7 @@ from brain_core.protocols import Run
 from brain_core.signals import exit_now, is_uninterrupted
 from brain_core.spans import NOTHING, Context
 from brain_core.stage import Stage
-from brain_core.torch_private import collectives_begun, is_compiler_busy
+from brain_core.torch_private import is_compiler_busy
 
 #: The seconds that slow work may take, beyond the timeout.
 ALLOWANCE = 3600.0
@@ -116,7 +117,7 @@ class _Trail:
         phase = "compilation" if is_compiling else _PHASES.get(phases[-1], phases[-1]) if phases else "a hook"
         is_slow = is_compiling or is_uninterrupted() or not _SLOW.keys().isdisjoint(phases)
         words = f"in {phase}, at step {self._run.global_step} and batch {self._run.step} of the stage"
-        return _Place(collectives_begun(), is_slow, words)
+        return _Place(meetings_begun(), is_slow, words)
 
 
 class _Phase:

@@ -16,7 +16,7 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.placement import dispatched
 from brain_core.distributed.shards import is_sharded, local_part, with_local_part
 from brain_core.logs import logger
-from brain_core.torch_private import RESETS, convert_tensors, version_of
+from brain_core.torch_private import RESETS, convert_tensors, forget_weak_references, version_of
 
 
 class Blanks:
@@ -42,15 +42,18 @@ class Blanks:
             for name, tensor in _own_tensors(owner).items()
             if tensor.is_meta and tensor not in managed
         }
+        if lazy := [key for key, tensor in self._tensors().items() if nn.parameter.is_lazy(tensor)]:
+            raise ValueError(f"{_some(lazy)} cannot be both lazy and on the meta device. Give that layer its sizes.")
         self._writes = _versions(self._tensors())
         for owner in {owner for owner, _ in self._owners.values()}:
             self._guards.enter_context(owner.register_load_state_dict_pre_hook(_refuse_load))
 
     def fill(self, initialise: Callable[[], None], mesh: Mesh, *, offloaded: bool) -> None:
         """Give each memory for this rank's part, and have ``initialise`` write to them. Every rank must call this."""
+        forget_weak_references(self._modules)
         for tensor in set(self._tensors().values()):
             _allocate(tensor, torch.device("cpu") if offloaded and is_sharded(tensor) else mesh.device)
-        convert_tensors(self._modules, lambda tensor: tensor)  # FSDP takes note of the new memory.
+        convert_tensors(self._modules, lambda tensor: tensor)  # FSDP and RNNs take note of the new memory.
         shards = {key: tensor for key, tensor in self._tensors().items() if is_sharded(tensor)}
         mesh.share_rng()
         with self._guards, torch.no_grad(), Gathering() if shards else contextlib.nullcontext():
@@ -67,6 +70,7 @@ class Blanks:
             reset = next((getattr(module, name) for name in RESETS if hasattr(type(module), name)), None)
             if reset and blank.issuperset(module.parameters()) and blank & {*module.parameters(), *module.buffers()}:
                 reset()
+        logger.info("What was built on the meta device has its layers' default initialisation, not a constructor's.")
         if lost := [key for key, now in _versions(named).items() if 0 < now - before[key] < self._writes[key]]:
             logger.warning(
                 f"A constructor has written to {_some(lost)} beyond what reset_parameters does, which is lost on the "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import pickle
 import traceback
@@ -9,31 +10,36 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from brain_core.distributed.group import is_main, rank, working_alone, world_size
+from brain_core.torch_private import collectives_begun
 
 T = TypeVar("T")
+
+_votes_cast = 0
 
 
 def gather_from_ranks(value: T) -> list[T]:
     """Return every rank's ``value``, in rank order, on every rank. All ranks must call it.
 
-    The value is pickled, so move tensors to the CPU first. With one process the result is ``[value]``.
+    The value is pickled, and a tensor on an accelerator arrives on the receiver's. One process gets ``[value]``.
     """
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
-    return values
+    dist.all_gather_object(values, _packed(value))
+    return [pickle.loads(each) for each in values]
 
 
 def broadcast(value: T) -> T:
     """Return rank 0's ``value`` on every rank."""
-    carrier = [value]
-    if world_size() > 1:
-        dist.broadcast_object_list(carrier, 0)
-    return carrier[0]
+    if world_size() == 1:
+        return value
+    carrier = [_packed(value if is_main() else None)]
+    dist.broadcast_object_list(carrier, 0)
+    return value if is_main() else cast(T, pickle.loads(carrier[0]))
 
 
 def run_on_main(
@@ -99,7 +105,8 @@ def polls() -> Callable[[bool], bool]:
     ranks, turns = world_size(), itertools.count(broadcast(uuid.uuid4().int))
 
     def poll(vote: bool) -> bool:
-        turn = next(turns)
+        global _votes_cast
+        turn, _votes_cast = next(turns), _votes_cast + 1
         ayes, voters = divmod(store.add(f"{turn} votes", 1 + vote * (ranks + 1)), ranks + 1)
         if voters < ranks:
             return bool(int(store.get(f"{turn} result")))
@@ -111,10 +118,33 @@ def polls() -> Callable[[bool], bool]:
     return poll
 
 
+def meetings_begun() -> int:
+    """How many collectives and polls this rank has begun. Ranks that are in step have the same count."""
+    return collectives_begun() + _votes_cast
+
+
+class _Packer(pickle.Pickler):
+    """A tensor would be unpickled on its sender's device, so that every rank took memory on every other's."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.is_cpu or value.is_meta:
+            return NotImplemented
+        return _moved, (value.detach().cpu(), value.device.type)
+
+
+def _moved(values: torch.Tensor, kind: str) -> torch.Tensor:
+    return values.to(kind)
+
+
+def _packed(value: object) -> bytes:
+    _Packer(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
 def _pickled(value: object) -> bytes | None:
     """The value as bytes, if it survives the round trip."""
     try:
-        payload = pickle.dumps(value)
+        payload = _packed(value)
         if isinstance(value, BaseException):
             pickle.loads(payload)
     except Exception:

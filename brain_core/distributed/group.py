@@ -20,7 +20,7 @@ from brain_core.options import OptionError, read_option, without_defaults
 
 # Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
 _TIMEOUT = datetime.timedelta(hours=2)
-_working_alone = _has_device = False
+_working_alone = _has_device = _has_joined_tasks = False
 
 
 def _joined() -> bool:
@@ -114,17 +114,23 @@ def _is_in_use(device: torch.device) -> bool:
 def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     """Choose this rank's device, and join the process group of torchrun or srun. Without either, do nothing.
 
-    In a group of the user's own it only chooses the device. A second call does nothing.
+    In a group of the user's own it only chooses the device. A second call joins nothing.
 
     Args:
         run_opts: Run options or hparams; ``device`` and ``distributed_backend`` are read. The backend
             follows the device unless it is set: NCCL on CUDA, gloo on the CPU.
     """
-    is_needed = not _has_device if _joined() else launched()
-    if not is_needed:
+    if not (_joined() or launched()):
         return
-    os.environ.update(from_srun := _from_srun())  # For torch, SpeechBrain and the user's own code.
     options = without_defaults(run_opts) or {}
+    if not (_joined() and _has_device):
+        _join(options)
+    refuse_separate_runs("output_folder", options.get("output_folder"))
+
+
+def _join(options: Mapping[str, Any]) -> None:
+    global _has_joined_tasks
+    os.environ.update(from_srun := _from_srun())  # For torch, SpeechBrain and the user's own code.
     device = select_device(read_option("device", options.get("device")))
     if _joined():
         return
@@ -135,16 +141,17 @@ def ddp_init_group(run_opts: Mapping[str, Any] | None = None) -> None:
     backend = backend or dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=own, world_size=ranks)
     Parting(store, own, ranks)
-    if from_srun:
-        _refuse_separate_runs(options.get("output_folder"))
+    _has_joined_tasks = bool(from_srun)
 
 
-def _refuse_separate_runs(folder: object) -> None:
-    """srun also serves to start a sweep, whose runs must not average their gradients."""
+def refuse_separate_runs(name: str, folder: object) -> None:
+    """srun also serves to start a sweep, whose runs must not average their gradients. Every rank must call this."""
+    if not _has_joined_tasks or world_size() == 1:
+        return
     folders: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(folders, folder and str(folder))
     if len(names := sorted(set(filter(None, folders)))) > 1:
         raise OptionError(
-            f"The tasks of srun train one model together, but their output_folder differs: {names[0]} and {names[1]}. "
+            f"The tasks of srun train one model together, but their {name} differs: {names[0]} and {names[1]}. "
             "Give them one folder, or export WORLD_SIZE=1 to make each task a run of its own."
         )

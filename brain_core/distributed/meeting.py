@@ -73,6 +73,7 @@ class Parting:
         self._listener = threading.Thread(target=self._listen, args=[store.clone()], name="parting", daemon=True)
         self._listener.start()
         atexit.register(self._leave)
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_error
 
     def _listen(self, store: Store) -> None:
         store.set_timeout(_WEEK)
@@ -88,15 +89,26 @@ class Parting:
             say(f"{self._news} That was {DEADLINE:g} s ago, so rank {self._rank} ends too.")
             exit_now(1)
 
+    def _on_error(self, *error: Any) -> None:
+        """Python joins its threads before it runs any exit handler, and one may be waiting for ever."""
+        self._earlier_hook(*error)
+        self._tell_of_crash()
+
+    def _tell_of_crash(self) -> bool:
+        """Return whether there has been one."""
+        trace = getattr(sys, "last_traceback", None)  # A debugger leaves caught errors there as well.
+        if trace is None or trace.tb_frame.f_back is not None or os.getpid() != self._process:
+            return False
+        self._is_leaving.set()
+        exit_after(DEADLINE)
+        self._tell(f"Rank {self._rank} has crashed with {type(sys.last_value).__name__}.")
+        return True
+
     def _leave(self) -> None:
         if os.getpid() != self._process:
             return
         self._is_leaving.set()
-        trace = getattr(sys, "last_traceback", None)
-        if trace is not None and trace.tb_frame.f_back is None:  # A debugger leaves caught errors there as well.
-            exit_after(DEADLINE)
-            self._tell(f"Rank {self._rank} has crashed with {type(sys.last_value).__name__}.")
-        elif self._listener.is_alive():
+        if not self._tell_of_crash() and self._listener.is_alive():
             with contextlib.suppress(dist.DistError):
                 if self._store.add("leaving", 1) == self._ranks:
                     self._tell(_TOGETHER)

@@ -27,6 +27,7 @@ from brain_core import (
     ScaleGuard,
     SpikeGuard,
     Stage,
+    Watchdog,
 )
 from tests.accelerator import stand_in
 from tests.tasks import ADAM, SGD, Regressor, assert_same, loader, make_batches, make_brain, mlp, plain_loop, train
@@ -111,7 +112,7 @@ def test_the_host_waits_once_for_each_update_and_never_for_a_micro_batch(cls, pr
         guards=[SpikeGuard(), DivergenceGuard(), ScaleGuard()],
         recovery=Rollback(),
         salvage=Salvage(),
-        callbacks=[EMA(), EarlyStopping(patience=2), KeepBest(), Freeze("model.0"), Reporting()],
+        callbacks=[EMA(), EarlyStopping(patience=2), KeepBest(), Freeze("model.0"), Watchdog(), Reporting()],
         output_folder=tmp_path,
         log_interval=1,
         noprogressbar=False,

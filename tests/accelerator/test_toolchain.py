@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import pickle
 import socket
 from functools import partial
 from unittest import mock
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from brain_core import Checkpointer, ddp_init_group
+from brain_core import Checkpointer, ddp_init_group, gather_from_ranks
 from brain_core.update.reading import Gauge
 from tests.accelerator import stand_in
 from tests.accelerator.test_step import Logging, logged
@@ -97,3 +98,22 @@ def test_the_all_reduce_adds_no_wait_for_the_device(device, tmp_path):
     with mock.patch.object(dist, "all_reduce"):  # The sum over one rank.
         record = compare_reading_through_an_all_reduce(device, tmp_path)
     assert sum("reading.py" in each for each in record.reads + record.blocking_uploads) == 4
+
+
+def test_a_gathered_tensor_travels_without_its_senders_device(device):
+    def from_both(values, value):
+        values[:] = [pickle.loads(pickle.dumps(value))] * 2
+
+    def pickling(tensor, protocol, reduce=torch.Tensor.__reduce_ex__):
+        pickled.append(tensor.device.type)
+        return reduce(tensor, protocol)
+
+    pickled, loss = [], torch.tensor(3.0, device=device)
+    with (
+        mock.patch("brain_core.distributed.collectives.world_size", lambda: 2),
+        mock.patch.object(dist, "all_gather_object", from_both),
+        mock.patch.object(torch.Tensor, "__reduce_ex__", pickling),
+    ):
+        gathered = gather_from_ranks({"loss": loss})
+    assert pickled == ["cpu"]
+    assert [(each["loss"].item(), each["loss"].device) for each in gathered] == [(3.0, loss.device)] * 2

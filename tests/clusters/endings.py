@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def crash_and_a_stuck_exit(rank):
     crash()
 
 
+def crash_beside_a_waiting_thread(rank):
+    meeting.DEADLINE = 2.0
+    threading.Thread(target=hang).start()
+    fit((1, 2, "crash"), (0, 2, "hang"))
+
+
 def exit_of_one_rank(rank):
     meeting.PATIENCE = 1.0
     fit()
@@ -87,6 +94,7 @@ CASES = (
     crash_of_rank_0,
     crash_of_rank_1,
     crash_and_a_stuck_exit,
+    crash_beside_a_waiting_thread,
     exit_of_one_rank,
     rank_0_ends_long_before,
     error_that_was_caught,

@@ -43,6 +43,12 @@ def test_a_crashed_rank_ends_though_its_exit_is_stuck(ending):
     assert all("in hang\n" in output for output in outputs)
 
 
+def test_a_thread_that_waits_for_ever_does_not_hold_a_crash_back(ending):
+    statuses, outputs, _ = ending("crash_beside_a_waiting_thread")
+    assert statuses == [1, 1]
+    assert "Rank 1 has crashed with ZeroDivisionError" in outputs[0]
+
+
 @pytest.mark.parametrize(("case", "statuses"), [("exit_of_one_rank", [0, 3]), ("rank_0_ends_long_before", [0, 0])])
 def test_a_rank_may_leave_alone_with_its_own_status(case, statuses, ending):
     assert ending(case) == (statuses, ["", ""], 0)

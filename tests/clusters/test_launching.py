@@ -12,13 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from brain_core import ddp_init_group, gather_from_ranks
+from brain_core import Checkpointer, ddp_init_group, gather_from_ranks
 from brain_core.distributed import group
 from brain_core.distributed.group import launched, rank, select_device
 from brain_core.distributed.slurm import first_host, srun_variables
 from tests.clusters.job import finish, start, start_ranks
 from tests.clusters.mock_slurm import batch_variables, step_variables
 from tests.ranks import free_port
+from tests.tasks import make_brain
 
 BATCH = batch_variables(tasks=8)
 TASK_5 = BATCH | step_variables(tasks=8) | {"SLURM_PROCID": "5"}
@@ -99,11 +100,21 @@ def join_with_own_folder():
     ddp_init_group({"device": "cpu", "output_folder": f"run{rank()}"})
 
 
-def test_a_sweep_under_srun_is_not_taken_for_one_run(tmp_path):
+def join_before_the_folder_is_known():
+    ddp_init_group({"device": "cpu"})
+    make_brain(output_folder=f"run{rank()}")
+
+
+def join_with_own_checkpoints():
+    make_brain(checkpointer=Checkpointer(f"run{rank()}"))
+
+
+@pytest.mark.parametrize("join", [join_with_own_folder, join_before_the_folder_is_known, join_with_own_checkpoints])
+def test_a_sweep_under_srun_is_not_taken_for_one_run(join, tmp_path):
     step = BATCH | step_variables(tasks=2) | {"MASTER_PORT": free_port()}
-    tasks = [start(join_with_own_folder, folder=tmp_path, **step | {"SLURM_PROCID": task}) for task in (0, 1)]
+    tasks = [start(join, folder=tmp_path, **step | {"SLURM_PROCID": task}) for task in (0, 1)]
     assert finish(tasks) == [1, 1]
-    assert (tmp_path / "output").read_text().count("run0 and run1. Give them one folder, or export WORLD_SIZE=1") == 2
+    assert (tmp_path / "output").read_text().count("run1. Give them one folder, or export WORLD_SIZE=1") == 2
 
 
 def join_after(late):

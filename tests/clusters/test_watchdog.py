@@ -5,6 +5,7 @@ import faulthandler
 import logging
 import os
 import re
+import select
 import sys
 import threading
 import time
@@ -192,7 +193,18 @@ def long_share():
     long_validation(parallel=DataParallel(shard_evaluation=True))
 
 
+def stalled_stream():
+    def stream():
+        yield from make_batches(2)
+        if brain.rank:
+            hang()
+
+    brain = watched()
+    brain.fit(range(1), stream())
+
+
 TOGETHER = {
+    "one rank's stream": (stalled_stream,),
     "one rank's data": (visit, "data", hang, 1),
     "one rank before a save": (visit, "batch end", hang, 1),
     "one rank's gil": (visit, "TRAIN", hold_the_gil, 1),
@@ -247,6 +259,7 @@ def test_a_hang_that_holds_the_gil_ends_the_run_too(case, outcomes):
     ("case", "waits", "stuck"),
     [
         ("one rank's data", "fit_batch, at step 3", "the wait for a batch, at step 2"),
+        ("one rank's stream", "the wait for a batch", "the wait for a batch, at step 2"),
         ("one rank before a save", "a save", "fit_batch, at step 2"),
     ],
 )
@@ -271,6 +284,25 @@ def test_it_is_not_set_off_by(case, outcomes):
     statuses, outputs = outcomes[case]
     assert set(statuses) == {0}, "".join(outputs)
     assert ("compiled slowly" in outputs[-1]) == ("compilation" in case)
+
+
+def with_a_stuck_worker():
+    def collate(examples):
+        if examples == [2]:
+            os.write(os.open("alive", os.O_WRONLY), b"stuck")
+            hang()
+        return make_batches(1)[0]
+
+    arguments = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+    watched().fit(range(1), [0, 1, 2], train_loader_kwargs=arguments)
+
+
+def test_a_stuck_worker_ends_with_its_run(tmp_path):
+    os.mkfifo(tmp_path / "alive")
+    with open(os.open(tmp_path / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        assert finish([start(with_a_stuck_worker, folder=tmp_path)], 60) == [1]
+        assert pipe.read(5) == b"stuck"
+        assert select.select([pipe], [], [], 20)[0], "The worker still holds the pipe open."
 
 
 def test_a_watched_run_is_the_plain_loop_and_leaves_no_thread():

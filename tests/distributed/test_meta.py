@@ -78,7 +78,9 @@ def from_file(folder, model):
 def from_safetensors(folder, model):
     import torch.distributed.checkpoint as dcp
 
-    dcp.load(dict(model.named_parameters()), storage_reader=dcp.HuggingFaceStorageReader(folder / "safetensors"))
+    once = dict(model.named_parameters()) | dict(model.named_buffers())
+    saved = {key: value for key, value in model.state_dict().items() if key in once}
+    dcp.load(saved, storage_reader=dcp.HuggingFaceStorageReader(folder / "safetensors"))
 
 
 def from_checkpoint(folder, model):
@@ -250,6 +252,31 @@ def test_one_process_trains_it_as_a_plain_loop_does_an_ordinary_model(caplog):
     make_brain(model, lambda _: early, max_grad_norm=None).fit(range(1), loader(batches))
     assert_same(model, plain_loop(batches, mlp(), SGD)[0])
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_computes_with_its_new_weights(kind):
+    model, inputs = on_meta(kind, 4, 3, 2), torch.ones(5, 4)
+    torch.manual_seed(0)
+    make_brain(model).on_fit_start()
+    torch.manual_seed(0)
+    assert_same(model(inputs)[0], kind(4, 3, 2)(inputs)[0])
+
+
+def test_a_lazy_layer_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"model\.weight, model\.bias cannot be both lazy and on the meta device"):
+        make_brain(nn.LazyLinear(1, device="meta"))
+
+
+def test_the_documented_load_brings_a_models_buffers_too(tmp_path):
+    from safetensors.torch import save_file
+
+    trained = plain_loop(make_batches(3))[0]
+    (tmp_path / "safetensors").mkdir()
+    save_file(trained.state_dict(), tmp_path / "safetensors" / "model.safetensors")
+    brain = make_brain(on_meta(mlp), cls=Loading, load=partial(from_safetensors, tmp_path))
+    brain.on_fit_start()
+    assert_same(brain.modules.model, trained)
 
 
 def test_the_parts_that_have_values_keep_them():
