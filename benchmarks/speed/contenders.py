@@ -4,6 +4,7 @@ Each imports its library when it is called, so that a process holds only the one
 """
 
 import contextlib
+import functools
 import io
 import operator
 import tempfile
@@ -33,7 +34,7 @@ def unbatched_loader(data: Dataset[Batch]) -> DataLoader[Any]:
     return DataLoader(data, batch_size=None)
 
 
-def plain(task: Task, data: Dataset[Batch], device: str) -> None:
+def plain(task: Task, data: Dataset[Batch], device: str, clips: bool = True) -> None:
     model = task.model.to(device)
     if place()[1] > 1:
         model = nn.parallel.DistributedDataParallel(model)
@@ -41,7 +42,8 @@ def plain(task: Task, data: Dataset[Batch], device: str) -> None:
     for inputs, targets in loader(data):
         loss = task.loss(model(inputs.to(device)), targets.to(device))
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), task.max_grad_norm)
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), task.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -98,7 +100,7 @@ def brain_core_full(task: Task, data: Dataset[Batch], device: str) -> None:
 
     extras = {"guards": [SpikeGuard(), DivergenceGuard()], "recovery": Rollback(), "noprogressbar": False}
     with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stderr(Terminal()):
-        brain_core(task, data, device, output_folder=folder, **extras)
+        with_salvage(task, data, device, output_folder=folder, **extras)
 
 
 def speechbrain(task: Task, data: Dataset[Batch], device: str) -> None:
@@ -157,6 +159,7 @@ def accelerate(task: Task, data: Dataset[Batch], device: str) -> None:
 CONTENDERS: dict[str, Trainer] = {
     "plain": plain,
     "control": plain,  # Its ratio to the first is the method's own error.
+    "limit": functools.partial(plain, clips=False),  # No trainer that looks at the gradients can be quicker.
     "brain_core": brain_core,
     FULL: brain_core_full,
     "speechbrain": speechbrain,

@@ -33,16 +33,16 @@ def _time_target(what: str, limit: float, spread: Spread) -> Target:
 def step_time(results: dict[str, Timings]) -> Iterator[Target]:
     for name, timings in results.items():
         if "brain_core" in timings:
-            limit = {"tiny": 0.90, "ddp": 1.05}.get(name, 1.00)
+            limit = 0.90 if name == "tiny" else 1.00
             yield _time_target(f"step time, {WORKLOADS[name].title}", limit, ratio(timings, "brain_core"))
 
 
 def extras_time(repeats: int, device: str) -> Iterator[Target]:
     """A round is 200 steps, Rollback's interval: the median of shorter ones would leave its snapshots out."""
     workload = dataclasses.replace(WORKLOADS["language"], turn=4, turns=50, rounds=1)
-    timings = time_steps(workload, ["brain_core", FULL], repeats, device)
-    what = f"with metrics file, bar, both guards and Rollback, {workload.title}"
-    yield _time_target(what, 1.03, ratio(timings, FULL, "brain_core"))
+    timings = time_steps(workload, ["plain", FULL], repeats, device)
+    what = f"with metrics file, bar, both guards, Rollback and Salvage, {workload.title}"
+    yield _time_target(what, 1.02, ratio(timings, FULL))
 
 
 def own_step_cost(repeats: int, device: str) -> Iterator[Target]:

@@ -58,6 +58,11 @@ def mlp(width: int, depth: int) -> Task:
     return regression(width, *(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
 
 
+def fused(build: Callable[[], Task]) -> Task:
+    task = build()
+    return dataclasses.replace(task, optimizer=functools.partial(task.optimizer, fused=True))
+
+
 class NormBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -107,10 +112,12 @@ def with_tensors(count: int) -> Workload:
     return Workload(f"{count} tensors", functools.partial(mlp, 8, count // 2 - 1), max(1000 // count, 1), 20, 1)
 
 
+tiny_mlp, wide_mlp = functools.partial(mlp, 32, 1), functools.partial(mlp, 1024, 4)
 WORKLOADS = {
-    "tiny": Workload("tiny MLP", functools.partial(mlp, 32, 1), turn=50, turns=4, rounds=4),
+    "tiny": Workload("tiny MLP", tiny_mlp, turn=50, turns=4, rounds=4),
     "batchnorm": Workload("24 BatchNorm blocks", batchnorm_blocks, turn=4, turns=5, rounds=3),
-    "wide": Workload("wide MLP", functools.partial(mlp, 1024, 4), turn=2, turns=10, rounds=2),
+    "wide": Workload("wide MLP", wide_mlp, turn=2, turns=10, rounds=2),
+    "fused": Workload("wide MLP, fused AdamW", functools.partial(fused, wide_mlp), turn=2, turns=10, rounds=2),
     "language": Workload("language model", language_model, turn=2, turns=10, rounds=2),
     "ddp": Workload("language model, two DDP ranks", language_model, turn=2, turns=10, rounds=2, ranks=2),
 }

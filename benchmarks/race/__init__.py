@@ -1,0 +1,1 @@
+"""Time to a trained model, under faults, beside the peers."""

@@ -1,0 +1,76 @@
+"""Starts a job again and again until its model is trained, and keeps the time."""
+
+import dataclasses
+import importlib
+import math
+import tempfile
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from benchmarks.processes import Rank, receive, started
+from benchmarks.race.task import Job, Task
+from benchmarks.race.trainers import TRAINERS
+from benchmarks.speed.allocator import fix_allocator
+
+MOST_STARTS = 12
+LONGEST_SILENCE = 120.0  # Seconds, before the first batch and for a trainer that ends its own hangs.
+
+
+@dataclasses.dataclass
+class Result:
+    """A job over all its starts.
+
+    Attributes:
+        seconds: Wall time, without start-up and without measuring the held-out loss.
+        startup: Seconds in which a new process imported its libraries, and built the model and the data.
+        furthest: The number of the last batch that it came to.
+        loss: The lowest held-out loss that was seen.
+    """
+
+    seconds: float = 0.0
+    startup: float = 0.0
+    starts: int = 0
+    furthest: int = -1
+    loss: float = math.inf
+
+
+def supervise(trainer: str, job: Job, *, fresh: bool = True) -> Result:
+    """Go on until the target is reached or the data has run out. ``fresh`` makes each start a new interpreter."""
+    result = Result()
+    with tempfile.TemporaryDirectory() as folder:
+        while True:
+            launched = time.monotonic()
+            with started(_train, 1, trainer, job, result.furthest, Path(folder), fresh=fresh) as (rank,):
+                receive(rank)
+                result.starts += 1
+                result.startup += time.monotonic() - launched
+                if _follow(rank, job, result, LONGEST_SILENCE if TRAINERS[trainer].ends_hangs else job.timeout):
+                    return result
+                if result.starts == MOST_STARTS:
+                    raise RuntimeError(f"{trainer} keeps failing in {job}:\n{rank.log.read_text()[-4000:]}")
+
+
+def _follow(rank: Rank, job: Job, result: Result, timeout: float) -> bool:
+    """Time one process to its end, and return whether the job is over."""
+    start, silence = time.monotonic(), LONGEST_SILENCE
+    try:
+        while result.loss > job.target and rank.pipe.poll(silence):
+            number, loss, measuring = rank.pipe.recv()
+            result.furthest, silence = max(result.furthest, number), timeout
+            result.seconds -= measuring
+            if loss is not None and loss < result.loss:
+                result.loss = loss
+    except EOFError:
+        rank.process.join()
+    result.seconds += time.monotonic() - start
+    return result.loss <= job.target or rank.process.exitcode == 0
+
+
+def _train(pipe: Connection, trainer: str, job: Job, furthest: int, folder: Path) -> None:
+    fix_allocator(keep_freed=True)
+    for name in ("torch._dynamo", *TRAINERS[trainer].imports):  # Any optimizer imports the first.
+        importlib.import_module(name)
+    task = Task(job, furthest, lambda *news: pipe.send(news))
+    pipe.send(None)
+    TRAINERS[trainer].train(task, folder)

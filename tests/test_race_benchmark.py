@@ -1,0 +1,66 @@
+"""The benchmark of time to a trained model, on a short job. Nothing here looks at a time."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks import processes
+from benchmarks.race import trainers
+from benchmarks.race.supervisor import supervise
+from benchmarks.race.task import BATCH_SIZE, BURST_BATCHES, BURST_FACTOR, FAULTS, Job, Task
+
+SHORT = Job(target=0.0, batches=16, timeout=4.0)
+
+
+def batch(task, number, size=BATCH_SIZE):
+    return torch.utils.data.default_collate([task.train[number * BATCH_SIZE + row] for row in range(size)])
+
+
+def task_with(*faults):
+    task = Task(Job(faults), furthest=10**9, report=lambda *news: None)
+    return task, task.make_optimizer(task.model.parameters())
+
+
+def test_each_fault_strikes_at_the_same_places_alone_as_among_all():
+    for fault in FAULTS:
+        places = Job((fault,)).places(fault, 5, range(1000))
+        assert len(places) == 5 and places == Job(tuple(FAULTS)).places(fault, 5, range(1000))
+        assert not Job(tuple(FAULTS.keys() - {fault})).places(fault, 5, range(1000))
+
+
+def test_a_hundredth_of_the_examples_spoil_the_loss():
+    task, _ = task_with("dirty")
+    dirty = task.train.weights.isnan().nonzero().flatten().tolist()
+    assert len(dirty) * 100 == len(task.train)
+    assert task.loss(batch(task, dirty[0] // BATCH_SIZE)).isnan()
+
+
+def test_a_long_batch_fits_only_in_halves():
+    task, _ = task_with("memory")
+    assert len(task._long) * 50 * BATCH_SIZE == len(task.train)
+    with pytest.raises(torch.OutOfMemoryError):
+        task.loss(batch(task, min(task._long)))
+    assert task.loss(batch(task, min(task._long), BATCH_SIZE // 2)).isfinite()
+
+
+def test_the_burst_multiplies_the_rate_and_ends():
+    def rate(pair, number):
+        pair[0].loss(batch(pair[0], number, 1))
+        return pair[1].param_groups[0]["lr"]
+
+    healthy, bursting = task_with(), task_with("burst")
+    start = min(bursting[0]._burst)
+    ratios = [rate(bursting, each) / rate(healthy, each) for each in (start - 1, start, start + BURST_BATCHES)]
+    assert ratios == pytest.approx([1, BURST_FACTOR, 1])
+
+
+def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
+    processes.prepare([])
+    faulty = dataclasses.replace(SHORT, faults=("kills", "hang"), target=4.3)
+    plain = supervise("plain", dataclasses.replace(faulty, faults=()), fresh=False)
+    ours = supervise("brain_core", faulty, fresh=False)
+    middle = range(SHORT.batches // 10, SHORT.batches * 8 // 10)
+    assert (plain.starts, ours.starts) == (1, 1 + len({*faulty.places("kills", 5, middle), *faulty.places("hang", 1, middle)}))
+    assert plain.furthest > trainers.SAVE_INTERVAL and plain.loss <= faulty.target
+    assert (ours.furthest, ours.loss) == (plain.furthest, pytest.approx(plain.loss, rel=1e-4))
