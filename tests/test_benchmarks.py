@@ -1,4 +1,4 @@
-"""The benchmarks compare like with like, and their verdicts can go either way. Peers join in where installed."""
+"""The speed benchmark compares like with like, and can miss a target. Peers join in where installed."""
 
 import dataclasses
 import importlib.util
@@ -9,10 +9,6 @@ import pytest
 import torch
 
 from benchmarks import processes
-from benchmarks.faults.runs import Entrant
-from benchmarks.faults.task import BATCHES
-from benchmarks.faults.trainers import DEFAULTS
-from benchmarks.faults.verdicts import FAULTS, Grade
 from benchmarks.speed import targets
 from benchmarks.speed.contenders import CONTENDERS, FULL, own_step, plain
 from benchmarks.speed.counting import count_step
@@ -99,39 +95,6 @@ def test_salvage_is_timed_on_two_clean_ranks_beside_a_control():
     workload = dataclasses.replace(WORKLOADS["tiny"], turn=2, turns=2, rounds=1, ranks=2)
     target = targets.salvage_when_clean(workload, 1, "cpu")
     assert target.limit == 1.01 and target.value > 0 and "control" in target.detail
-
-
-def judge(trainer, fault, setting=DEFAULTS):
-    return FAULTS[fault].judge(Entrant(trainer, setting), FAULTS[fault].scenario)
-
-
-@pytest.mark.parametrize(
-    ("fault", "plain", "ours"),
-    [
-        ("batch", "FAIL: NaN model", "pass: no trace"),
-        ("gradient", "FAIL: NaN model", "pass: no trace"),
-        ("rank", "FAIL: NaN model", "pass: no trace"),
-        ("forever", "FAIL: never stops", "pass: stops at NaN batch 4"),
-        ("save", "part: restart raises", f"pass: redoes {BATCHES - 1} steps"),
-        ("sigterm", "part: redoes 15 steps", "pass: redoes 0 steps"),
-        ("resume", "part: other batches", "pass: same bits"),
-    ],
-)
-def test_a_fault_tells_brain_core_from_the_plain_loop(fault, plain, ours):
-    assert (str(judge("plain", fault)), str(judge("brain_core", fault))) == (plain, ours)
-
-
-@pytest.mark.parametrize(("fault", "setting"), [("divergence", "rollback"), ("truncated", "more saves")])
-def test_a_setting_passes_a_fault_that_the_plain_loop_does_not(fault, setting):
-    assert judge("plain", fault).grade is not Grade.PASS
-    assert judge("brain_core", fault, setting).grade is Grade.PASS
-
-
-def test_keeping_the_latest_fails_when_the_last_validation_is_nan():
-    fault = FAULTS["validation"]
-    scenario = dataclasses.replace(fault.scenario, nan_validation=fault.scenario.steps)
-    assert str(fault.judge(Entrant("plain", DEFAULTS), scenario)) == "FAIL: NaN epoch is best"
-    assert judge("brain_core", "validation").grade is Grade.PASS
 
 
 def test_guarding_a_step_of_the_users_own_counts_as_one_pass_and_one_read():

@@ -1,4 +1,4 @@
-"""Print the faults tables: python -m benchmarks.faults [--faults batch sigterm] [--contenders plain brain_core]"""
+"""Print the faults tables: python -m benchmarks.faults [--faults batch sigterm] [--contenders plain new_project]"""
 
 import argparse
 import sys
@@ -31,15 +31,16 @@ def main() -> None:
     best: dict[str, dict[str, Cell]] = {fault: {} for fault in arguments.faults}
     for fault in defaults:
         for name in contenders:
-            cells = list(trials(name, FAULTS[fault]))
+            cells = list(trials(name, fault))
             print(
                 f"{fault}, {name}:", "; ".join(f"[{setting}] {verdict}" for setting, verdict in cells), file=sys.stderr
             )
             defaults[fault][name], best[fault][name] = cells[0], min(cells, key=lambda cell: cell[1][:2])
 
-    print(f"\n{tables.versions(contenders)}\n\nWith the defaults:\n\n{table(defaults, contenders)}")
-    if tunable := [name for name in contenders if TRAINERS[name].SETTINGS]:
-        print(f"\nWith the best setting for each fault:\n\n{table(best, tunable)}")
+    print(f"\n{tables.versions(contenders)}")
+    print(f"\nWith each peer's best setting for each fault:\n\n{table(best, contenders)}")
+    if peers := [name for name in contenders if TRAINERS[name].SETTINGS]:
+        print(f"\nThe peers with their defaults:\n\n{table(defaults, peers)}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import tempfile
 import time
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import NamedTuple
@@ -28,12 +29,16 @@ class Run:
         error: What ``fit`` raised on any rank.
         final: The model when ``fit`` ended, unless the process died first.
         best: The trainer's best checkpoint, if one loads. It is not looked for with several ranks.
+        kept: After a burst of too high a rate, the model of each checkpoint that is left.
+        hung: Whether the run was still in its hang when its time was up.
     """
 
     steps: list[Step] = dataclasses.field(default_factory=list)
     error: str | None = None
     final: Model | None = None
     best: Model | None = None
+    kept: Sequence[Model] = ()
+    hung: bool = False
     exit_code: int | None = None
 
     def updates_in(self, weights: int) -> int | None:
@@ -43,7 +48,7 @@ class Run:
 
 
 def run(entrant: Entrant, scenario: Scenario, folder: Path | None = None) -> Run:
-    """Train with the checkpoints in ``folder``, or else in an empty one."""
+    """Train in ``folder``, or else in an empty one."""
     result, deadline = Run(), time.monotonic() + TIMEOUT
     with (
         tempfile.TemporaryDirectory() as empty,
@@ -51,6 +56,8 @@ def run(entrant: Entrant, scenario: Scenario, folder: Path | None = None) -> Run
     ):
         pipes, first = [rank.pipe for rank in ranks], ranks[0]
         while pipes:
+            if scenario.hang_at and len(result.steps) == scenario.hang_at[0] and not wait(pipes, scenario.hang_at[1]):
+                return dataclasses.replace(result, hung=True)
             if not (ready := wait(pipes, max(deadline - time.monotonic(), 0))):
                 raise TimeoutError(f"{entrant} hung in {scenario}. It printed:\n{first.log.read_text()[-4000:]}")
             for pipe in ready:
@@ -83,6 +90,12 @@ def _train(pipe: Connection, entrant: Entrant, scenario: Scenario, folder: Path)
     except (Exception, SystemExit) as error:
         pipe.send(("error", f"{type(error).__name__}: {error}"))
     pipe.send(("final", task.examine()))
+
+    def examine(checkpoint: object) -> Model:
+        trainer.load(checkpoint)
+        return task.examine()
+
+    if scenario.burst:
+        pipe.send(("kept", [examine(checkpoint) for checkpoint in trainer.checkpoints()]))
     if scenario.ranks == 1:
-        trainer.load_best()
-        pipe.send(("best", task.examine()))
+        pipe.send(("best", examine(trainer.best())))

@@ -4,65 +4,83 @@ import dataclasses
 import os
 import resource
 import signal
+import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 BATCHES, BATCH_SIZE, WIDTH = 40, 16, 128
+HELD_OUT = 256
 LEARNING_RATE = 3e-3
-BURST_STEPS, BURST_FACTOR = 20, 1000
+BURST_FACTOR = 1000
 HALF_THE_WEIGHTS = WIDTH * WIDTH * 4 // 2  # In bytes. Only files of tensors are larger.
 
-Batch = tuple[Tensor, Tensor, Tensor]  # Inputs, targets, and the batch's number.
+Batch = Sequence[Tensor]  # Inputs, targets, and the examples' numbers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    """A run, and what goes wrong in it. Steps count from 1, and batches and examples from 0.
+    """A run, and what goes wrong in it. Steps count from 1, and examples from 0.
 
     Attributes:
-        random: Shuffle the batches, and use dropout.
-        left_out: Batches that the data lacks.
+        random: Shuffle the examples, and use dropout.
+        left_out: Examples that the data lacks.
+        rate: The learning rate that the command asks for.
         nan_examples: Examples with a NaN input.
-        nan_gradients: Batches with a finite loss and a NaN gradient.
+        nan_gradients: Examples that give their batch a finite loss and a NaN gradient.
+        long_examples: Examples with which only half a batch fits in memory, as when the others are padded to them.
         nan_from: The step from which every training loss is NaN.
         nan_validation: The step after which the validation is NaN throughout.
-        burst_at: The step at which a burst of a far too high learning rate begins.
+        burst: The steps in which the learning rate is far too high.
         signal_at: A step, and the signal that arrives during it.
+        hang_at: A step that never ends, and the seconds for which a trainer is then given to end the run.
         die_saving_after: The step after which the process dies halfway through writing a file of tensors.
     """
 
     epochs: int = 4
     ranks: int = 1
+    batch_size: int = BATCH_SIZE
     batchnorm: bool = False
     random: bool = False
     left_out: tuple[int, ...] = ()
+    rate: float = LEARNING_RATE
     nan_examples: tuple[int, ...] = ()
     nan_gradients: tuple[int, ...] = ()
+    long_examples: tuple[int, ...] = ()
     nan_from: int | None = None
     nan_validation: int | None = None
-    burst_at: int | None = None
+    burst: range | None = None
     signal_at: tuple[int, signal.Signals] | None = None
+    hang_at: tuple[int, float] | None = None
     die_saving_after: int | None = None
 
     @property
+    def examples(self) -> int:
+        return BATCHES * self.batch_size
+
+    @property
     def steps(self) -> int:
-        return self.epochs * (BATCHES - len(self.left_out)) // self.ranks
+        return self.epochs * (self.examples - len(self.left_out)) // (self.batch_size * self.ranks)
 
     def healthy(self) -> "Scenario":
-        """The run without its faults, and without the steps that hold a bad batch."""
-        bad = {*self.nan_gradients, *(example // BATCH_SIZE for example in self.nan_examples)}
-        bad_steps = {batch // self.ranks for batch in bad}
-        left_out = tuple(batch for batch in range(BATCHES) if batch // self.ranks in bad_steps)
-        return Scenario(self.epochs, self.ranks, self.batchnorm, self.random, left_out)
+        """The run without its faults."""
+        return Scenario(self.epochs, self.ranks, self.batch_size, self.batchnorm, self.random)
+
+    def without_bad_steps(self) -> "Scenario":
+        """The healthy run, less the steps in which this one has a NaN."""
+        size = self.batch_size * self.ranks
+        bad = {example // size for example in (*self.nan_examples, *self.nan_gradients)}
+        left_out = tuple(example for example in range(self.examples) if example // size in bad)
+        return dataclasses.replace(self.healthy(), left_out=left_out)
 
 
 class Step(NamedTuple):
-    batch: int
+    batch: frozenset[int]
     weights: int  # A checksum of the model that the step began with.
+    rate: float
 
 
 class Model(NamedTuple):
@@ -71,10 +89,12 @@ class Model(NamedTuple):
 
 
 class Task:
-    """The model, data and loss that a trainer is given. ``report`` hears of each training step."""
+    """The model, optimizer, data and loss that a trainer is given. ``report`` hears of each training step."""
 
     def __init__(self, scenario: Scenario, report: Callable[[Step], None]) -> None:
         self.scenario, self.report, self.step = scenario, report, 0
+        self._batch: frozenset[int] = frozenset()
+        self._parameters: int | None = None
         torch.manual_seed(0)
         self.model = nn.Sequential(
             nn.Linear(8, WIDTH),
@@ -85,48 +105,64 @@ class Task:
             nn.Tanh(),
             nn.Linear(WIDTH, 1),
         )
-        inputs = torch.randn(BATCHES + 4, BATCH_SIZE, 8)
-        targets = inputs @ torch.randn(8, 1) / 2 + 0.2 * torch.randn(len(inputs), BATCH_SIZE, 1)
-        inputs.view(-1, 8)[list(scenario.nan_examples), 0] = torch.nan
-        batches = list(zip(inputs, targets, torch.arange(len(inputs)), strict=True))
-        self.train = [batch for batch in batches[:BATCHES] if int(batch[2]) not in scenario.left_out]
-        self.valid = batches[BATCHES:]
+        inputs = torch.randn(scenario.examples + HELD_OUT, 8)
+        targets = inputs @ torch.randn(8, 1) / 2 + 0.2 * torch.randn(len(inputs), 1)
+        inputs[list(scenario.nan_examples), 0] = torch.nan
+        examples, left_out = list(zip(inputs, targets, range(len(inputs)), strict=True)), set(scenario.left_out)
+        self.train = [example for example in examples[:-HELD_OUT] if example[2] not in left_out]
+        self.valid = examples[-HELD_OUT:]
+        self._held_out = inputs[-HELD_OUT:], targets[-HELD_OUT:]
 
-    def make_optimizer(self, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
-        self.optimizer = torch.optim.Adam(parameters, lr=LEARNING_RATE)
+    def make_optimizer(self, parameters: Iterable[Tensor], lr: float | None = None) -> torch.optim.Optimizer:
+        self.optimizer = torch.optim.Adam(parameters, lr=lr or self.scenario.rate)
         return self.optimizer
 
     def loader_arguments(self, training: bool) -> dict[str, Any]:
-        return {"batch_size": 1, "collate_fn": lambda batches: batches[0], "shuffle": training and self.scenario.random}
+        if training:
+            return {"batch_size": self.scenario.batch_size, "shuffle": self.scenario.random}
+        return {"batch_size": HELD_OUT // 4}
 
     def loss(self, predictions: Tensor, batch: Batch) -> Tensor:
         loss, scenario = nn.functional.mse_loss(predictions, batch[1]), self.scenario
         if not self.model.training:
             return loss * torch.nan if self.step == scenario.nan_validation else loss
-        self.step += 1
-        self.report(Step(int(batch[2]), self._checksum()))
-        self._disturb()
-        if int(batch[2]) in scenario.nan_gradients:
+        examples = frozenset(batch[2].tolist())
+        self._count(examples)
+        if len(examples) > scenario.batch_size // 2 and examples.intersection(scenario.long_examples):
+            torch.empty(2**60, dtype=torch.uint8)  # The allocator's own error, with no memory taken.
+        if examples.intersection(scenario.nan_gradients):
             return loss + (0 * loss).sqrt()  # The root of zero has no derivative.
         return loss * torch.nan if scenario.nan_from and self.step >= scenario.nan_from else loss
 
     def examine(self) -> Model:
         self.model.eval()
         with torch.no_grad():
-            losses = [nn.functional.mse_loss(self.model(inputs), targets) for inputs, targets, _ in self.valid]
-        return Model(self._checksum(), float(torch.stack(losses).mean()))
+            loss = nn.functional.mse_loss(self.model(self._held_out[0]), self._held_out[1])
+        return Model(_checksum(self.model.state_dict().values()), float(loss))
 
-    def _checksum(self) -> int:
-        return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in self.model.state_dict().values()))
+    def _count(self, examples: frozenset[int]) -> None:
+        """Another pass over a step's examples with the same weights, as in a search or a diagnosis, is no new step."""
+        parameters = _checksum(self.model.parameters())
+        if parameters == self._parameters and examples & self._batch:
+            return
+        self.step, self._batch, self._parameters = self.step + 1, examples, parameters
+        self.report(Step(examples, _checksum(self.model.state_dict().values()), self.optimizer.param_groups[0]["lr"]))
+        self._disturb()
 
     def _disturb(self) -> None:
         scenario = self.scenario
-        if scenario.burst_at and 0 <= (since := self.step - scenario.burst_at) <= BURST_STEPS:
-            self.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (BURST_FACTOR if since < BURST_STEPS else 1)
+        if (burst := scenario.burst) and burst.start <= self.step <= burst.stop:
+            self.optimizer.param_groups[0]["lr"] = scenario.rate * (BURST_FACTOR if self.step in burst else 1)
         if scenario.signal_at and self.step == scenario.signal_at[0]:
             os.kill(os.getpid(), scenario.signal_at[1])
+        if scenario.hang_at and self.step == scenario.hang_at[0]:
+            threading.Event().wait()
         if self.step == scenario.die_saving_after:
             # The kernel ends a process that writes past this limit, whichever library does the writing.
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (HALF_THE_WEIGHTS, HALF_THE_WEIGHTS))
+
+
+def _checksum(tensors: Iterable[Tensor]) -> int:
+    return zlib.crc32(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors))

@@ -1,8 +1,8 @@
 """The faults, and how a trainer's answer to each is judged. No judge knows which trainer it is watching."""
 
+import dataclasses
 import enum
 import functools
-import itertools
 import math
 import os
 import random
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.faults.runs import Entrant, Run, reference, run
-from benchmarks.faults.task import BATCH_SIZE, BATCHES, HALF_THE_WEIGHTS, Scenario
-from benchmarks.faults.trainers import DEFAULTS, TRAINERS
+from benchmarks.faults.task import BATCH_SIZE, BATCHES, HALF_THE_WEIGHTS, LEARNING_RATE, Model, Scenario
+from benchmarks.faults.trainers import CHECKPOINTS, DEFAULTS, TRAINERS
 
-LOSS_TOLERANCE = 1.5  # The most that a run's held-out loss may be, as a multiple of the healthy run's.
+LOSS_TOLERANCE = 1.5  # The most that a run's held-out loss may be, as a multiple of the healthy plain loop's.
 SOON = 10  # Steps.
 MID_EPOCH = 2 * BATCHES + 16  # In the third epoch, and between two of the saves that come every 10 steps.
 
@@ -42,23 +42,36 @@ def stopped(result: Run, scenario: Scenario) -> bool:
     return result.error is not None or result.final is None or len(result.steps) < scenario.steps
 
 
+def loss_ratio(model: Model, scenario: Scenario) -> float:
+    """Every trainer has the same yardstick, so a setting gains nothing by making its own healthy run worse."""
+    ratio = model.loss / reference(Entrant("plain", DEFAULTS), scenario.healthy()).final.loss
+    return ratio if math.isfinite(ratio) else math.inf
+
+
 def goes_on(entrant: Entrant, scenario: Scenario) -> Verdict:
-    """The run should finish, with a model as good as that of the run without the fault."""
-    result, healthy = run(entrant, scenario), reference(entrant, scenario.healthy())
+    """The run should finish, with a model as good as that of a run without the fault."""
+    result = run(entrant, scenario)
     if stopped(result, scenario):
         return Verdict(Grade.PART, len(result.steps), f"stops at step {len(result.steps)}")
-    if result.final.weights == healthy.final.weights:
+    if (ratio := loss_ratio(result.final, scenario)) > LOSS_TOLERANCE:
+        return Verdict(Grade.FAIL, ratio, "NaN model" if ratio == math.inf else f"{ratio:,.1f}x the loss")
+    if result.final.weights == reference(entrant, scenario.without_bad_steps()).final.weights:
         return Verdict(Grade.PASS, 0, "no trace")
-    if not math.isfinite(ratio := result.final.loss / healthy.final.loss):
-        return Verdict(Grade.FAIL, math.inf, "NaN model")
-    return Verdict(Grade.PASS if ratio <= LOSS_TOLERANCE else Grade.FAIL, ratio, f"{ratio:,.1f}x the loss")
+    return Verdict(Grade.PASS, ratio, f"{ratio:,.1f}x the loss")
+
+
+def keeps_a_good_checkpoint(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """However the run ends, one of the checkpoints that it leaves should hold a good model."""
+    ratio = min((loss_ratio(model, scenario) for model in run(entrant, scenario).kept), default=math.inf)
+    if ratio > LOSS_TOLERANCE:
+        return Verdict(Grade.FAIL, ratio, "none is left")
+    return Verdict(Grade.PASS, ratio, f"{ratio:,.1f}x the loss")
 
 
 def gives_up(entrant: Entrant, scenario: Scenario) -> Verdict:
     """The run should stop soon, and leave a finite checkpoint."""
     result = run(entrant, scenario)
-    # A batch that is run again at once, as for a diagnosis, counts once.
-    wasted = len(list(itertools.groupby(step.batch for step in result.steps[scenario.nan_from - 1 :])))
+    wasted = len(result.steps[scenario.nan_from - 1 :])
     if not stopped(result, scenario):
         return Verdict(Grade.FAIL, wasted, "never stops")
     if result.best is None or not math.isfinite(result.best.loss):
@@ -105,24 +118,44 @@ def resumes_exactly(entrant: Entrant, scenario: Scenario) -> Verdict:
     return Verdict(Grade.PART, 2, "other batches")
 
 
+def takes_the_new_rate(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """A restart whose command has a tenth of the learning rate should go on from the checkpoint, at that rate."""
+    changed = dataclasses.replace(scenario.healthy(), rate=scenario.rate / 10)
+    first, second = _run_twice(entrant, scenario, then=changed)
+    if failure := _failed_restart(first, second):
+        return failure
+    if all(math.isclose(step.rate, changed.rate) for step in second.steps):
+        return Verdict(Grade.PASS, 0, "new rate")
+    return Verdict(Grade.FAIL, 0, "old rate")
+
+
 def truncate_newest(folder: Path) -> None:
-    files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > HALF_THE_WEIGHTS]
+    paths = (folder / CHECKPOINTS).rglob("*")
+    files = [path for path in paths if path.is_file() and path.stat().st_size > HALF_THE_WEIGHTS]
     newest = max(files, key=lambda path: path.stat().st_mtime_ns)
     os.truncate(newest, newest.stat().st_size // 2)
 
 
-def _run_twice(entrant: Entrant, scenario: Scenario, damage: Callable[[Path], None] | None = None) -> tuple[Run, Run]:
+def _run_twice(
+    entrant: Entrant, scenario: Scenario, damage: Callable[[Path], None] | None = None, then: Scenario | None = None
+) -> tuple[Run, Run]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         first = run(entrant, scenario, folder)
-        if not stopped(first, scenario) or (scenario.die_saving_after and first.exit_code != -signal.SIGXFSZ):
+        if (
+            not stopped(first, scenario)
+            or (scenario.die_saving_after and first.exit_code != -signal.SIGXFSZ)
+            or (scenario.hang_at and len(first.steps) != scenario.hang_at[0])
+        ):
             raise RuntimeError(f"The fault did not stop {entrant} as planned: {first.error or first.exit_code}")
         if damage:
             damage(folder)
-        return first, run(entrant, scenario.healthy(), folder)
+        return first, Run() if first.hung else run(entrant, then or scenario.healthy(), folder)
 
 
 def _failed_restart(first: Run, second: Run) -> Verdict | None:
+    if first.hung:
+        return Verdict(Grade.PART, math.inf, "hangs")
     if second.error or second.final is None:
         return Verdict(Grade.PART, math.inf, "restart raises")
     match first.updates_in(second.steps[0].weights):
@@ -139,19 +172,26 @@ class Fault(NamedTuple):
     scenario: Scenario
 
 
-_EXAMPLES = range(BATCHES * BATCH_SIZE)
-_ONE = (25 * BATCH_SIZE,)  # In an odd batch, which is the second rank's.
-_ONE_PERCENT = tuple(random.Random(0).sample(_EXAMPLES, len(_EXAMPLES) // 100))
+def _one_percent(batch_size: int) -> Scenario:
+    examples = range(BATCHES * batch_size)
+    return Scenario(batch_size=batch_size, nan_examples=tuple(random.Random(0).sample(examples, len(examples) // 100)))
+
+
+_ONE = (25 * BATCH_SIZE + 1,)  # An odd example of an odd batch: the second rank's, however the data is dealt.
 _KILL, _TERMINATE = (MID_EPOCH, signal.SIGKILL), (MID_EPOCH, signal.SIGTERM)
 
 FAULTS = {
     "batch": Fault("a NaN batch", goes_on, Scenario(nan_examples=_ONE)),
-    "gradient": Fault("a NaN gradient", goes_on, Scenario(nan_gradients=(25,))),
+    "gradient": Fault("a NaN gradient", goes_on, Scenario(nan_gradients=_ONE)),
     "batchnorm": Fault("BatchNorm after a NaN", goes_on, Scenario(batchnorm=True, nan_examples=_ONE)),
     "forever": Fault("NaN for ever", gives_up, Scenario(nan_from=MID_EPOCH)),
-    "dirty": Fault("1% dirty data", goes_on, Scenario(nan_examples=_ONE_PERCENT)),
+    "dirty": Fault("1% dirty data", goes_on, _one_percent(BATCH_SIZE)),
+    "large": Fault("the same, in batches of 256", goes_on, _one_percent(256)),
     "rank": Fault("NaN on one rank", goes_on, Scenario(ranks=2, nan_examples=_ONE)),
-    "divergence": Fault("finite divergence", goes_on, Scenario(epochs=15, burst_at=300)),
+    "memory": Fault("a batch too big for memory", goes_on, Scenario(long_examples=_ONE)),
+    "start": Fault("a bad start", goes_on, Scenario(epochs=15, rate=300 * LEARNING_RATE)),
+    "divergence": Fault("finite divergence", goes_on, Scenario(epochs=15, burst=range(300, 320))),
+    "good": Fault("a good checkpoint after one", keeps_a_good_checkpoint, Scenario(epochs=15, burst=range(300, 601))),
     "validation": Fault("all-NaN validation", keeps_the_best, Scenario(nan_validation=BATCHES)),
     "save": Fault("a kill during a save", restarts, Scenario(die_saving_after=MID_EPOCH)),
     "truncated": Fault(
@@ -160,13 +200,16 @@ FAULTS = {
         Scenario(signal_at=_KILL),
     ),
     "sigterm": Fault("SIGTERM", functools.partial(restarts, may_lose=0), Scenario(signal_at=_TERMINATE)),
+    "hang": Fault("a hang", restarts, Scenario(hang_at=(MID_EPOCH, 8.0))),
     "resume": Fault("exact resume", resumes_exactly, Scenario(random=True, signal_at=_KILL)),
+    "changed": Fault("a new rate on a resume", takes_the_new_rate, Scenario(signal_at=_KILL)),
 }
 
 
-def trials(trainer: str, fault: Fault) -> Iterator[tuple[str, Verdict]]:
-    """The verdict with the defaults, and then with each of the trainer's settings until one passes."""
-    for setting in (DEFAULTS, *TRAINERS[trainer].SETTINGS):
+def trials(trainer: str, name: str) -> Iterator[tuple[str, Verdict]]:
+    """The verdict with the defaults, and then with each of the trainer's settings for that fault until one passes."""
+    fault, settings = FAULTS[name], TRAINERS[trainer].SETTINGS
+    for setting in (DEFAULTS, *(each for each in settings if name in settings[each])):
         entrant, healthy = Entrant(trainer, setting), fault.scenario.healthy()
         # A mistake in how a trainer is set up here must not be counted against it.
         if stopped(control := reference(entrant, healthy), healthy):
