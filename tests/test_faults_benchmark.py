@@ -78,10 +78,11 @@ def test_passes_over_parts_of_a_batch_are_one_step_until_the_weights_change():
         batch = torch.utils.data.default_collate(task.train[examples])
         return task.loss(task.model(batch[0]), batch)
 
-    forward(slice(0, 4)), forward(slice(2, 4)), forward(slice(4, 8)).backward()
+    for examples in (slice(0, 4), slice(2, 4), slice(3, 6)):
+        forward(examples).backward()
     optimizer.step()
-    forward(slice(4, 8))
-    assert [sorted(step.batch) for step in steps] == [[0, 1, 2, 3], [4, 5, 6, 7], [4, 5, 6, 7]]
+    forward(slice(3, 6))
+    assert [sorted(step.batch) for step in steps] == [[0, 1, 2, 3], [3, 4, 5], [3, 4, 5]]
 
 
 def test_each_setting_of_a_peer_is_tried_on_faults_that_exist():

@@ -143,7 +143,7 @@ class Task:
     def _count(self, examples: frozenset[int]) -> None:
         """Another pass over a step's examples with the same weights, as in a search or a diagnosis, is no new step."""
         parameters = _checksum(self.model.parameters())
-        if parameters == self._parameters and examples & self._batch:
+        if parameters == self._parameters and examples <= self._batch:
             return
         self.step, self._batch, self._parameters = self.step + 1, examples, parameters
         self.report(Step(examples, _checksum(self.model.state_dict().values()), self.optimizer.param_groups[0]["lr"]))
