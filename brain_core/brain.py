@@ -777,7 +777,7 @@ class Brain(SpeechBrainNames):
         if stand_in is None:
             return 0.0
         with self.__metrics.ignoring_logs():
-            return as_number(run(self.transfer_batch_to_device(stand_in)), "The loss")
+            return self.__driver.keep(run(self.transfer_batch_to_device(stand_in)))
 
     def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
         if is_loader(data) or loaders.is_looped(data):

@@ -3,10 +3,9 @@
 import signal
 
 import pytest
-import torch
 
-from brain_core import Callback, Checkpointer, Rollback, Stage
-from tests.tasks import AlarmAt, Regressor, assert_same, faulty_loss, loader, make_batches, make_brain, with_fault
+from brain_core import Callback, Checkpointer, Stage
+from tests.tasks import Regressor, assert_same, faulty_loss, loader, make_batches, make_brain, with_fault
 
 BATCHES, VALID = make_batches(10), make_batches(2, seed=2)
 
@@ -34,26 +33,6 @@ def test_a_signal_never_saves_weights_that_a_callback_has_swapped_in_at_the_stag
     with pytest.raises(SystemExit):
         run(tmp_path / "stopped", (Stage.VALID, 10))
     assert_same(run(tmp_path / "stopped"), run(tmp_path / "whole"))
-
-
-def test_a_rollback_gives_state_back_on_the_device_that_it_is_on():
-    class Holding(Callback):
-        value = torch.zeros(2)
-
-        def on_step_end(self, run, step):
-            if run.global_step == 3:
-                self.value = self.value.to("meta")
-
-        def state_dict(self):
-            return {"value": self.value}
-
-        def load_state_dict(self, state):
-            self.value = state["value"]
-
-    holding = Holding()
-    brain = make_brain(callbacks=[holding], guards=[AlarmAt(9, since=8)], recovery=Rollback())
-    brain.fit(range(1), loader(BATCHES + BATCHES[:8]))
-    assert brain.optimizer_step == 9 and holding.value.is_meta
 
 
 class Noting(Callback):

@@ -1,16 +1,15 @@
 """The benchmark of time to a trained model, on a short job. Nothing here looks at a time."""
 
 import dataclasses
+import os
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import processes
-from benchmarks.race import trainers
 from benchmarks.race.supervisor import supervise
 from benchmarks.race.task import BATCH_SIZE, BURST_BATCHES, BURST_FACTOR, FAULTS, Job, Task
-
-SHORT = Job(target=0.0, batches=16, timeout=4.0)
 
 
 def batch(task, number, size=BATCH_SIZE):
@@ -56,11 +55,13 @@ def test_the_burst_multiplies_the_rate_and_ends():
 
 
 def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
-    processes.prepare([])
-    faulty = dataclasses.replace(SHORT, faults=("kills", "hang"), target=4.3)
-    plain = supervise("plain", dataclasses.replace(faulty, faults=()), fresh=False)
-    ours = supervise("brain_core", faulty, fresh=False)
-    middle = range(SHORT.batches // 10, SHORT.batches * 8 // 10)
-    assert (plain.starts, ours.starts) == (1, 1 + len({*faulty.places("kills", 5, middle), *faulty.places("hang", 1, middle)}))
-    assert plain.furthest > trainers.SAVE_INTERVAL and plain.loss <= faulty.target
+    job = Job(("kills", "hang"), target=0.0, batches=20, timeout=4.0)
+    with mock.patch.dict(os.environ):
+        processes.prepare([])
+        plain = supervise("plain", dataclasses.replace(job, faults=()), fresh=False)
+        early = supervise("plain", dataclasses.replace(job, faults=(), target=4.3), fresh=False)
+        ours = supervise("brain_core", job, fresh=False)
+    stops = {*job.places("kills", 5, range(2, 16)), *job.places("hang", 1, range(2, 16))}
+    assert (plain.starts, ours.starts) == (1, 1 + len(stops))
+    assert early.furthest < plain.furthest and plain.loss < early.loss <= 4.3
     assert (ours.furthest, ours.loss) == (plain.furthest, pytest.approx(plain.loss, rel=1e-4))

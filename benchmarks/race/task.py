@@ -127,8 +127,8 @@ class Task:
         if number % 10 == 0 and number >= self._next_look:
             with torch.no_grad():
                 held_out = float(self._loss(self._held_out))
-            # The nearer the target, the sooner the next look.
-            self._next_look = number + int(min(200, 3000 * (held_out - self.job.target)))
+            # The nearer the target, the sooner the next look. Within the loss's noise of it, none is left out.
+            self._next_look = number + int(min(self.job.batches // 10, 3000 * (held_out - self.job.target - 0.02)))
         self._report(number, held_out, time.monotonic() - start)
         if number > self._furthest and number in self._kills:
             os.kill(os.getpid(), signal.SIGKILL)

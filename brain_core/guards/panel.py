@@ -42,7 +42,7 @@ class GuardPanel:
         worst, author = APPLY, ""
         if growth is not None and record.is_finite and record.optimizers:
             worst, author = self.statistics.check(growth), SpikeGuard.__name__
-        notes = [worst.reason] if worst.action is Action.APPLY else []
+        note = worst.reason if worst.action is Action.APPLY else ""
         for guard in self.guards if record.optimizers else self._built_in:
             verdict = guard.check(record)
             if verdict is APPLY:
@@ -56,8 +56,8 @@ class GuardPanel:
                 worst, author = verdict, type(guard).__name__
             elif verdict.action is Action.APPLY and verdict.reason:
                 warn(f"Step {record.step}: {verdict.reason}")
-        if any(notes) and worst.action is Action.APPLY:  # Any other verdict puts the statistics back.
-            warn(f"Step {record.step}: {notes[0]}")
+        if note and worst.action is Action.APPLY:  # Any other verdict puts the statistics back.
+            warn(f"Step {record.step}: {note}")
         return worst, author
 
     def state_dict(self) -> dict[str, Any]:

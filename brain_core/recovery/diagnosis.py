@@ -13,10 +13,12 @@ from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.optim import model_parameters_of, parameters_of
+from brain_core.records import Step
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.rerun import FailedStep, Outcome, rerun
 from brain_core.recovery.tracing import Origin
+from brain_core.recovery.values import holds_bad_data
 from brain_core.trees import spell, tensors
 
 T = TypeVar("T")
@@ -87,6 +89,17 @@ def diagnose_step(scene: Scene, step: FailedStep, bad_ranks: Sequence[int] = ())
     if scene.run.precision == "fp16":
         text += f" {_verdict_in_fp32(scene, step)}"
     return Diagnosis(text + caveats, origin.place, rank)
+
+
+def has_gone_bad(scene: Scene, sound: Step) -> bool:
+    """Whether a step that was once applied now has a loss that is not finite, on every rank. All must call this."""
+    batches, weights, updates = list(sound.batches), list(sound.weights), sound.updates
+    step = FailedStep(updates[-1].record, batches, None, False, weights, len(batches), None, len(updates), [])
+    is_fair = all(gather_from_ranks(all(weights) and not holds_bad_data(batches)))
+    return is_fair and all(
+        isinstance(each, Outcome) and not each.changed_batch and not math.isfinite(sum(each.losses))
+        for each in _rerun_everywhere(scene, step, in_fp32=False)
+    )
 
 
 def diagnose_state(modules: nn.Module, optimizer_state: Callable[[], Mapping[str, Tensor]]) -> Diagnosis:

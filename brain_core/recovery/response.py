@@ -18,7 +18,14 @@ from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.protocols import EventSink, Run
 from brain_core.records import StepRecord
-from brain_core.recovery.diagnosis import Failure, attempt, diagnose_state, diagnose_step, nonfinite_optimizer_state
+from brain_core.recovery.diagnosis import (
+    Failure,
+    attempt,
+    diagnose_state,
+    diagnose_step,
+    has_gone_bad,
+    nonfinite_optimizer_state,
+)
 from brain_core.recovery.incidents import Incidents
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying, take_over
@@ -36,6 +43,11 @@ from brain_core.update.window import Window
 #: A guard's alarm, and a save that has found state which is not finite, whoever asked for it.
 ALARMS = (Alarm, NonFiniteState)
 _ARMED_STEPS = 100
+_FUTILE = (
+    "With those weights, a batch that once trained well has no finite loss either. So the cause is neither the "
+    "weights nor the data, and the run stops. Look for what no rollback restores, such as an annealed term or an "
+    "attribute that is carried from step to step."
+)
 
 
 class AlarmResponse(Callback):
@@ -59,6 +71,7 @@ class AlarmResponse(Callback):
         self._skips = self._armed_steps = 0
         self._rng: list[dict[str, Any]] = []
         self._copies: list[Any] = []
+        self._sound_at_last_try: int | None = None
 
     @property
     def is_searching(self) -> bool:
@@ -119,12 +132,23 @@ class AlarmResponse(Callback):
             self._health.blame(now if alarm.since is None else alarm.since, now, data_is_bad=data_is_bad)
             if self._rewinder is not None:
                 outcome = self._rewinder.recover(alarm, bad_data=data_is_bad)
-                if outcome.to_step is not None:
-                    logger.warning(f"{message}\n{outcome.message}{incident}")
-                    self._event("rollback", outcome.message, to_step=outcome.to_step)
-                    return
                 message += f"\n{outcome.message}"
+                if outcome.to_step is not None:
+                    self._event("rollback", outcome.message, to_step=outcome.to_step)
+                    if was_finite or not self._is_futile(self._rewinder):
+                        logger.warning(message + incident)
+                        return
+                    message += f"\n{_FUTILE}"
             self._stop(str(alarm), message.removeprefix(str(alarm)) + incident)
+
+    def _is_futile(self, rewinder: Rewinder) -> bool:
+        """After a second rollback with no step between, tell a stretch of bad batches from a fault outside them."""
+        before, sound = self._sound_at_last_try, rewinder.sound
+        self._sound_at_last_try = sound and sound.updates[-1].record.step
+        if sound is None or self._sound_at_last_try != before:
+            return False
+        with preserved_rng(self._scene.mesh.device):
+            return has_gone_bad(self._scene, sound)
 
     def _stop(self, cause: str, details: str = "") -> NoReturn:
         raise TrainingDiverged("\n".join(filter(None, [cause, self._saves.retreat()])) + details) from None

@@ -114,7 +114,11 @@ class Rollback:
 
 
 class Rewinder(Callback):
-    """Takes one Brain's snapshots, and goes back to them, as a :class:`Rollback` says."""
+    """Takes one Brain's snapshots, and goes back to them, as a :class:`Rollback` says.
+
+    Attributes:
+        sound: The latest step whose updates were all applied.
+    """
 
     def __init__(
         self, settings: Rollback, state: RunState, folder: Path | None, spans: Spans, requests: Requests
@@ -124,6 +128,7 @@ class Rewinder(Callback):
         self._counters, self._optimizers = state.counters, state.optimizers
         self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
         self._stepped: list[Any] = []
+        self.sound: Step | None = None
         self._start_afresh()
 
     @property
@@ -158,6 +163,7 @@ class Rewinder(Callback):
             return
         with self._spans.span("recovery"):
             if step.applied:
+                self.sound = step if step.updates and not step.skipped else self.sound
                 note_highest(self._ledger.highest, self._optimizers.last_lrs)
                 if self._ledger.search is not None:
                     self._climb(self._ledger.search, step)
@@ -166,6 +172,7 @@ class Rewinder(Callback):
                     self._look_for_bad_start()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
+        self.sound = None
         self._shelf.close(self._needed() if error is None else None)
         if error is not None:
             return

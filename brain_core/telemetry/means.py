@@ -55,7 +55,7 @@ class Means:
 
     def unread(self) -> list[Tensor]:
         """The tensors that wait."""
-        return [tensor for _, tensor, _, _ in self._unread]
+        return [tensor for _, tensor, _, _ in self._unread] if self._unread else []
 
     def take_read(self, values: Iterable[float]) -> None:
         """Take their values from the front of these."""

@@ -109,14 +109,15 @@ class Updater:
             optimizers=tuple(sorted(parameters)),
             epoch=self.counters.epochs,
         )
-        if record.is_finite and reading.absent:
+        is_finite = record.is_finite
+        if is_finite and reading.absent:
             verdict, judge = Verdict.skip(f"fit_batch has left it out on rank {reading.absent[0]}"), "fit_batch"
-        elif window.owes_skip and record.loss_is_finite and not record.is_finite:
+        elif not is_finite and window.owes_skip and record.loss_is_finite:
             record, verdict, judge = dataclasses.replace(record, loss=math.nan), Verdict.skip(), ""
-        elif _is_nonfinite(record) and _has_just_failed(window, record.optimizers):
+        elif not is_finite and not record.overflowed and _has_just_failed(window, record.optimizers):
             verdict, judge = Verdict.skip("it is not finite, like the step's update before it"), FiniteGuard.__name__
         else:
-            is_spoilt = not record.is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth))
+            is_spoilt = not is_finite or (reading.growth and self.guards.statistics.suspects(reading.growth))
             if is_spoilt and not reading.absent:
                 self.review(window, record)
             verdict, judge = self.guards.judge(record, self.skips.warn, reading.growth)

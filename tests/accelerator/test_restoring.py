@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Checkpointer, CheckpointError, Rollback
+from brain_core import Callback, Checkpointer, CheckpointError, Rollback
 from brain_core.state.snapshots import read_snapshot, restore_snapshot, take_snapshot, write_snapshot
 from brain_core.trees import tensors
 from tests.accelerator import stand_in
-from tests.tasks import Regressor, loader, make_batches, make_brain, with_fault
+from tests.tasks import AlarmAt, Regressor, loader, make_batches, make_brain, with_fault
 
 WAYS = pytest.mark.parametrize("way", ["memory", "disk", "checkpoint"])
 
@@ -146,3 +146,23 @@ def test_a_run_rolls_back_and_resumes_with_a_recoverable_that_rebinds(device, tm
     resumed = fit(2, good)
     assert len(resumed.hparams.changes) == 40
     assert peak_of(device, resumed.checkpointer.recover_if_possible) < resumed.modules.model[1].weight.nbytes
+
+
+def test_a_rollback_gives_state_back_on_the_device_that_it_has_moved_to_since(device):
+    class Holding(Callback):
+        value = torch.zeros(2)
+
+        def on_step_end(self, run, step):
+            if run.global_step == 3:
+                self.value = self.value.to(device) + 1
+
+        def state_dict(self):
+            return {"value": self.value}
+
+        def load_state_dict(self, state):
+            self.value = state["value"]
+
+    holding = Holding()
+    brain = make_brain(callbacks=[holding], guards=[AlarmAt(9, since=8)], recovery=Rollback(), device=device)
+    brain.fit(range(1), loader(make_batches(10)))
+    assert (holding.value.device.type, holding.value.tolist()) == (device, [0, 0])

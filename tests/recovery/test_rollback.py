@@ -550,3 +550,24 @@ def test_a_bad_setting_is_refused_by_name(setting):
 def test_snapshots_on_disk_need_an_output_folder():
     with pytest.raises(ValueError, match="under output_folder"):
         train(BATCHES, recovery=Rollback(on_disk=True))
+
+
+def test_a_fault_outside_the_weights_and_the_data_stops_the_run_with_its_other_tries_unused():
+    class Annealed(Regressor):
+        def compute_objectives(self, predictions, batch, stage):
+            return super().compute_objectives(predictions, batch, stage) * torch.tensor(30.0 - self.step).log()
+
+    brain = make_brain(cls=Annealed, recovery=Rollback())
+    with pytest.raises(TrainingDiverged, match=r"(?s)at step 37.*try 2 of 5.*neither the weights nor the data"):
+        brain.fit(range(1), loader(BATCHES))
+
+
+def test_a_stretch_of_finite_batches_with_no_finite_loss_may_use_every_try():
+    class Impossible(Regressor):
+        def compute_objectives(self, predictions, batch, stage):
+            return super().compute_objectives(predictions, batch, stage) / (batch[1].min() < 100)
+
+    stretch = [(inputs, targets + 1000) for inputs, targets in BATCHES[:20]]
+    brain = make_brain(cls=Impossible, recovery=Rollback())
+    brain.fit(range(1), loader(BATCHES[:30] + stretch + BATCHES[30:]))
+    assert (brain.global_step, brain.skipped_steps) == (80, 20)

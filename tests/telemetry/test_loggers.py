@@ -100,6 +100,7 @@ def second_process():
 def beside_a_users_experiment():
     import comet_ml  # The loggers have imported it already, with all that would use the network switched off.
 
+    Path("beside/theirs").mkdir(parents=True)
     settings = {"offline_directory": "beside/theirs/comet", "log_env_details": False, "auto_log_co2": False}
     theirs = comet_ml.start(
         project="tests", online=False, experiment_config=comet_ml.ExperimentConfig(tags=["7"], **settings)
@@ -259,8 +260,8 @@ def test_a_crash_is_no_success(root):
     messages = [
         json.loads(line) for file in archives for line in zipfile.Path(file, "messages.json").read_text().splitlines()
     ]
-    others = [message["payload"].get("log_other") or {} for message in messages]
-    assert [each["val"] for each in others if each.get("key") == "exit_code"] == [1, 0, 0]
+    others = [message["payload"] for message in messages if message["type"] == "log_other"]
+    assert [each["value"] for each in others if each["key"] == "exit_code"] == [1, 0, 0]
 
 
 def test_a_users_own_comet_experiment_goes_on(root):
