@@ -17,6 +17,8 @@ from torch import Tensor, nn
 Address = tuple[Any, ...]
 Enter = Callable[[Any], bool]
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
 
 class Field(str):
     """In an address, the name of an attribute."""
@@ -24,17 +26,21 @@ class Field(str):
 
 def is_container(value: object) -> bool:
     """Whether the value is a sequence or a mapping, other than text."""
-    return isinstance(value, (list, tuple, deque, Mapping))
+    return type(value) not in _SCALARS and isinstance(value, (dict, list, tuple, deque, Mapping))
 
 
 def may_hold_objects(value: Any) -> bool:
-    """Whether it is a container other than a row of plain numbers, such as a generator's long state."""
-    return is_container(value) and (isinstance(value, Mapping) or not set(map(type, value)) <= {int, float})
+    """Whether it is a container of more than plain numbers and text, of which a generator's state has hundreds."""
+    if type(value) in (dict, list, tuple):
+        return not _SCALARS.issuperset(map(type, value.values() if type(value) is dict else value))
+    return is_container(value)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
     """A container's items, or else an object's attributes, each with its key."""
-    if isinstance(value, Mapping):
+    if type(value) in (list, tuple):
+        return list(enumerate(value))
+    if isinstance(value, (dict, Mapping)):
         return list(value.items())
     if is_container(value):
         return list(zip(map(Field, getattr(value, "_fields", ())), value, strict=False)) or list(enumerate(value))
@@ -46,15 +52,14 @@ def children(value: Any) -> list[tuple[Any, Any]]:
 
 def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[tuple[Address, Any]]:
     """Yield each leaf with its address. Nothing is opened inside itself, or below ``depth``."""
-
-    def walk(value: Any, address: Address, above: tuple[int, ...]) -> Iterator[tuple[Address, Any]]:
+    pending: list[tuple[Address, Any, tuple[int, ...]]] = [((), tree, ())]
+    while pending:
+        address, value, above = pending.pop()
         if not enter(value):
             yield address, value
         elif len(above) < depth and id(value) not in above:
-            for key, child in children(value):
-                yield from walk(child, (*address, key), (*above, id(value)))
-
-    return walk(tree, (), ())
+            inside = (*above, id(value))
+            pending += [((*address, key), child, inside) for key, child in reversed(children(value))]
 
 
 def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:
@@ -75,12 +80,15 @@ def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container
     return rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
 
 
-def replaced(tree: Any, new: Mapping[Address, Any], address: Address = ()) -> Any:
+def replaced(tree: Any, new: Mapping[Address, Any]) -> Any:
     """The tree with other values at some addresses. Only the containers on the way to them are copied."""
-    if not new or address in new or not is_container(tree):
-        return new.get(address, tree)
+    if not new or () in new or not is_container(tree):
+        return new.get((), tree)
+    below: dict[Any, dict[Address, Any]] = {}
+    for (key, *rest), value in new.items():
+        below.setdefault(key, {})[tuple(rest)] = value
     before = dict(children(tree))
-    after = {key: replaced(child, new, (*address, key)) for key, child in before.items()}
+    after = {key: replaced(child, below[key]) if key in below else child for key, child in before.items()}
     return tree if all(after[key] is before[key] for key in before) else rebuilt(tree, after)
 
 
