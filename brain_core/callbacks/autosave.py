@@ -44,15 +44,20 @@ class Autosave(Callback):
         self._restart_intervals()
 
     def requests(self) -> tuple[int, bool]:
-        """This rank's caught signal, and whether its clock asks for a save. The update tells the other ranks."""
+        """This rank's caught signal, and whether it asks for a save. The update tells the other ranks.
+
+        It asks when its clock says so, and when a save in the background has failed: the next one raises that error.
+        """
         minutes = self._options.ckpt_interval_minutes
-        return self._preemption.caught, bool(minutes and time.monotonic() - self._last_time >= 60 * minutes)
+        is_due = bool(minutes and time.monotonic() - self._last_time >= 60 * minutes)
+        return self._preemption.caught, is_due or self._state.writer.has_failed
 
     @contextlib.contextmanager
     def standing_by(self) -> Iterator[None]:
         """Hold the checkpoint folder, and catch signals, from before a checkpoint is loaded."""
         if self._saves.checkpointer is not None:
-            with self._saves.holding_folder(), self._preemption.listening():
+            with self._saves.holding_folder(), self._preemption.listening(), contextlib.ExitStack() as stack:
+                stack.push(lambda kind, error, trace: self._saves.finish(error))  # A callback may save at the very end.
                 yield
             return
         if self._has_interval():
@@ -107,7 +112,9 @@ class Autosave(Callback):
         if self._state.bookmark.progress.is_validation_due:
             self._note_weights()
         if timed or (steps and self._counters.global_step // steps > self._last_step // steps):
-            self._save()
+            # No code of the user's has run since the turn of the snapshots.
+            with self._state.writer.staging.borrowing(self._counters.global_step):
+                self._save()
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         """After an epoch, save unless a hook just has, and obey any signal."""
@@ -128,6 +135,7 @@ class Autosave(Callback):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         """Save the finished steps if the user's code or data has raised an error, or a stuck step was given up."""
+        self._saves.finish(error)
         is_the_users = isinstance(error, Exception) and not isinstance(error, TrainingDiverged | CheckpointError)
         if self._saves.checkpointer is None or not (is_the_users or isinstance(error, GivenUp)):
             return
@@ -161,6 +169,7 @@ class Autosave(Callback):
             if not step or self._saves.has_saved(step):
                 return ""
             self._save()
+            self._saves.wait()
         except Exception as failure:  # The error that led here is the one to raise.
             return f"The steps since the last checkpoint could not be saved: {failure}"
         finally:
@@ -210,6 +219,7 @@ class Autosave(Callback):
                 self._save()
             except NonFiniteState as error:
                 outcome = f"Nothing was saved. Training diverged by step {self._counters.global_step}: {error}"
+        self._saves.wait()
         self._say_stopped(caught, outcome)
         raise SystemExit(128 + caught)
 

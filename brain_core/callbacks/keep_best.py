@@ -7,6 +7,7 @@ from typing import Any
 
 from brain_core.callback import Callback
 from brain_core.callbacks.criterion import Criterion
+from brain_core.checkpoints.checkpointer import expected_of
 from brain_core.distributed.collectives import run_on_main
 from brain_core.guards import settings
 from brain_core.logs import logger
@@ -56,7 +57,7 @@ class KeepBest(Callback):
 
     def _kept(self, run: Run) -> list[float]:
         key = self._criterion.key
-        return run_on_main(lambda: [each.meta[key] for each in run.checkpointer.list_checkpoints() if self._owns(each)])
+        return run_on_main(lambda: [each.meta[key] for each in expected_of(run.checkpointer) if self._owns(each)])
 
     def _owns(self, checkpoint: Any) -> bool:
         return bool(checkpoint.meta.get(BEST_BY) == self._criterion.key)

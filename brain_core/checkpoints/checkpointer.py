@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints import loading, lock, saving
+from brain_core.checkpoints import loading, lock
 from brain_core.checkpoints.averaging import average
+from brain_core.checkpoints.crew import Crew
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.folders import clear_leftovers
@@ -20,9 +22,11 @@ from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_m
 from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
-from brain_core.checkpoints.retention import ImportanceKey, Predicate, Ranking, expendable, recency
+from brain_core.checkpoints.retention import Cull, ImportanceKey, Predicate, Ranking, Rule, recency
+from brain_core.checkpoints.saving import Draft
 from brain_core.checkpoints.store import Store, show_to_speechbrain
 from brain_core.checkpoints.wrappers import unwrap
+from brain_core.checkpoints.writer import Pending, Writer, wait_for_thread, when_idle
 from brain_core.distributed.collectives import in_step, run_on_main
 from brain_core.distributed.group import working_alone
 from brain_core.logs import logger
@@ -36,8 +40,8 @@ class Client:
     def __init__(self) -> None:
         self.spans = Spans()
 
-    def spared(self, checkpoints: Sequence[Checkpoint]) -> set[Path]:
-        """Those that no retention rule may delete."""
+    def spared(self, checkpoints: Sequence[Checkpoint], unwritten: Checkpoint | None = None) -> set[Path]:
+        """Those that no retention rule may delete. One may be ``unwritten``, and then holds the present state."""
         return set()
 
     def loading(self, path: Path) -> contextlib.AbstractContextManager[None]:
@@ -58,6 +62,8 @@ class Checkpointer:
         allow_partial_load: Whether a checkpoint may lack some of the recoverables.
         skip_frozen: Whether to leave out the weights that are frozen and still have the values that they were built
             with. Such a checkpoint loads only into modules that have those same values.
+        background: Whether a save returns once the state is copied to main memory, and is written by a thread. The
+            next call of any method that reads or writes checkpoints waits for it, and raises its error if it has one.
     """
 
     def __init__(
@@ -68,6 +74,7 @@ class Checkpointer:
         custom_save_hooks: Mapping[str, SaveHook] | None = None,
         allow_partial_load: bool = False,
         skip_frozen: bool = False,
+        background: bool = False,
     ) -> None:
         self.checkpoints_dir = Path(checkpoints_dir)
         self.recoverables: dict[str, Any] = {}
@@ -77,7 +84,7 @@ class Checkpointer:
         self.allow_partial_load = allow_partial_load
         self._skip_frozen, self._origins, self._has_begun = skip_frozen, Origins(), False
         self._baselines: dict[str, Baseline] = {}
-        self._client = Client()
+        self._client, self._writer = Client(), Writer(background)
         if recoverables is not None:
             self.add_recoverables(recoverables)
 
@@ -89,6 +96,7 @@ class Checkpointer:
     @checkpoints_dir.setter
     def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
         self._store = Store(Path(folder))
+        self._forecast: list[Checkpoint] | None = None
 
     def add_recoverable(
         self,
@@ -130,6 +138,8 @@ class Checkpointer:
     ) -> Checkpoint:
         """Save all recoverables, and return the checkpoint once it is safely on disk.
 
+        With ``background`` it is returned sooner, and its ``path`` and ``paramfiles`` wait until then.
+
         Args:
             meta: Values to choose checkpoints by. ``unixtime`` and ``end-of-epoch`` are added.
             end_of_epoch: Whether the epoch is complete. Load hooks are told.
@@ -143,9 +153,20 @@ class Checkpointer:
         with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
             items, self._has_begun = self._items(), True
             omissions = Omissions(items, self._origins, skip_frozen=self._skip_frozen)
-            checkpoint = saving.save(self._store, items, omissions, plain, None if name is None else str(name))
-        logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
-        return checkpoint
+            name = None if name is None else str(name)
+            draft = Draft(self._store, self._writer, items, omissions, plain, name)
+
+            def write(crew: Crew) -> Checkpoint:
+                checkpoint = draft.write(crew)
+                logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
+                return checkpoint
+
+            if not self._writer.defers:
+                return write(Crew.here())
+            draft.detach()
+            pending = Pending(*draft.checkpoint)
+            pending.written, self._forecast = self._writer.start(write), [*draft.others, pending]
+            return pending
 
     def save_and_keep_only(
         self,
@@ -162,10 +183,13 @@ class Checkpointer:
     ) -> None:
         """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
-        rankings = _rankings(num_to_keep, keys, max_keys, min_keys)
+        rule = Rule.of(num_to_keep, keys, max_keys, min_keys, ckpt_predicate)
         with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
-            self.save_checkpoint(meta, end_of_epoch, name, verbosity)
-            run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
+            saved = self.save_checkpoint(meta, end_of_epoch, name, verbosity)
+            if isinstance(saved, Pending):
+                self._delete_after(saved, rule, verbosity)
+            else:
+                self._delete(rule, verbosity)
 
     def delete_checkpoints(
         self,
@@ -181,13 +205,13 @@ class Checkpointer:
 
         A checkpoint is also spared if it is damaged, fails ``ckpt_predicate`` or has none of the keys.
         """
-        rankings = _rankings(num_to_keep, importance_keys, max_keys, min_keys)
-        with self._claimed():
-            run_on_main(self._delete, [rankings, num_to_keep, ckpt_predicate, verbosity])
+        rule = Rule.of(num_to_keep, importance_keys, max_keys, min_keys, ckpt_predicate)
+        self._delete(rule, verbosity)
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """All checkpoints that are not known to be damaged, oldest first."""
-        return [manifest.checkpoint for manifest in self._store.scan()]
+        self._writer.wait()
+        return self._expected()
 
     def find_checkpoints(
         self,
@@ -218,6 +242,7 @@ class Checkpointer:
 
     def load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Load all recoverables from a checkpoint. If it is damaged or does not fit, none is changed."""
+        self._wait()
         manifest = loading.verify(Path(checkpoint.path))
         items = self._items()
         absent = [item.name for item in items if item.name not in checkpoint.paramfiles]
@@ -249,6 +274,7 @@ class Checkpointer:
             CheckpointError: If there are checkpoints, but all are damaged or none has a value for the key.
         """
         ranking = Ranking(importance_key, max_key, min_key)
+        self._wait()
         while candidates := run_on_main(self._candidates, [ranking, ckpt_predicate]):
             path = candidates[0].path
             try:
@@ -332,15 +358,32 @@ class Checkpointer:
     def _serve(self, client: Client) -> None:
         self._client = client
 
+    def _wait(self) -> None:
+        """Wait for any save in the background, and raise its error on all ranks. All must call this."""
+        if self._writer.background:
+            in_step(self._writer.wait)
+        wait_for_thread()
+
+    def _expected(self) -> list[Checkpoint]:
+        """On rank 0, the checkpoints as they will be if a save in the background goes well. It is not waited for."""
+        if self._forecast is not None and self._writer.is_busy:
+            return self._forecast
+        wait_for_thread()
+        return [manifest.checkpoint for manifest in self._store.scan()]
+
     @contextlib.contextmanager
     def _claimed(self) -> Iterator[None]:
-        """Keep other runs out of the folder. All ranks must enter, but a rank that has failed can leave alone."""
+        """Have the folder to oneself, inside the block and for any save that it leaves in the background.
+
+        All ranks must enter, but a rank that has failed can leave alone.
+        """
+        self._wait()
         with contextlib.ExitStack() as stack:
 
             def acquire() -> None:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
                 lock.acquire(folder, on_locked=clear_leftovers)
-                stack.callback(lock.release, folder)
+                stack.callback(when_idle, functools.partial(lock.release, folder))
                 show_to_speechbrain(folder)
 
             run_on_main(acquire)
@@ -390,41 +433,34 @@ class Checkpointer:
             )
         return []
 
-    def _delete(self, rankings: list[Ranking], keep: int, predicate: Predicate | None, verbosity: int) -> None:
-        everything = self._store.scan()
-        manifests = [found for found in everything if predicate is None or predicate(found.checkpoint)]
-        for key in (ranking.meta_key for ranking in rankings):
-            if key is not None and manifests and not any(key in manifest.meta for manifest in manifests):
-                logger.warning("No checkpoint has %r in its meta, so none is kept for being best at it.", key)
-        if not expendable([manifest.checkpoint for manifest in manifests], rankings, keep):
-            return
-        # A damaged checkpoint must neither take a good one's place nor be deleted itself.
-        intact = [manifest.checkpoint for manifest in manifests if self._store.is_intact(manifest)]
-        spared = self._client.spared([each.checkpoint for each in everything if self._store.is_trusted(each)])
-        for checkpoint in expendable(intact, rankings, keep):
-            if checkpoint.path in spared:
-                continue
-            try:
-                self._store.remove(checkpoint.path)
-            except OSError as error:
-                logger.warning("Cannot delete checkpoint %s: %s", checkpoint.path, error)
-            else:
-                logger.log(verbosity, "Deleted checkpoint %s", checkpoint.path)
+    def _delete(self, rule: Rule, verbosity: int) -> None:
+        with self._claimed():
+            while not run_on_main(lambda: self._cull(rule).carry_out(verbosity)):
+                pass
+
+    def _delete_after(self, saved: Pending, rule: Rule, verbosity: int) -> None:
+        """The rule is applied now, since it may look at the run. If damage comes to light, the next save catches up."""
+        culls: list[Cull] = []  # Only rank 0 gets one.
+        run_on_main(lambda: culls.append(self._cull(rule, saved)))
+
+        def delete(crew: Crew) -> None:
+            if saved.written.exception() is None:
+                crew.first(lambda: culls[0].carry_out(verbosity))
+
+        self._writer.start(delete)
+
+    def _cull(self, rule: Rule, saved: Pending | None = None) -> Cull:
+        everything = self._expected()
+        rivals, doomed = rule.apply(everything)
+        if not doomed:
+            return Cull(self._store, [], [])
+        planned = {each: Checkpoint(*each) for each in everything}  # These do not wait.
+        spared = self._client.spared(list(planned.values()), saved and planned.get(saved))
+        doomed = [each for each in doomed if planned[each].path not in spared]
+        self._forecast = [each for each in everything if each not in doomed]
+        return Cull(self._store, doomed, rivals)
 
 
-def _rankings(
-    num_to_keep: int,
-    importance_keys: Iterable[ImportanceKey] | None,
-    max_keys: Iterable[str] | None,
-    min_keys: Iterable[str] | None,
-) -> list[Ranking]:
-    if num_to_keep < 0:
-        raise ValueError(f"num_to_keep must not be negative, but is {num_to_keep}.")
-    for keys in (max_keys, min_keys):
-        if isinstance(keys, str):
-            raise ValueError(f"max_keys and min_keys are lists of keys: write [{keys!r}].")
-    return [
-        *(Ranking(importance_key=key) for key in importance_keys or ()),
-        *(Ranking(max_key=key) for key in max_keys or ()),
-        *(Ranking(min_key=key) for key in min_keys or ()),
-    ]
+def expected_of(checkpointer: Any) -> list[Any]:
+    """What any checkpointer's ``list_checkpoints`` would give on rank 0, without the wait for a save."""
+    return checkpointer._expected() if isinstance(checkpointer, Checkpointer) else checkpointer.list_checkpoints()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,15 +24,20 @@ def digest(path: Path) -> Digest:
     """The file's size, and the CRC-32 of each of its blocks."""
     size = path.stat().st_size
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return {"size": size, "crc32": list(pool.map(lambda at: _crc32(path, at), range(0, size, BLOCK)))}
+        each = pool.map if _may_use_threads() else map
+        return {"size": size, "crc32": list(each(lambda at: _crc32(path, at), range(0, size, BLOCK)))}
 
 
 def seal(path: Path) -> Digest:
     """Sync a file, and compute its digest while the disk is busy."""
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(digest, path)
+    if not _may_use_threads():
         sync(path)
-        return result.result()
+        return digest(path)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(sync, path)
+        found = digest(path)
+        result.result()
+        return found
 
 
 def sync(path: Path) -> None:
@@ -48,6 +54,11 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _may_use_threads() -> bool:
+    """A save beside training leaves it the other cores, and must go on at exit, when Python gives out no threads."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _crc32(path: Path, start: int) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from brain_core.checkpoints.manifest import Checkpoint
+from brain_core.checkpoints.store import Store
+from brain_core.logs import logger
 
 ImportanceKey = Callable[[Checkpoint], Any]
 Predicate = Callable[[Checkpoint], bool]
@@ -43,6 +45,66 @@ class Ranking:
         scored = [checkpoint for checkpoint, score in scores.items() if _is_score(score)]
         scored.sort(key=scores.__getitem__, reverse=self.min_key is None)
         return scored, [checkpoint for checkpoint, score in scores.items() if not _is_score(score)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Of the checkpoints that pass ``predicate``, the best ``keep`` by each ranking stay."""
+
+    rankings: Sequence[Ranking]
+    keep: int
+    predicate: Predicate | None
+
+    @classmethod
+    def of(
+        cls,
+        num_to_keep: int,
+        importance_keys: Iterable[ImportanceKey] | None,
+        max_keys: Iterable[str] | None,
+        min_keys: Iterable[str] | None,
+        predicate: Predicate | None,
+    ) -> Rule:
+        if num_to_keep < 0:
+            raise ValueError(f"num_to_keep must not be negative, but is {num_to_keep}.")
+        for keys in (max_keys, min_keys):
+            if isinstance(keys, str):
+                raise ValueError(f"max_keys and min_keys are lists of keys: write [{keys!r}].")
+        rankings = [
+            *(Ranking(importance_key=key) for key in importance_keys or ()),
+            *(Ranking(max_key=key) for key in max_keys or ()),
+            *(Ranking(min_key=key) for key in min_keys or ()),
+        ]
+        return cls(rankings, num_to_keep, predicate)
+
+    def apply(self, checkpoints: Iterable[Checkpoint]) -> tuple[list[Checkpoint], list[Checkpoint]]:
+        """The checkpoints that it compares, and those of them that may go."""
+        rivals = list(filter(self.predicate, checkpoints))
+        for key in (ranking.meta_key for ranking in self.rankings):
+            if key is not None and rivals and not any(key in each.meta for each in rivals):
+                logger.warning("No checkpoint has %r in its meta, so none is kept for being best at it.", key)
+        return rivals, expendable(rivals, self.rankings, self.keep)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cull:
+    """The checkpoints that are to go, provided that the ``rivals`` among which they were chosen are intact."""
+
+    store: Store
+    doomed: Sequence[Checkpoint]
+    rivals: Sequence[Checkpoint]
+
+    def carry_out(self, verbosity: int) -> bool:
+        """Return false, and delete nothing, if one is damaged: it must neither take a good one's place nor go."""
+        if self.rivals and not self.store.are_intact(self.rivals):
+            return False
+        for checkpoint in self.doomed:
+            try:
+                self.store.remove(checkpoint.path)
+            except OSError as error:
+                logger.warning("Cannot delete checkpoint %s: %s", checkpoint.path, error)
+            else:
+                logger.log(verbosity, "Deleted checkpoint %s", checkpoint.path)
+        return True
 
 
 def expendable(checkpoints: Sequence[Checkpoint], rankings: Iterable[Ranking], keep: int) -> list[Checkpoint]:

@@ -18,7 +18,7 @@ import torch
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.folders import move_file
 from brain_core.distributed.group import world_size
-from brain_core.distributed.shards import is_sharded, summed
+from brain_core.distributed.shards import is_sharded, local_part, summed
 from brain_core.torch_private import INDEX_RECORDS
 from brain_core.trees import Address, replaced, spell, tensors
 
@@ -39,18 +39,31 @@ def split(name: str, state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     return replaced(state, blanks), shards
 
 
-def write_shards(shards: Mapping[str, Any], folder: Path) -> None:
-    """Write each rank's shards. All ranks must call it."""
+def layouts_and_values(shards: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Each DTensor without its memory, and this rank's values as a plain tensor. All ranks must call it."""
+    shards = {key: summed(tensor).detach() for key, tensor in shards.items()}
+    layouts = {key: torch.empty_like(tensor, device="meta") for key, tensor in shards.items()}
+    return layouts, {key: local_part(tensor) for key, tensor in shards.items()}
+
+
+def write_shards(layouts: dict[str, Any], values: Mapping[str, torch.Tensor], folder: Path, group: Any) -> None:
+    """Write each rank's shards. All ranks of the group must call it."""
     import torch.distributed.checkpoint as dcp
 
     class Files(dcp.filesystem.FileSystem):
         def rename(self, path: Any, new_path: Any) -> None:  # DCP does that to its index.
             move_file(path, new_path)
 
-    state, writer = {key: summed(tensor) for key, tensor in shards.items()}, dcp.filesystem.FileSystemWriter(folder)
+    class Planner(dcp.default_planner.DefaultSavePlanner):
+        def lookup_object(self, index: Any) -> torch.Tensor:
+            return values[index.fqn]
+
+    writer = dcp.filesystem.FileSystemWriter(folder)
     writer.fs = Files()
+    if all(tensor.is_cpu for tensor in values.values()):
+        writer.per_thread_copy_ahead = 0  # It would take a stream, and in a new thread on the first device.
     with _ordinary_errors():
-        dcp.state_dict_saver.save(state, storage_writer=writer)
+        dcp.state_dict_saver.save(layouts, storage_writer=writer, planner=Planner(), process_group=group)
 
 
 class ShardReader:

@@ -10,14 +10,14 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints import folders, speechbrain
 from brain_core.checkpoints.checksums import seal, sync
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, folder_error
-from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Manifest
+from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Checkpoint, Manifest
 from brain_core.logs import logger
 
 _PORTABLE = re.compile(r"(?ai)(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))\w[\w .,=+@()\[\]-]{0,99}(?<![. ])")
@@ -32,6 +32,12 @@ def file_name(name: str, others: Iterable[str]) -> str:
         return name
     fingerprint = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9_=-]', '_', name)[:60]}~{fingerprint}"
+
+
+def next_time(earlier: Iterable[Manifest]) -> float:
+    """Now, or just after the latest checkpoint if the clock is behind, as on a job's next machine."""
+    latest = max((manifest.meta["unixtime"] for manifest in earlier), default=0)
+    return max(time.time(), math.nextafter(latest, math.inf))
 
 
 def show_to_speechbrain(folder: Path) -> None:
@@ -110,24 +116,23 @@ class Store:
                 self._verdicts[manifest.path] = (signature, str(error))
         return self._verdicts[manifest.path][1] is None
 
-    def is_trusted(self, manifest: Manifest) -> bool:
-        """Whether nothing is known against the checkpoint. No file is read."""
-        return self._known_fault(manifest.path) is None
+    def are_intact(self, checkpoints: Iterable[Checkpoint]) -> bool:
+        """The same for all of these. The next scan passes over any that is not."""
+        paths = {checkpoint.path for checkpoint in checkpoints}
+        return sum(self.is_intact(manifest) for manifest in self.scan() if manifest.path in paths) == len(paths)
 
     def note(self, path: Path, fault: str | None) -> None:
         """Remember that a checkpoint is intact, or what is wrong with it."""
         self._verdicts[path] = (_signature(path), fault)
 
-    def begin(self, name: str | None) -> Path:
-        """Make a folder to write a checkpoint in, which ``scan`` ignores until it is published."""
-        return folders.begin(next(filter(folders.is_free, self._places(name, self.scan() if name else []))))
+    def begin(self, name: str | None, earlier: Sequence[Manifest]) -> tuple[Path, Path]:
+        """Make a folder to write a checkpoint in, which ``scan`` ignores. Return it, and where that will stand."""
+        namesakes = [old.path for old in earlier if name is not None and old.name == name]
+        first = next(self._places(name, earlier))
+        free = next(filter(folders.is_free, self._places(name, earlier)))
+        return folders.begin(free), first if first in namesakes else free
 
-    def next_time(self) -> float:
-        """Now, or just after the latest checkpoint if the clock is behind, as on a job's next machine."""
-        latest = max((manifest.meta["unixtime"] for manifest in self.scan()), default=0)
-        return max(time.time(), math.nextafter(latest, math.inf))
-
-    def publish(self, manifest: Manifest) -> None:
+    def publish(self, manifest: Manifest, place: Path) -> Checkpoint:
         """Turn a folder of synced files into a checkpoint, replacing any of the same name."""
         draft, earlier = manifest.path, [] if manifest.name is None else self.scan()
         manifest.write()
@@ -136,14 +141,15 @@ class Store:
         for path in [draft / speechbrain.META, *draft.glob("**/")]:
             sync(path)
         # No rename can replace a folder, so a namesake stays until its successor stands beside it.
-        places = self._places(manifest.name, earlier)
+        places = itertools.chain([place], self._places(manifest.name, earlier))
         self._move(manifest, draft if folders.is_marked(draft) else next(filter(folders.is_free, places)))
         for old in earlier:
             if old.name == manifest.name:
                 self.remove(old.path)
-        if manifest.name is not None and folders.is_free(path := next(self._places(manifest.name, earlier))):
-            self._move(manifest, path)
+        if folders.is_free(place):
+            self._move(manifest, place)
         self.note(manifest.path, None)
+        return manifest.checkpoint
 
     def remove(self, path: Path) -> None:
         """Delete a checkpoint."""

@@ -8,14 +8,16 @@ import re
 import time
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from brain_core.checkpoints.crew import Crew
 from brain_core.checkpoints.errors import CheckpointError, NonFiniteState
 from brain_core.checkpoints.finiteness import Baseline
+from brain_core.checkpoints.writer import Errand
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, world_size
 from brain_core.logs import logger
@@ -62,7 +64,7 @@ class Shelf:
         self.snapshots: list[Snapshot] = []
         self.folder: Path | None = None
         self._baselines: dict[str, Baseline] = {}
-        # The files that the last checkpoint lists. They outlive their place on the shelf, in case of a crash.
+        # The files that the last checkpoint lists, or one in the making. They outlive their place on the shelf.
         self._promised: set[str] = set()
 
     def open(self, folder: Path | None, step: int) -> None:
@@ -105,7 +107,9 @@ class Shelf:
         if len(self.snapshots) == self._keep == 2 and self.snapshots[0] is needed:
             return  # If the newer one always made way, it would never grow old enough to be trusted.
         parts = self._state.learnt()
-        content = self._state.capture(parts, lend=self._on_disk)
+        writer = self._state.writer
+        on_copy = writer.staging.lender(step) if writer.background else None
+        content = self._state.capture(parts, lend=self._on_disk, on_copy=on_copy)
         votes = gather_from_ranks((self._is_finite(parts, content), uuid.uuid4().hex[:8]))
         if not all(finite for finite, _ in votes):
             return
@@ -113,7 +117,7 @@ class Shelf:
             notes["sizes"] = sizes_in(content["modules"])
         snapshot = Snapshot(step, f"step-{step}-{votes[0][1]}", _structure(parts, {}), notes, content, written=False)
         if self._on_disk:
-            if not self._write(snapshot):
+            if not _write(snapshot, self._path(snapshot), Crew.here()):
                 return
             snapshot.content = None
         self.snapshots = [*self.loadable(), snapshot]
@@ -141,18 +145,28 @@ class Shelf:
         return True
 
     def state_dict(self, seconds: float) -> list[dict[str, Any]]:
-        """Write the snapshots that only memory holds, starting none after ``seconds``, and list those on disk."""
-        if self.folder is not None:
-            deadline = time.monotonic() + seconds
-            for snapshot in self.snapshots:
-                if not snapshot.written and (
-                    not self._write(snapshot) or any(gather_from_ranks(time.monotonic() > deadline))
-                ):
-                    break
-            self._promised = {snapshot.name for snapshot in self.snapshots if snapshot.written}
-            self._sweep()
-        fields = ("step", "name", "structure", "notes")
-        return [{field: getattr(each, field) for field in fields} for each in self.snapshots if each.written]
+        """List the snapshots, and have the save write those that only memory holds, starting none after ``seconds``.
+
+        A resume passes over any that have no file.
+        """
+        listed = [each for each in self.snapshots if each.written or self.folder is not None]
+        if (folder := self.folder) is not None:
+            unwritten = {each: self._path(each) for each in listed if not each.written}
+            names = {each.name for each in listed}
+            outdated, self._promised = self._promised - names, self._promised | names
+
+            def write(crew: Crew) -> None:
+                deadline = time.monotonic() + seconds
+                for snapshot, path in unwritten.items():
+                    if not _write(snapshot, path, crew) or any(crew.gather(time.monotonic() > deadline)):
+                        break
+
+            def tidy() -> None:
+                self._promised -= outdated
+                _delete(folder, outdated.__contains__)
+
+            self._state.writer.hand_in(Errand(write, tidy))
+        return [{field: getattr(each, field) for field in ("step", "name", "structure", "notes")} for each in listed]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         self.snapshots = [Snapshot(**saved) for saved in state]
@@ -179,21 +193,6 @@ class Shelf:
             return False
         return True
 
-    def _write(self, snapshot: Snapshot) -> bool:
-        """A full disk costs the run a snapshot, not its life."""
-        path, problem = self._path(snapshot), None
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_snapshot(snapshot.content or {}, path)
-        except (OSError, RuntimeError, CheckpointError) as error:
-            problem = str(error)
-        if problem := next(filter(None, gather_from_ranks(problem)), None):
-            logger.warning(f"The snapshot of step {snapshot.step} could not be written to {path.parent}: {problem}")
-            with contextlib.suppress(OSError):
-                path.unlink()
-        snapshot.written = problem is None
-        return snapshot.written
-
     def _path(self, snapshot: Snapshot) -> Path:
         assert self.folder is not None
         return self.folder / f"{snapshot.name}.rank-{rank()}.pt"
@@ -201,10 +200,31 @@ class Shelf:
     def _sweep(self) -> None:
         """Delete the files that are of no more use, whichever rank or earlier run wrote them."""
         wanted = self._promised | {snapshot.name for snapshot in self.snapshots if snapshot.written}
-        for path in self.folder.glob("step-*.pt") if self.folder else ():
-            if (match := _FILE.fullmatch(path.name)) and match[1] not in wanted:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+        if self.folder is not None:
+            _delete(self.folder, lambda name: name not in wanted)
+
+
+def _write(snapshot: Snapshot, path: Path, crew: Crew) -> bool:
+    """A full disk costs the run a snapshot, not its life."""
+    problem = None
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_snapshot(snapshot.content or {}, path)
+    except (OSError, RuntimeError, CheckpointError) as error:
+        problem = str(error)
+    if problem := next(filter(None, crew.gather(problem)), None):
+        logger.warning(f"The snapshot of step {snapshot.step} could not be written to {path.parent}: {problem}")
+        with contextlib.suppress(OSError):
+            path.unlink()
+    snapshot.written = problem is None
+    return snapshot.written
+
+
+def _delete(folder: Path, is_unwanted: Callable[[str], bool]) -> None:
+    for path in folder.glob("step-*.pt"):
+        if (match := _FILE.fullmatch(path.name)) and is_unwanted(match[1]):
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _structure(parts: Mapping[str, Any], regrouped: Mapping[str, list[list[str]]]) -> int:

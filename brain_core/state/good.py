@@ -19,12 +19,12 @@ BEST_BY = "best_by"
 SET_ASIDE = "set_aside"
 
 
-def after_the_last_good(checkpoints: Sequence[Any], doubt_at: Callable[[int], int]) -> tuple[Any, list[Any]]:
+def after_the_last_good(checkpoints: Sequence[Any], doubt_of: Callable[[Any], int]) -> tuple[Any, list[Any]]:
     """The last checkpoint from before any trouble, or else the first in doubt, or ``None``; and the later ones."""
     ordered = sorted(checkpoints, key=lambda checkpoint: checkpoint.meta["unixtime"])
     good = -1
     for index in reversed(range(len(ordered))):
-        doubt = doubt_at(step_of(ordered[index]))
+        doubt = doubt_of(ordered[index])
         good = index if doubt < 2 else good
         if not doubt:
             break

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints.checkpointer import Checkpointer, Client
+from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_of
 from brain_core.checkpoints.encoding import read_state
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.store import probe
-from brain_core.distributed.collectives import broadcast, run_on_main
+from brain_core.checkpoints.writer import Writer
+from brain_core.distributed.collectives import broadcast, in_step, run_on_main
 from brain_core.distributed.group import is_main
 from brain_core.logs import logger
 from brain_core.options import RunOptions
@@ -71,6 +72,7 @@ class Saves(Client):
         self._state.follow(checkpointer.recoverables)
         if isinstance(checkpointer, Checkpointer):
             self._state.origins = checkpointer._origins
+        self._state.writer = checkpointer._writer if isinstance(checkpointer, Checkpointer) else Writer()
         self._take_over()
 
     def register(self) -> bool:
@@ -251,6 +253,22 @@ class Saves(Client):
             self._file.saved_at = None
             raise
 
+    def wait(self, *, together: bool = True) -> None:
+        """Wait for a save in the background, and raise its error: on all ranks, if they call this ``together``."""
+        if not (writer := self._state.writer).background:
+            return
+        try:
+            with self.spans.span("checkpoint"):
+                in_step(writer.wait) if together else writer.wait()
+        except BaseException:
+            self._file.saved_at = None
+            raise
+
+    def finish(self, error: BaseException | None) -> None:
+        """The same at the end of a fit. If an error has ended that, it goes first, and the save's is in the log."""
+        with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
+            self.wait(together=error is None)
+
     def take_stock(self) -> None:
         """Note the checkpoints that are there, to tell whether a hook leaves a new one."""
         self._earlier = self._listing()
@@ -273,10 +291,10 @@ class Saves(Client):
 
     # The last good checkpoint
 
-    def spared(self, checkpoints: Sequence[Any]) -> set[Path]:
+    def spared(self, checkpoints: Sequence[Any], unwritten: Any = None) -> set[Path]:
         """The last from before the present trouble, the last from before a rise that has lasted, and the best."""
         health = self._state.health
-        found = [after_the_last_good(checkpoints, doubt) for doubt in (health.doubt, health.doubt_since_best)]
+        found = [self._split(checkpoints, doubt, unwritten) for doubt in (health.doubt, health.doubt_since_best)]
         good = [good for good, later in found if good is not None and later]
         return {each.path for each in (*good, *kept_as_best(checkpoints))}
 
@@ -308,11 +326,17 @@ class Saves(Client):
         if self.checkpointer is None:
             return None, []
         doubt = self._state.health.doubt_since_best if since_best else self._state.health.doubt
-        return run_on_main(lambda: after_the_last_good(self.checkpointer.list_checkpoints(), doubt))
+        return run_on_main(lambda: self._split(self.checkpointer.list_checkpoints(), doubt))
+
+    def _split(
+        self, checkpoints: Sequence[Any], doubt_at: Callable[[int], int], unwritten: Any = None
+    ) -> tuple[Any, list[Any]]:
+        now = self._state.counters.global_step
+        return after_the_last_good(checkpoints, lambda each: doubt_at(now if each is unwritten else step_of(each)))
 
     def _listing(self) -> set[tuple[Any, ...]]:
-        found = self.checkpointer.list_checkpoints() if is_main() else []
-        return {(checkpoint.path, checkpoint.meta["unixtime"]) for checkpoint in found}
+        found = expected_of(self.checkpointer) if is_main() else []
+        return {(path, meta["unixtime"]) for path, meta, _ in found}
 
     def _take_over(self) -> None:
         self._add(BRAIN, self._file, optional=True)

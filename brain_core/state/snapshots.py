@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from brain_core.state.frozen import frozen_values, without_frozen
 from brain_core.torch_private import BufferSlot, buffer_slots
 from brain_core.trees import mapped, tensors
 
+OnCopy = Callable[[Tensor, Tensor], None]
 _SHARD = "__brain_core_shard__"
 # Beside the parts, if any has tensors on an accelerator that it must get back there: their devices.
 _DEVICES = "__brain_core_devices__"
@@ -40,15 +42,19 @@ class _Shard:
     stride: tuple[int, ...]
 
 
-def take_snapshot(parts: Mapping[str, Any], origins: Origins | None = None, *, lend: bool = False) -> dict[str, Any]:
+def take_snapshot(
+    parts: Mapping[str, Any], origins: Origins | None = None, *, lend: bool = False, on_copy: OnCopy | None = None
+) -> dict[str, Any]:
     """Copy the state of each object to the CPU. Nothing in the result is shared with the objects.
 
     With ``origins``, weights that never trained are left out, and it takes the same to restore the snapshot.
     With ``lend``, tensors that are on the CPU are not copied: write the snapshot before they change.
+    ``on_copy`` is told of each of this rank's tensors, and of its copy.
     """
     states = {name: _state_of(part) for name, part in parts.items()}
     states = without_frozen(parts, states, origins) if origins else states
-    snapshot = {name: mapped(state, _lent if lend else _to_host, _is_state) for name, state in states.items()}
+    convert = _lent if lend else functools.partial(_to_host, on_copy=on_copy)
+    snapshot = {name: mapped(state, convert, _is_state) for name, state in states.items()}
     devices = {name: found for name, state in states.items() if (found := devices_in(parts[name], state))}
     return snapshot | {_DEVICES: devices} if devices else snapshot
 
@@ -161,15 +167,20 @@ def _is_state(value: object) -> bool:
     return (isinstance(value, dict) and _SHARD not in value) or type(value) in (list, tuple)
 
 
-def _to_host(value: Any) -> Any:
+def _to_host(value: Any, on_copy: OnCopy | None = None) -> Any:
     if type(value) in (float, int, str):
         return value
-    if is_sharded(value):
-        local = local_part(value).to("cpu", copy=True)
-        return _Shard(local, value.device_mesh, value.placements, value.shape, value.stride())
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    return value if callable(value) else copy.deepcopy(value)
+    if not isinstance(value, Tensor):
+        return value if callable(value) else copy.deepcopy(value)
+    own = local_part(value)
+    local = own.to("cpu", copy=True)
+    if on_copy is not None:
+        on_copy(own, local)
+    return _as_shard(local, value) if is_sharded(value) else local
+
+
+def _as_shard(local: Tensor, whole: Any) -> _Shard:
+    return _Shard(local, whole.device_mesh, whole.placements, whole.shape, whole.stride())
 
 
 def _lent(value: Any) -> Any:

@@ -1,0 +1,111 @@
+"""Copies of a state in main memory, which a save can write while training changes the original."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import weakref
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from brain_core.torch_private import version_of
+from brain_core.trees import mapped
+
+_CONSTANTS = {type(None), bool, int, float, str, torch.Size, torch.dtype}
+_CONTAINERS = {dict, OrderedDict, Counter, list, tuple}
+_PINNING = {"cuda", "xpu"}
+
+
+class Staging:
+    """Buffers that each save fills anew, and the copies of the latest snapshot, which may spare it that."""
+
+    def __init__(self) -> None:
+        self._held: dict[Hashable, list[Tensor]] = {}
+        self._lent: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        self._lent_at: int | None = None
+        self._may_borrow = False
+
+    def lender(self, step: int) -> Callable[[Tensor, Tensor], None]:
+        """A function for the snapshot of this step to call with each tensor and its copy, which must never change."""
+        self._lent, self._lent_at = weakref.WeakValueDictionary(), step
+
+        def lend(tensor: Tensor, copy: Tensor) -> None:
+            if _is_ordinary(tensor):
+                self._lent[_identity(tensor)] = copy
+
+        return lend
+
+    @contextlib.contextmanager
+    def borrowing(self, step: int) -> Iterator[None]:
+        """For a save that directly follows any snapshot of this step. Torch does not count every write."""
+        self._may_borrow = step == self._lent_at
+        try:
+            yield
+        finally:
+            self._may_borrow = False
+
+    def copy(self, state: Any) -> Any:
+        """An encoded state that shares nothing with this one. It holds until the next call."""
+        spare, devices = self._held, set()
+        self._held = defaultdict(list)  # Those that this state has no use for are freed.
+        copies: dict[Hashable, Tensor] = {}
+
+        def fill(tensor: Tensor, identity: Hashable) -> Tensor:
+            form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type
+            buffer = spare[form].pop() if spare.get(form) else None
+            if (copy := self._lent.get(identity) if self._may_borrow else None) is None:
+                buffer = _allocate(tensor) if buffer is None else buffer
+                copy = buffer.copy_(tensor, non_blocking=True)
+                devices.add(tensor.device)
+            if buffer is not None:
+                self._held[form].append(buffer)
+            return copy
+
+        def convert(value: Any) -> Any:
+            if type(value) in _CONSTANTS:
+                return value
+            if not _is_ordinary(value):
+                return _through_a_file(value)
+            if (identity := _identity(value)) not in copies:  # Tied weights stay one tensor.
+                copies[identity] = fill(value.detach(), identity)
+            copy = copies[identity].detach().requires_grad_(value.requires_grad)
+            return nn.Parameter(copy, value.requires_grad) if type(value) is nn.Parameter else copy
+
+        with torch.inference_mode(False):  # A buffer that was made in that mode could not be filled outside it.
+            staged = mapped(state, convert, lambda value: type(value) in _CONTAINERS)
+        for device in devices - {torch.device("cpu")}:
+            torch.accelerator.synchronize(device)  # Until then a non-blocking copy to the host may not be read.
+        return staged
+
+
+def _is_ordinary(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter) or vars(value):
+        return False
+    return value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Equal for two tensors that read the same memory in the same way. It keeps neither alive."""
+    view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return weakref.ref(tensor.untyped_storage()), view, version_of(tensor)
+
+
+def _allocate(like: Tensor) -> Tensor:
+    """Pinned if possible, so that the device copies into it by itself and at full speed."""
+    if like.device.type in _PINNING:
+        with contextlib.suppress(RuntimeError):
+            return torch.empty_like(like, device="cpu", pin_memory=True)
+    return torch.empty_like(like, device="cpu")
+
+
+def _through_a_file(value: Any) -> Any:
+    """The one way to copy whatever can be saved. The pickle is our own."""
+    if type(value) is Tensor and value.is_meta:
+        return value
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=False)
