@@ -1,4 +1,4 @@
-"""Time and peak memory of the Checkpointer, against a synced torch.save and a plain torch.load.
+"""Time and memory of saves and loads: against torch's own, and in the background against the foreground.
 
     python benchmarks/checkpoint_io.py [--gigabytes 1] [--repeats 5] [--folder DIR]
 
@@ -10,9 +10,9 @@ import os
 import re
 import statistics
 import tempfile
+import threading
 import time
 import zlib
-from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -40,7 +40,28 @@ def evict(folder):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(model, folder, repeats):
+def in_turns(actions, repeats, before):
+    """Each action's measurements. They take turns to go first, and a first round is thrown away.
+
+    Without that round, one pays for memory that a virtual machine has yet to get from its host, and the next does not.
+    """
+    results = [[] for _ in actions]
+    for repeat in range(repeats + 1):
+        for side in range(len(actions))[:: -1 if repeat % 2 else 1]:
+            before()
+            results[side].append(measure(actions[side]))
+    return [side[1:] for side in results]
+
+
+def median(results):
+    return statistics.median(seconds for seconds, _ in results)
+
+
+def row(name, theirs, ours):
+    print(f"| {name} | {theirs:.2f} s | {ours:.2f} s | {ours / theirs:.2f} |", flush=True)
+
+
+def against_torch(model, folder, repeats):
     checkpointer = Checkpointer(folder / "checkpoints", {"model": model})
     plain = folder / "plain.pt"
 
@@ -52,22 +73,57 @@ def compare(model, folder, repeats):
     def plain_load():
         model.load_state_dict(torch.load(plain, weights_only=True))
 
-    actions = {
-        "save": (plain_save, checkpointer.save_checkpoint),
-        "load, cached": (plain_load, checkpointer.recover_if_possible),
-        "load, from disk": (plain_load, checkpointer.recover_if_possible),
-    }
-    results = defaultdict(lambda: ([], []))
-    for repeat in range(repeats):
-        for name, pair in actions.items():
-            for side in (0, 1) if repeat % 2 else (1, 0):
-                if name == "load, from disk":
-                    evict(folder)
-                results[name][side].append(measure(pair[side]))
-        plain.unlink()
+    def clear():
+        plain.unlink(missing_ok=True)
         checkpointer.delete_checkpoints(num_to_keep=0)
         os.sync()
-    return results
+
+    print("| | torch | Checkpointer | ratio |\n|---|---|---|---|")
+    saves, loads = (plain_save, checkpointer.save_checkpoint), (plain_load, checkpointer.recover_if_possible)
+    saved = in_turns(saves, repeats, clear)
+    row("save", *map(median, saved))
+    clear()
+    for save in saves:
+        save()
+    row("load, cached", *map(median, in_turns(loads, repeats, os.sync)))
+    row("load, from disk", *map(median, in_turns(loads, repeats, lambda: evict(folder))))
+    theirs, ours = (max(peak for _, peak in side) / 2**20 for side in saved)
+    print(f"| extra memory while saving, at most | {theirs:.0f} MiB | {ours:.0f} MiB | |")
+    clear()
+
+
+def timed_save(checkpointer):
+    """Seconds in the call, seconds until the checkpoint is whole, and the longest that Python then stood still."""
+    checkpointer.delete_checkpoints(num_to_keep=0)
+    os.sync()
+    start = time.perf_counter()
+    checkpointer.save_checkpoint()
+    returned = now = time.perf_counter()
+    (waiter := threading.Thread(target=checkpointer.list_checkpoints)).start()
+    pause = 0.0
+    while waiter.is_alive():
+        time.sleep(0.001)
+        last, now = now, time.perf_counter()
+        pause = max(pause, now - last)
+    return returned - start, now - start, pause
+
+
+def against_the_foreground(model, folder, repeats):
+    sides = [Checkpointer(folder / str(flag), {"model": model}, background=flag) for flag in (False, True)]
+    firsts, kept = [], []
+    for checkpointer in sides:
+        before = memory("VmRSS")
+        firsts.append(timed_save(checkpointer)[0])
+        kept.append(max(memory("VmRSS") - before, 0) / 2**20)
+    rounds = [{each: timed_save(each) for each in sides[:: -1 if repeat % 2 else 1]} for repeat in range(repeats)]
+    held, whole, pauses = ([[times[each][at] for times in rounds] for each in sides] for at in range(3))
+
+    print("| | foreground | background | ratio |\n|---|---|---|---|")
+    row("training waits", *map(statistics.median, held))
+    row("at the first save, which allocates the buffers", *firsts)
+    row("until the checkpoint is whole", *map(statistics.median, whole))
+    print(f"| longest pause of the training thread meanwhile | | {max(pauses[1]) * 1000:.0f} ms | |")
+    print(f"| memory that is kept | {kept[0]:.0f} MiB | {kept[1]:.0f} MiB | |")
 
 
 def main():
@@ -79,17 +135,12 @@ def main():
 
     layers = max(1, round(args.gigabytes * 64))
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(layers)))
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        results = compare(model, Path(folder), args.repeats)
-
     versions = f"torch {torch.__version__}, zlib {zlib.ZLIB_RUNTIME_VERSION}"
-    print(f"{layers / 64:g} GiB, {os.cpu_count()} cores, {versions}")
-    print(f"Medians of {args.repeats}:\n\n| | torch | Checkpointer | ratio |\n|---|---|---|---|")
-    for name, sides in results.items():
-        theirs, ours = (statistics.median(seconds for seconds, _ in side) for side in sides)
-        print(f"| {name} | {theirs:.2f} s | {ours:.2f} s | {ours / theirs:.2f} |")
-    theirs, ours = (max(peak for _, peak in side) / 2**20 for side in results["save"])
-    print(f"| extra memory while saving, at most | {theirs:.0f} MiB | {ours:.0f} MiB | |")
+    print(f"{layers / 64:g} GiB, {os.cpu_count()} cores, {versions}. Medians of {args.repeats}:")
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        for table in (against_torch, against_the_foreground):
+            print()
+            table(model, Path(folder), args.repeats)
 
 
 if __name__ == "__main__":

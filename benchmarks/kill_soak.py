@@ -1,6 +1,6 @@
 """Kill real training processes at seeded points, and check that each run ends with the bits of an unbroken one.
 
-python -m benchmarks.kill_soak [--kills 100] [--seed 0]
+python -m benchmarks.kill_soak [--kills 100] [--seed 0] [--background]
 """
 
 import argparse
@@ -22,11 +22,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--background", action="store_true", help="the killed runs save in the background")
     options = parser.parse_args()
     logging.disable()
     torch.set_num_threads(1)
 
-    draw, lost = random.Random(options.seed), []
+    draw, lost, cut_short = random.Random(options.seed), [], 0
     kills: collections.Counter[str] = collections.Counter()
     while kills.total() < options.kills:
         settings = {"precision": draw.choice(["fp32", "fp16"]), "workers": draw.choice([0, 2])}
@@ -36,10 +37,14 @@ def main() -> None:
             while result is None:
                 point, number = draw.choice(list(POINTS)), draw.choice([signal.SIGKILL, signal.SIGTERM])
                 occurrence = draw.randint(1, POINTS[point]) if kills.total() < options.kills else 0
-                status, result = run_in_process(Path(folder, "killed"), point, occurrence, number, **settings)
+                killed = Path(folder, "killed")
+                status, result = run_in_process(
+                    killed, point, occurrence, number, background=options.background, **settings
+                )
                 if result is None:
                     history.append((point, occurrence, number.name))
                     kills[f"{number.name} at {point}"] += 1
+                    cut_short += any(killed.glob("save/.incomplete-*"))
                     if status not in (-signal.SIGKILL, 128 + signal.SIGTERM):
                         break
             try:
@@ -49,7 +54,7 @@ def main() -> None:
 
     for kind, count in sorted(kills.items()):
         print(f"{count:4} {kind}")
-    print(f"{kills.total()} kills, {len(lost)} runs lost", *lost, sep="\n")
+    print(f"{kills.total()} kills, {cut_short} of them in a save or a deletion, {len(lost)} runs lost", *lost, sep="\n")
     sys.exit(bool(lost))
 
 

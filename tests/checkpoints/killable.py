@@ -64,7 +64,7 @@ class History:
         self.history = state["history"]
 
 
-def run(folder, reach=lambda point: None, precision="fp32", workers=0, epochs=None, **settings):
+def run(folder, reach=lambda point: None, precision="fp32", workers=0, epochs=None, background=False, **settings):
     """Train to the end, and return everything that must not depend on interruptions."""
     seed_everything(3)
     losses = History()
@@ -82,7 +82,7 @@ def run(folder, reach=lambda point: None, precision="fp32", workers=0, epochs=No
         "losses": losses,
         **settings,
     }
-    checkpointer = Checkpointer(Path(folder, "save"), {"losses": losses})
+    checkpointer = Checkpointer(Path(folder, "save"), {"losses": losses}, background=background)
     brain = Task({"model": mlp(dropout=0.2)}, ADAM, hparams, checkpointer=checkpointer)
     loading = {"batch_size": 5, "num_workers": workers, "multiprocessing_context": "fork" if workers else None}
     brain.fit(

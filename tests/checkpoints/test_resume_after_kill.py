@@ -43,6 +43,16 @@ def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, uninterru
     assert curve(tmp_path / "killed") == whole_curve
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("occurrence", [12, 25])
+def test_so_does_one_that_is_killed_in_a_background_save(number, occurrence, uninterrupted, tmp_path):
+    status, _ = run_in_process(tmp_path, "save", occurrence, number, background=True, **SETTINGS[1])
+    assert status == (-number if number == signal.SIGKILL else 128 + number)
+    whole, whole_curve = uninterrupted(**SETTINGS[1])
+    assert_same(run(tmp_path, background=True, **SETTINGS[1]), whole)
+    assert curve(tmp_path) == whole_curve
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_other_signals_to_the_whole_group_finish_the_window_and_save(number, tmp_path):
     status, _ = run_in_process(tmp_path, "batch", 1, number, workers=2, ckpt_interval_steps=None)
