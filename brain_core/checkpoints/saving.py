@@ -84,7 +84,7 @@ class Draft:
             crew.first(self._write_states)
             checkpoint = self._seal_and_publish(crew)
         for errand in self._errands:
-            errand.tidy()
+            crew.each(errand.tidy)
         return checkpoint
 
     def _add(self, item: Recoverable, state: Any, shards: dict[str, Any], folder: Path, stem: str) -> dict[str, Any]:

@@ -206,13 +206,16 @@ class Shelf:
 
 def _write(snapshot: Snapshot, path: Path, crew: Crew) -> bool:
     """A full disk costs the run a snapshot, not its life."""
-    problem = None
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_snapshot(snapshot.content or {}, path)
-    except (OSError, RuntimeError, CheckpointError) as error:
-        problem = str(error)
-    if problem := next(filter(None, crew.gather(problem)), None):
+
+    def attempt() -> str | None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_snapshot(snapshot.content or {}, path)
+        except (OSError, RuntimeError, CheckpointError) as error:
+            return str(error)
+        return None
+
+    if problem := next(filter(None, crew.each(attempt)), None):
         logger.warning(f"The snapshot of step {snapshot.step} could not be written to {path.parent}: {problem}")
         with contextlib.suppress(OSError):
             path.unlink()
