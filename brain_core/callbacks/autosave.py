@@ -56,7 +56,7 @@ class Autosave(Callback):
     def standing_by(self) -> Iterator[None]:
         """Hold the checkpoint folder, and catch signals, from before a checkpoint is loaded."""
         if self._saves.checkpointer is not None:
-            with self._saves.holding_folder(), self._preemption.listening(), contextlib.ExitStack() as stack:
+            with self._preemption.listening(), self._saves.holding_folder(), contextlib.ExitStack() as stack:
                 stack.push(lambda kind, error, trace: self._saves.finish(error))  # A callback may save at the very end.
                 yield
             return

@@ -44,7 +44,7 @@ def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, uninterru
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-@pytest.mark.parametrize("occurrence", [12, 25])
+@pytest.mark.parametrize("occurrence", [2, 12, 25])  # The second is in the probe of the folder.
 def test_so_does_one_that_is_killed_in_a_background_save(number, occurrence, uninterrupted, tmp_path):
     status, _ = run_in_process(tmp_path, "save", occurrence, number, background=True, **SETTINGS[1])
     assert status == (-number if number == signal.SIGKILL else 128 + number)
