@@ -66,16 +66,16 @@ def run_on_main(
     return cast(T, result if is_main() or payload is None else pickle.loads(payload))
 
 
-def run_on_all(func: Callable[[], T]) -> list[T]:
+def run_on_all(func: Callable[[], T], gather: Callable[[Any], list[Any]] = gather_from_ranks) -> list[T]:
     """Call ``func`` on every rank and gather the results. If it raises on one rank, it raises on all."""
-    if world_size() == 1:
+    if gather is gather_from_ranks and world_size() == 1:
         return [func()]
     try:
         result = func()
     except BaseException as error:
-        gather_from_ranks((None, (rank(), _pickled(error), traceback.format_exc())))
+        gather((None, (rank(), _pickled(error), traceback.format_exc())))
         raise
-    outcomes: list[tuple[T, Any]] = gather_from_ranks((result, None))
+    outcomes: list[tuple[T, Any]] = gather((result, None))
     for _, failure in outcomes:
         if failure is not None:
             origin, payload, trace = failure

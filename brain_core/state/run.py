@@ -15,6 +15,7 @@ from brain_core.callback import Callback
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.origins import Origins
+from brain_core.checkpoints.writer import Writer
 from brain_core.guards.health import Health
 from brain_core.optim import is_optimizer
 from brain_core.options import RunOptions
@@ -24,7 +25,7 @@ from brain_core.state.bookmark import Bookmark
 from brain_core.state.built import groups_of
 from brain_core.state.frozen import frozen_values, note_frozen
 from brain_core.state.settings import Settings
-from brain_core.state.snapshots import restore_snapshot, take_snapshot
+from brain_core.state.snapshots import OnCopy, restore_snapshot, take_snapshot
 from brain_core.state.switches import Switches
 from brain_core.torch_private import version_of
 from brain_core.trees import leaves
@@ -58,7 +59,7 @@ class RunState:
         self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
         self._onward |= {"health": self.health, "switches": self.switches}
         self._recoverables: Mapping[str, Any] = {}
-        self.origins = Origins()
+        self.origins, self.writer = Origins(), Writer()
 
     def include(self, name: str, part: Stateful) -> None:
         """Add a part that no rollback rewinds."""
@@ -68,12 +69,12 @@ class RunState:
         """Count whatever comes to be among a checkpointer's recoverables as learnt."""
         self._recoverables = recoverables
 
-    def capture(self, names: Iterable[str], *, lend: bool = False) -> dict[str, Any]:
+    def capture(self, names: Iterable[str], *, lend: bool = False, on_copy: OnCopy | None = None) -> dict[str, Any]:
         """Copy the state of these parts to main memory. Every rank must call this."""
         parts = self._onward | self.learnt()
         chosen = {name: parts[name] for name in names}
         note_frozen(chosen, self.origins)
-        return take_snapshot(chosen, self.origins, lend=lend)
+        return take_snapshot(chosen, self.origins, lend=lend, on_copy=on_copy)
 
     def check(self, captured: Mapping[str, Any]) -> None:
         """Raise ``CheckpointError`` if frozen weights that the capture leaves out have been overwritten."""
