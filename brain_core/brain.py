@@ -187,7 +187,7 @@ class Brain(SpeechBrainNames):
         """Load the best checkpoint by the key, or else the run's latest weights. Inside ``fit``, load nothing."""
         self._compile()
         self._wrap_distributed()
-        self.__saves.choose_for_test(max_key, min_key)
+        self.__holdings.choose_for_test(max_key, min_key)
 
     def on_stage_start(self, stage: Stage, epoch: Any = None) -> None:
         """Called before each stage, and again when a run resumes inside it."""

@@ -29,11 +29,15 @@ def is_container(value: object) -> bool:
     return type(value) not in _SCALARS and isinstance(value, (dict, list, tuple, deque, Mapping))
 
 
+def is_row(value: Any) -> bool:
+    """Whether it is a list, tuple or dict of numbers and text. A run's state has thousands, which no walk need visit."""
+    kind = type(value)
+    return kind in (dict, list, tuple) and _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+
+
 def may_hold_objects(value: Any) -> bool:
-    """Whether it is a container of more than plain numbers and text, of which a generator's state has hundreds."""
-    if type(value) in (dict, list, tuple):
-        return not _SCALARS.issuperset(map(type, value.values() if type(value) is dict else value))
-    return is_container(value)
+    """Whether it is a container other than a row."""
+    return is_container(value) and not is_row(value)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:

@@ -57,7 +57,7 @@ def brain_core(task: Task, folder: Path) -> None:
         "salvage": Salvage(),
         "callbacks": [Watchdog(timeout=task.job.timeout)],
     }
-    checkpointer = Checkpointer(folder / "checkpoints")
+    checkpointer = Checkpointer(folder / "checkpoints", background=True)
     brain = learner(Brain, task)({"model": task.model}, task.make_optimizer, hparams, checkpointer=checkpointer)
     brain.fit(range(1), task.train, train_loader_kwargs={"batch_size": BATCH_SIZE})
 

@@ -146,7 +146,7 @@ class Autosave(Callback):
             logger.warning(outcome)
 
     def _agreed_requests(self, step: Step) -> tuple[int, bool] | None:
-        if step.alarmed or not (step.updates or self._mesh.ranks == 1):
+        if step.alarmed or self._driver.is_accumulating or not (step.updates or self._mesh.ranks == 1):
             return None
         if self._mesh.ranks == 1:
             return self.requests()

@@ -22,7 +22,7 @@ import torch
 
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.torch_private import VERSIONS
-from brain_core.trees import Address, spell
+from brain_core.trees import Address, is_row, spell
 
 TAG = "__brain_core__"
 _PLAIN = {type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter, torch.Size, torch.dtype}
@@ -36,7 +36,9 @@ def encode(value: Any, address: Address) -> Any:
     if kind in _PLAIN and not getattr(value, "__dict__", None):  # A tensor's attributes are pickled with it.
         return value
     if kind in (list, tuple):
-        return kind(encode(item, (*address, index)) for index, item in enumerate(value))
+        return (
+            kind(value) if is_row(value) else kind(encode(item, (*address, index)) for index, item in enumerate(value))
+        )
     if kind in (dict, OrderedDict) and TAG not in value and all(type(key) in _PLAIN for key in value):
         return _with_metadata(kind((key, encode(item, (*address, key))) for key, item in value.items()), value)
     if kind is Counter and all(type(each) in (int, str) for pair in value.items() for each in pair):

@@ -25,7 +25,7 @@ def flat_state(obj: Any, above: tuple[int, ...] = ()) -> Any:
 
 def load_flat_state(obj: Any, state: Any) -> None:
     """Undo :func:`flat_state`. The object keeps those that it holds, and they are loaded in place."""
-    held = {address: leaf[_HELD] for address, leaf in leaves(state, _is_plain_container) if isinstance(leaf, dict)}
+    held = {address: leaf[_HELD] for address, leaf in leaves(state, _is_plain_container) if _is_held(leaf)}
     current = dict(leaves(obj.state_dict())) if held else {}
     for address, inner in held.items():
         if not _has_state(current.get(address)):
@@ -52,4 +52,8 @@ def _has_state(value: object) -> bool:
 
 
 def _is_plain_container(value: Any) -> bool:
-    return may_hold_objects(value) and not (isinstance(value, dict) and _HELD in value)
+    return may_hold_objects(value) and not _is_held(value)
+
+
+def _is_held(value: object) -> bool:
+    return isinstance(value, dict) and _HELD in value

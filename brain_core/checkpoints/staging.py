@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from brain_core.torch_private import version_of
-from brain_core.trees import mapped
+from brain_core.trees import is_row, mapped
 
 _CONSTANTS = {type(None), bool, int, float, str, torch.Size, torch.dtype}
 _CONTAINERS = {dict, OrderedDict, Counter, list, tuple}
@@ -68,6 +68,8 @@ class Staging:
         def convert(value: Any) -> Any:
             if type(value) in _CONSTANTS:
                 return value
+            if is_row(value):
+                return type(value)(value)
             if not _is_ordinary(value):
                 return _through_a_file(value)
             if (identity := _identity(value)) not in copies:  # Tied weights stay one tensor.
@@ -76,7 +78,7 @@ class Staging:
             return nn.Parameter(copy, value.requires_grad) if type(value) is nn.Parameter else copy
 
         with torch.inference_mode(False):  # A buffer that was made in that mode could not be filled outside it.
-            staged = mapped(state, convert, lambda value: type(value) in _CONTAINERS)
+            staged = mapped(state, convert, lambda value: type(value) in _CONTAINERS and not is_row(value))
         for device in devices - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)  # Until then a non-blocking copy to the host may not be read.
         return staged

@@ -212,7 +212,8 @@ class AlarmResponse(Callback):
         if self._rewinder is None:
             return None
         state = self._rewinder.state_dict()
-        state["ledger"]["recent"] = [dataclasses.asdict(record) for record in self._guards.recent]
+        names = [field.name for field in dataclasses.fields(StepRecord)]
+        state["ledger"]["recent"] = [{name: getattr(each, name) for name in names} for each in self._guards.recent]
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

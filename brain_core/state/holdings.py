@@ -132,12 +132,15 @@ class Holdings:
         self.adopt_optimizers()
         if self._state.bookmark.progress.is_nested:
             return
-        first = self._state.optimizers.named.get(SOLE)
-        if first is not None and (second := rebuilt(self._saves.replacement(), first, self._modules)) is not None:
-            self._holder.optimizer = second
-            self._saves.replace(first, second)
-            self.adopt_optimizers()
+        self._rebuild(self._saves.record().get("replacement"))
         self._saves.resume()
+
+    def choose_for_test(self, max_key: str | None, min_key: str | None) -> None:
+        """Load a checkpoint, which may be from before or after a hook has changed the optimizer."""
+        if self._state.bookmark.feed is None and SOLE in self._state.optimizers.named:
+            record = self._saves.record(max_key, min_key)
+            self._rebuild(record.get("replacement") or (record.get("built") or {}).get(f"optimizer {SOLE}"))
+        self._saves.choose_for_test(max_key, min_key)
 
     # Without an optimizer
 
@@ -161,6 +164,13 @@ class Holdings:
         return stands
 
     # Details
+
+    def _rebuild(self, record: Mapping[str, Any] | None) -> None:
+        first = self._state.optimizers.named.get(SOLE)
+        if first is not None and (second := rebuilt(record, first, self._modules)) is not None:
+            self._holder.optimizer = second
+            self._saves.replace(first, second)
+            self.adopt_optimizers()
 
     def _unlisted(self) -> dict[str, Optimizer]:
         listed = self.listed().values()

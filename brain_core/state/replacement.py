@@ -28,7 +28,7 @@ def described(optimizers: Mapping[str, Optimizer], built: Built, modules: nn.Mod
 
 def rebuilt(outline: Mapping[str, Any] | None, first: Optimizer, modules: nn.Module) -> Optimizer | None:
     """An optimizer that can load the state of the one described, unless ``first`` can, or the weights are unknown."""
-    if outline is None or outline == _outline(record_of(first, modules)):
+    if outline is None or _outline(outline) == _outline(record_of(first, modules)):
         return None
     weights = {name: weight for weight, name in names_in({"": modules}).items()}
     kind = getattr(torch.optim, outline["class"], None)

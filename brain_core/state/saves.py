@@ -14,6 +14,7 @@ from brain_core.checkpoints.encoding import read_state
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.speechbrain import own_file
 from brain_core.checkpoints.store import probe
 from brain_core.checkpoints.writer import Writer
 from brain_core.distributed.collectives import broadcast, in_step, run_on_main
@@ -105,18 +106,18 @@ class Saves(Client):
 
     # Loading
 
-    def replacement(self) -> dict[str, Any] | None:
-        """What the checkpoint that is about to be resumed says of an optimizer that a hook had put in."""
+    def record(self, max_key: str | None = None, min_key: str | None = None) -> dict[str, Any]:
+        """What the checkpoint that is about to be loaded says was ``built``, and of a hook's ``replacement``."""
 
-        def read() -> dict[str, Any] | None:
+        def read() -> dict[str, Any]:
             with contextlib.suppress(CheckpointError, OSError, LookupError):  # The load will say what is wrong.
-                for latest in self.checkpointer.find_checkpoints(max_num_checkpoints=1):
-                    return dict(read_state(Path(latest.paramfiles[BRAIN]))["replacement"] or {}) or None
-            return None
+                for found in self.checkpointer.find_checkpoints(None, max_key, min_key, max_num_checkpoints=1):
+                    saved = read_state(own_file(Path(found.paramfiles[BRAIN])))
+                    return {key: saved[key] for key in ("built", "replacement")}
+            return {}
 
         self.register()  # What the command has built is noted first.
-        is_current = self._fit_finished and not self._file.was_loaded
-        return None if self.checkpointer is None or is_current else run_on_main(read)
+        return run_on_main(read) if self._would_load(max_key, min_key) else {}
 
     def resume(self) -> None:
         """Load the latest checkpoint. A lower rate for a run that has diverged is tried on its last good one."""
@@ -172,10 +173,13 @@ class Saves(Client):
         self._kept_from_checkpoint = settings.discrepancies() if built is None and self._file.was_loaded else []
         settings.apply(built)
 
+    def _would_load(self, max_key: str | None, min_key: str | None) -> bool:
+        is_current = self._fit_finished and not self._file.was_loaded
+        return self.checkpointer is not None and not (is_current and max_key is None and min_key is None)
+
     def _recover(self, max_key: str | None = None, min_key: str | None = None) -> None:
         self.register()
-        is_current = self._fit_finished and not self._file.was_loaded
-        if self.checkpointer is None or (is_current and max_key is None and min_key is None):
+        if not self._would_load(max_key, min_key):
             return
         found = self.checkpointer.recover_if_possible(max_key=max_key, min_key=min_key)
         if found is None and self._options.test_only and not self._options.is_throwaway:

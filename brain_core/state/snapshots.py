@@ -23,7 +23,7 @@ from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import is_optimizer
 from brain_core.state.frozen import frozen_values, without_frozen
 from brain_core.torch_private import BufferSlot, buffer_slots
-from brain_core.trees import mapped, tensors
+from brain_core.trees import is_row, mapped, tensors
 
 OnCopy = Callable[[Tensor, Tensor], None]
 _SHARD = "__brain_core_shard__"
@@ -164,12 +164,13 @@ def _fit_buffers(module: nn.Module, state: dict[str, Any]) -> None:
 
 def _is_state(value: object) -> bool:
     """Any other container is copied whole, and so keeps its tensors where they are."""
-    return (isinstance(value, dict) and _SHARD not in value) or type(value) in (list, tuple)
+    is_plain = (isinstance(value, dict) and _SHARD not in value) or type(value) in (list, tuple)
+    return is_plain and not is_row(value)
 
 
 def _to_host(value: Any, on_copy: OnCopy | None = None) -> Any:
-    if type(value) in (float, int, str):
-        return value
+    if type(value) in (float, int, str) or is_row(value):
+        return copy.copy(value)
     if not isinstance(value, Tensor):
         return value if callable(value) else copy.deepcopy(value)
     own = local_part(value)

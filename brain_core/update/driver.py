@@ -20,6 +20,8 @@ from brain_core.update.reading import to_host
 from brain_core.update.updater import Updater
 from brain_core.update.window import Loss, Window, as_number, as_scalar
 
+_LONGEST_WAIT = 256  # Losses. Beyond that no step is taken to be coming, and no save waits for one.
+
 
 class Driver:
     """Opens and closes windows, and takes their losses to the updater.
@@ -179,6 +181,11 @@ class Driver:
             return True
         stepped = {name for update in window.updates for name in update.record.optimizers}
         return not window.is_torn and stepped >= self.updater.optimizers.named.keys()
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether windows that have ended have left gradients for a step of the user's, which may yet come."""
+        return 0 < len(self._losses) <= _LONGEST_WAIT
 
     def give_up(self) -> int:
         """End the window in progress. If it has had no update, leave no trace, and return how many batches it had."""

@@ -149,7 +149,7 @@ class HandDriver(Driver):
         # The losses of gradients that are being accumulated wait for their step.
         waits = bool(self._losses) and window.guarded and not window.skipped
         is_expected = self._expects_updates() and not self._turns
-        self._end(window, keep_losses=waits and (is_expected or self._is_accumulating()))
+        self._end(window, keep_losses=waits and (is_expected or self._has_gradients()))
         for scaling in self._calls.scalings.values():
             if scaling.unsettled:
                 scaling.settle()
@@ -195,14 +195,14 @@ class HandDriver(Driver):
         elif self.window is not None:
             self.updater.buffers.save()
 
-    def _is_accumulating(self) -> bool:
+    def _has_gradients(self) -> bool:
         return any(map(has_gradients, self.updater.optimizers.named.values()))
 
     def _join_backward(self, loss: Tensor) -> None:
         """The other ranks may be waiting inside the backward pass that this one has left out."""
-        is_accumulating = self._is_accumulating()
+        had_gradients = self._has_gradients()
         loss.backward(torch.zeros_like(loss))
-        if not is_accumulating:
+        if not had_gradients:
             self._clear_gradients()
 
     def _judge_losses(self, window: Window) -> None:

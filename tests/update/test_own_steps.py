@@ -1,6 +1,8 @@
 """A fit_batch that steps its optimizers by itself is guarded, unedited."""
 
+import copy
 import json
+import signal
 from functools import partial
 
 import pytest
@@ -306,6 +308,36 @@ class EveryFourth(Scaling):
 def test_the_brain_adds_no_update_to_a_step_that_has_yet_to_make_its_first(factor, count):
     brain = fit(EveryFourth, BATCHES[:count], grad_accumulation_factor=factor)
     assert_same(learnt(brain), learnt(without_a_brain(EveryFourth, BATCHES[:count])))
+
+
+@pytest.mark.parametrize("stop", [1, 4, 6])
+def test_no_save_falls_amid_a_steps_own_accumulation(stop, tmp_path):
+    class Stopped(EveryFourth):
+        def fit_batch(self, batch):
+            if self.step == self.hparams.stop:
+                signal.raise_signal(signal.SIGTERM)
+            return super().fit_batch(batch)
+
+    with pytest.raises(SystemExit):
+        fit(Stopped, BATCHES * 2, ADAM, Checkpointer(tmp_path), stop=stop)
+    resumed = fit(Stopped, BATCHES * 2, ADAM, Checkpointer(tmp_path), stop=None)
+    assert_same(learnt(resumed), learnt(without_a_brain(EveryFourth, BATCHES * 2)))
+
+
+def test_the_best_checkpoint_is_tested_though_the_optimizer_has_changed_since(tmp_path):
+    class Switching(Simple):
+        def on_stage_end(self, stage, loss, epoch):
+            if epoch is not None:
+                self.checkpointer.save_checkpoint({"epoch": epoch})
+                self.optimizer = SGD(self.modules.parameters())
+
+    brain = brain_with(Switching, checkpointer=Checkpointer(tmp_path))
+    brain.fit(range(2), loader(BATCHES))
+    last = copy.deepcopy(brain.modules)
+    brain.evaluate(loader(BATCHES), min_key="epoch")
+    assert_same(brain.modules, without_a_brain(Simple, BATCHES).modules)
+    brain.evaluate(loader(BATCHES), max_key="epoch")
+    assert_same(brain.modules, last)
 
 
 class AtTwoRates(Adversarial):
