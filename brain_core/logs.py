@@ -1,5 +1,12 @@
-"""The package's one logger. It speaks on rank 0 only."""
+"""The package's one logger, which speaks on rank 0 only, and a way to keep its lines short."""
 
 import logging
+from collections.abc import Sequence
 
 logger = logging.getLogger("brain_core")
+
+
+def some_of(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
+    """The first few as text, and how many are left out."""
+    shown, joint = separator.join(map(str, items[:most])), " " if separator == ", " else separator
+    return f"{shown}{joint}and {len(items) - most} more" if len(items) > most else shown

@@ -37,7 +37,6 @@ class Run(Task, Protocol):
     output_folder: str | None
     noprogressbar: bool
     nonfinite_patience: int
-    optimizer_step_limit: int | None
     step: int
     global_step: int
     optimizer_step: int
@@ -48,7 +47,6 @@ class Run(Task, Protocol):
     def modules(self) -> Any: ...
     @property
     def checkpointer(self) -> Any: ...
-    def log(self, name: str, value: float | Tensor) -> None: ...
     def stop_training(self, reason: str) -> None: ...
 
 

@@ -30,7 +30,7 @@ def is_container(value: object) -> bool:
 
 
 def is_row(value: Any) -> bool:
-    """Whether it is a list, tuple or dict of numbers and text. A run's state has thousands, which no walk need visit."""
+    """Whether it is a list, tuple or dict of numbers and text. No walk need visit the thousands in a run's state."""
     kind = type(value)
     return kind in (dict, list, tuple) and _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
 

@@ -18,6 +18,7 @@ from brain_core.distributed.collectives import meetings_begun
 from brain_core.distributed.group import rank, side_store, world_size
 from brain_core.exits import exit_after, say
 from brain_core.guards import settings
+from brain_core.logs import some_of
 from brain_core.protocols import Run
 from brain_core.signals import exit_now, is_uninterrupted
 from brain_core.spans import NOTHING, Context
@@ -220,22 +221,19 @@ class _Watch(threading.Thread):
         if self._ranks == 1:
             return f"It is {own}."
         if silent := [each for each in range(self._ranks) if each not in places]:
-            return f"Rank {self._rank} is {own}. Nothing was heard from rank {_listed(silent)}."
+            return f"Rank {self._rank} is {own}. Nothing was heard from rank {some_of(silent, 8)}."
         behind = _hindmost(places)
         if len(behind) == self._ranks:
             return f"Rank {self._rank} is {own}. No rank is behind the others."
         if self._rank in behind:
             return f"Rank {self._rank} is behind, {own}."
-        return f"Rank {self._rank} is {own}. It waits for rank {_listed(behind)}, last seen {places[behind[0]].words}."
+        seen = places[behind[0]].words
+        return f"Rank {self._rank} is {own}. It waits for rank {some_of(behind, 8)}, last seen {seen}."
 
 
 def _hindmost(places: dict[int, _Place]) -> list[int]:
     fewest = min(place.collectives for place in places.values())
     return sorted(each for each, place in places.items() if place.collectives == fewest)
-
-
-def _listed(ranks: list[int]) -> str:
-    return ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
 
 
 def _stacks() -> str:

@@ -36,9 +36,7 @@ def encode(value: Any, address: Address) -> Any:
     if kind in _PLAIN and not getattr(value, "__dict__", None):  # A tensor's attributes are pickled with it.
         return value
     if kind in (list, tuple):
-        return (
-            kind(value) if is_row(value) else kind(encode(item, (*address, index)) for index, item in enumerate(value))
-        )
+        return kind(value if is_row(value) else (encode(item, (*address, index)) for index, item in enumerate(value)))
     if kind in (dict, OrderedDict) and TAG not in value and all(type(key) in _PLAIN for key in value):
         return _with_metadata(kind((key, encode(item, (*address, key))) for key, item in value.items()), value)
     if kind is Counter and all(type(each) in (int, str) for pair in value.items() for each in pair):

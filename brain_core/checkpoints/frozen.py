@@ -18,7 +18,8 @@ from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.wrappers import plain_state
 from brain_core.distributed.collectives import gather_from_ranks, in_step
 from brain_core.distributed.group import world_size
-from brain_core.distributed.shards import is_sharded
+from brain_core.distributed.shards import is_sharded, joined
+from brain_core.logs import some_of
 from brain_core.optim import masters_of
 
 
@@ -113,7 +114,7 @@ class Base:
         """The saved state with these values, which for a ``whole`` one are in main memory and not sharded."""
         if self.values:
             state = copy.copy(state)
-            state.update({key: _joined(each) if whole else each for key, each in self.values.items()})
+            state.update({key: joined(each).cpu() if whole else each for key, each in self.values.items()})
         return state
 
     def before_load(self) -> None:
@@ -135,16 +136,10 @@ def left_out(entry: Mapping[str, Any]) -> dict[str, str]:
     return {key: digest for key, digest in entry.get("frozen", {}).items() if digest is not None}
 
 
-def _joined(tensor: Any) -> Tensor:
-    """All ranks' values, in main memory."""
-    whole: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
-    return whole.cpu()
-
-
 def _whole_digest(origins: Origins, weight: Tensor, values: Tensor) -> str:
     """It is the same in any layout. Shards are gathered for it only once."""
     origin = origins[weight]
-    origin.whole = origin.whole or digest_of(_joined(values))
+    origin.whole = origin.whole or digest_of(joined(values).cpu())
     return origin.whole
 
 
@@ -154,4 +149,4 @@ def _is_at_hand(weight: Tensor) -> bool:
 
 
 def _some(keys: Sequence[str]) -> str:
-    return repr(keys[0]) + (f" and {len(keys) - 1} more" if keys[1:] else "")
+    return some_of([*map(repr, keys)], 1)

@@ -35,6 +35,7 @@ from brain_core.distributed.collectives import in_step
 from brain_core.distributed.group import rank, world_size
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import attribute_restorer
+from brain_core.logs import some_of
 from brain_core.optim import parameters_of
 from brain_core.torch_private import adapts_on_load
 from brain_core.trees import Address, mapped, replaced, tensors
@@ -123,9 +124,8 @@ class _StateLoad:
             shapes = shapes and [shapes[place] for place in self._places or range(len(shapes))]
             mismatches = optimizer_mismatches(rearranged(self._state, item.obj, self._places), shapes, item.obj)
         if mismatches and not (item.is_module and adapts_on_load(item.obj)):
-            more = f"; and {len(mismatches) - 5} more" if len(mismatches) > 5 else ""
             raise CheckpointError(
-                f"{'; '.join(mismatches[:5])}{more}. Build it as it was when saved, or use another folder"
+                f"{some_of(mismatches, separator='; ')}. Build it as it was when saved, or use another folder"
             )
         self.is_certain = (item.is_module or self._is_optimizer) and not mismatches
         self._backup = None if self.is_certain else mapped(self._current, _copied)

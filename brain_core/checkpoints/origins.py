@@ -28,8 +28,8 @@ class Origin:
         whole: The digest of all ranks' values, once a checkpoint has asked for it.
     """
 
-    def __init__(self, weight: Tensor, *, is_built: bool = False) -> None:
-        self.digest, self.is_built, self.is_relied_on = digest_of(weight), is_built, False
+    def __init__(self, weight: Tensor) -> None:
+        self.digest, self.is_built, self.is_relied_on = digest_of(weight), False, False
         self.whole = None if is_sharded(weight) else self.digest
         self._edges, self._stamp = _edges(weight), _stamp(weight)
         self._copy: Tensor | None = None

@@ -15,7 +15,7 @@ from brain_core.distributed.gathering import Gathering
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.placement import dispatched
 from brain_core.distributed.shards import is_sharded, local_part, with_local_part
-from brain_core.logs import logger
+from brain_core.logs import logger, some_of
 from brain_core.torch_private import RESETS, convert_tensors, forget_weak_references, version_of
 
 
@@ -43,7 +43,7 @@ class Blanks:
             if tensor.is_meta and tensor not in managed
         }
         if lazy := [key for key, tensor in self._tensors().items() if nn.parameter.is_lazy(tensor)]:
-            raise ValueError(f"{_some(lazy)} cannot be both lazy and on the meta device. Give that layer its sizes.")
+            raise ValueError(f"{some_of(lazy)} cannot be both lazy and on the meta device. Give that layer its sizes.")
         self._writes = _versions(self._tensors())
         for owner in {owner for owner, _ in self._owners.values()}:
             self._guards.enter_context(owner.register_load_state_dict_pre_hook(_refuse_load))
@@ -73,7 +73,7 @@ class Blanks:
         logger.info("What was built on the meta device has its layers' default initialisation, not a constructor's.")
         if lost := [key for key, now in _versions(named).items() if 0 < now - before[key] < self._writes[key]]:
             logger.warning(
-                f"A constructor has written to {_some(lost)} beyond what reset_parameters does, which is lost on the "
+                f"A constructor has written to {some_of(lost)} beyond what reset_parameters does, which is lost on the "
                 "meta device. Unless they are loaded, move that code to reset_parameters or the Brain's init_weights."
             )
 
@@ -90,7 +90,7 @@ class Blanks:
         ]
         if unset := list(dict.fromkeys(key for own in gather_from_ranks(unset) for key in own)):
             raise ValueError(
-                f"Nothing has given a value to all of {_some(unset)}, which began on the meta device. Set each in "
+                f"Nothing has given a value to all of {some_of(unset)}, which began on the meta device. Set each in "
                 "its module's reset_parameters, or initialise or load it in the Brain's init_weights. The default "
                 "on_fit_start and on_evaluate_start call those."
             )
@@ -149,7 +149,7 @@ def _refuse_load(owner: nn.Module, state: Mapping[str, Any], prefix: str, settin
         _refuse_replacing([key for key, tensor in loaded.items() if is_sharded(tensor) and not tensor.is_meta])
     elif lost := [key for key, tensor in loaded.items() if tensor.is_meta]:
         raise ValueError(
-            f"The values for {_some(lost)} would be lost, since the module is still on the meta device. Load them in "
+            f"The values for {some_of(lost)} would be lost, since the module is still on the meta device. Load them in "
             "the Brain's init_weights."
         )
 
@@ -157,10 +157,6 @@ def _refuse_load(owner: nn.Module, state: Mapping[str, Any], prefix: str, settin
 def _refuse_replacing(shards: list[str]) -> None:
     if shards:
         raise ValueError(
-            f"init_weights puts other tensors in the place of the shards of {_some(shards)}. Write into those "
+            f"init_weights puts other tensors in the place of the shards of {some_of(shards)}. Write into those "
             "instead, as with copy_, or with load_state_dict without assign."
         )
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if keys[5:] else "")

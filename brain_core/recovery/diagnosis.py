@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.logs import some_of
 from brain_core.optim import model_parameters_of, parameters_of
 from brain_core.records import Step
 from brain_core.recovery.lockstep import Abandoned, in_lockstep
@@ -22,8 +23,6 @@ from brain_core.recovery.values import holds_bad_data
 from brain_core.trees import spell, tensors
 
 T = TypeVar("T")
-
-_NAMES_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +109,9 @@ def diagnose_state(modules: nn.Module, optimizer_state: Callable[[], Mapping[str
     rank, found = next(((rank, each) for rank, each in enumerate(results) if each), (0, None))
     if not isinstance(found, dict):
         return Diagnosis("Diagnosis: the weights, buffers and optimizer state are finite, apart from any masks.")
-    listed = ", ".join(f"{name} ({kinds})" for name, kinds in list(found.items())[:_NAMES_SHOWN])
-    more = f" and {len(found) - _NAMES_SHOWN} more" if len(found) > _NAMES_SHOWN else ""
+    listed = some_of([f"{name} ({kinds})" for name, kinds in found.items()])
     where = f", on rank {rank}" if len(results) > 1 else ""
-    text = f"Diagnosis: there are non-finite values in {listed}{more}{where}. No step is known to have put them there."
+    text = f"Diagnosis: there are non-finite values in {listed}{where}. No step is known to have put them there."
     return Diagnosis(text, next(iter(found)), rank)
 
 

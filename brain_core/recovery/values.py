@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.finiteness import kinds_in, numbers_of
 from brain_core.data.batches import count_examples, example_ids
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.logs import some_of
 from brain_core.trees import expression, leaves
 
 _EXAMPLES_SHOWN = 16
@@ -71,6 +72,5 @@ def bad_examples(field: Tensor, batch: Any) -> str:
     if field.is_nested or field.layout != torch.strided or field.shape[:1] != (len(ids) or count_examples(batch),):
         return ""
     rows = (~field.isfinite()).reshape(len(field), -1).any(1).nonzero().flatten().tolist()
-    names = ", ".join(str(ids[row] if ids else row) for row in rows[:_EXAMPLES_SHOWN])
-    more = f" and {len(rows) - _EXAMPLES_SHOWN} more" if len(rows) > _EXAMPLES_SHOWN else ""
-    return f" in {'example' if ids else 'row'}{'s' * (len(rows) > 1)} {names}{more}"
+    names = some_of([ids[row] for row in rows] if ids else rows, _EXAMPLES_SHOWN)
+    return f" in {'example' if ids else 'row'}{'s' * (len(rows) > 1)} {names}"

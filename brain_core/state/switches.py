@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from brain_core.checkpoints.wrappers import plain_names
+from brain_core.logs import some_of
 from brain_core.options import RunOptions
 from brain_core.state.built import Change
 
@@ -39,7 +40,7 @@ class Switches:
         changes = [Change("the run", key, then[key], first[key]) for key in changed if key in _OPTIONS]
         for trains in (True, False):
             if names := [key.removeprefix(_TRAINS) for key in changed if key not in _OPTIONS and first[key] == trains]:
-                owner = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+                owner = some_of(names, 1)
                 changes.append(Change(owner, "requires_grad", not trains, trains))
         return changes
 

@@ -8,7 +8,7 @@ from typing import Any
 from brain_core.callback import Callback
 from brain_core.data.batches import example_ids
 from brain_core.distributed.collectives import gather_from_ranks
-from brain_core.logs import logger
+from brain_core.logs import logger, some_of
 from brain_core.protocols import EventSink, Run
 from brain_core.records import Action, Update
 from brain_core.update.window import Window
@@ -91,5 +91,4 @@ def _examples(window: Window, bad_ranks: list[int]) -> str:
     ids = list(dict.fromkeys(name for rank in bad_ranks or range(len(by_rank)) for name in by_rank[rank]))
     if not ids:
         return ""
-    more = f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else ""
-    return f" Examples: {', '.join(map(str, ids[:_IDS_SHOWN]))}{more}."
+    return f" Examples: {some_of(ids, _IDS_SHOWN)}."

@@ -13,7 +13,7 @@ from typing import Any
 from brain_core.bad_examples import FILE, BadExample, read_bad_examples
 from brain_core.distributed.group import is_main
 from brain_core.guards.guard import Alarm
-from brain_core.logs import logger
+from brain_core.logs import logger, some_of
 from brain_core.protocols import EventSink
 from brain_core.recovery.salvage.search import Fault
 
@@ -54,10 +54,9 @@ class Ledger:
         if not new:
             return
         self._known.update(each.key for each in new)
-        shown = "; ".join(f"{each.name} ({each.cause})" for each in new[:_NAMES_SHOWN])
-        more = f"; and {len(new) - _NAMES_SHOWN} more" if len(new) > _NAMES_SHOWN else ""
+        shown = some_of([f"{each.name} ({each.cause})" for each in new], _NAMES_SHOWN, "; ")
         place = f"step {new[0].step}" if new[0].stage == "train" else f"the {new[0].stage} stage"
-        self._event("salvage", message := f"Left out of {place}: {shown}{more}.")
+        self._event("salvage", message := f"Left out of {place}: {shown}.")
         self._warnings += new[0].stage == "train"
         if self._warnings <= _WARNINGS or new[0].stage != "train":
             logger.warning(message + " Later ones are not logged." * (self._warnings == _WARNINGS))
