@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from benchmarks.race.supervisor import Result, supervise
 from benchmarks.race.task import FAULTS, Job
 from benchmarks.race.trainers import TRAINERS
 
-ROWS = {**FAULTS, "all": "all five"}
+ROWS = {"none": "none, but with saves", **FAULTS, "all": "all five"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,6 +40,9 @@ def main() -> None:
         faults = tuple(fault for fault in FAULTS if row in (fault, "all"))
         result = supervise(name, dataclasses.replace(healthy, faults=faults))
         print(f"{row}, {name}: {result}", file=sys.stderr, flush=True)
+        if result.starts != 1 + 5 * ("kills" in faults) + ("hang" in faults):
+            print("  That is not one start for each kill and hang: the cell is void.", file=sys.stderr)
+            result.seconds = math.nan
         return result
 
     def cell(result: Result) -> str:

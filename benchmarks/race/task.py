@@ -124,7 +124,7 @@ class Task:
 
     def _begin(self, number: int) -> None:
         self._number, start, held_out = number, time.monotonic(), None
-        if number % 10 == 0 and number >= self._next_look:
+        if number % 10 == 9 and number >= self._next_look:  # Not just after a save, which would go on for free.
             with torch.no_grad():
                 held_out = float(self._loss(self._held_out))
             # The nearer the target, the sooner the next look. Within the loss's noise of it, none is left out.

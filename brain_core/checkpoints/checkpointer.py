@@ -76,6 +76,7 @@ class Checkpointer:
         skip_frozen: bool = False,
         background: bool = False,
     ) -> None:
+        self._client, self._writer = Client(), Writer(background)
         self.checkpoints_dir = Path(checkpoints_dir)
         self.recoverables: dict[str, Any] = {}
         self.optional_recoverables: dict[str, bool] = {}
@@ -84,7 +85,6 @@ class Checkpointer:
         self.allow_partial_load = allow_partial_load
         self._skip_frozen, self._origins, self._has_begun = skip_frozen, Origins(), False
         self._baselines: dict[str, Baseline] = {}
-        self._client, self._writer = Client(), Writer(background)
         if recoverables is not None:
             self.add_recoverables(recoverables)
 
@@ -95,7 +95,8 @@ class Checkpointer:
 
     @checkpoints_dir.setter
     def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
-        self._store = Store(Path(folder))
+        # The working directory may change while a save is in flight.
+        self._store = Store(Path(folder).absolute() if self._writer.background else Path(folder))
         self._forecast: list[Checkpoint] | None = None
 
     def add_recoverable(
@@ -165,7 +166,8 @@ class Checkpointer:
                 return write(Crew.here())
             draft.detach()
             pending = Pending(*draft.checkpoint)
-            pending.written, self._forecast = self._writer.start(write), [*draft.others, pending]
+            pending.writer, pending.written = self._writer, self._writer.start(write)
+            self._forecast = [*draft.others, pending]
             return pending
 
     def save_and_keep_only(

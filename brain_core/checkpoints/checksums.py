@@ -58,7 +58,7 @@ def sync(path: Path) -> None:
 
 def _may_use_threads() -> bool:
     """A save beside training leaves it the other cores, and must go on at exit, when Python gives out no threads."""
-    return threading.current_thread() is threading.main_thread()
+    return threading.current_thread() is (main := threading.main_thread()) and main.is_alive()
 
 
 def _crc32(path: Path, start: int) -> int:

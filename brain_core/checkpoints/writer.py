@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
@@ -34,20 +35,21 @@ class Pending(Checkpoint):
     """A checkpoint that is being written. To ask where its files are is to wait for them."""
 
     written: Future[Checkpoint]
+    writer: Writer
 
     @property
     def path(self) -> Path:
-        return self.written.result().path
+        return self.writer.outcome(self.written).path
 
     @property
     def paramfiles(self) -> dict[str, Path]:
-        return self.written.result().paramfiles
+        return self.writer.outcome(self.written).paramfiles
 
     def __hash__(self) -> int:
         return hash(self[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, tuple(self.written.result())
+        return Checkpoint, tuple(self.writer.outcome(self.written))
 
 
 class Writer:
@@ -62,7 +64,7 @@ class Writer:
     def defers(self) -> bool:
         """Whether a save may return early. Not from ``run_on_main``, after which the others count on its files."""
         is_alone = world_size() == 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        return self.background and not is_alone
+        return self.background and not is_alone and threading.main_thread().is_alive()  # Else no thread can start.
 
     @property
     def is_busy(self) -> bool:
@@ -94,6 +96,12 @@ class Writer:
         jobs, self._jobs = self._own_jobs(), []
         for job in jobs:
             job.result()
+
+    def outcome(self, job: Future[T]) -> T:
+        """Wait for one job. An error that the caller gets here is not raised again by ``wait``."""
+        if job.exception() is not None and threading.current_thread() is threading.main_thread():
+            self._jobs = [each for each in self._jobs if each[1] is not job]
+        return job.result()
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Errand]]:

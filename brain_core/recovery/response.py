@@ -71,7 +71,7 @@ class AlarmResponse(Callback):
         self._skips = self._armed_steps = 0
         self._rng: list[dict[str, Any]] = []
         self._copies: list[Any] = []
-        self._sound_at_last_try: int | None = None
+        self._applied_by_last_try: int | None = None
 
     @property
     def is_searching(self) -> bool:
@@ -143,9 +143,8 @@ class AlarmResponse(Callback):
 
     def _is_futile(self, rewinder: Rewinder) -> bool:
         """After a second rollback with no step between, tell a stretch of bad batches from a fault outside them."""
-        before, sound = self._sound_at_last_try, rewinder.sound
-        self._sound_at_last_try = sound and sound.updates[-1].record.step
-        if sound is None or self._sound_at_last_try != before:
+        before, self._applied_by_last_try, sound = self._applied_by_last_try, rewinder.applied_at, rewinder.sound
+        if before != rewinder.applied_at or not all(gather_from_ranks(sound is not None)) or sound is None:
             return False
         with preserved_rng(self._scene.mesh.device):
             return has_gone_bad(self._scene, sound)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from brain_core.callback import Callback
 from brain_core.distributed.collectives import gather_from_ranks
@@ -19,12 +19,14 @@ from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
 from brain_core.protocols import Requests, Run
 from brain_core.records import Step
+from brain_core.recovery.diagnosis import Failure, attempt
 from brain_core.recovery.growth import growth
 from brain_core.recovery.rates import Rates, as_rates, find_onset, limited, lowered_caps, note_highest, within
 from brain_core.recovery.search import DEPTH, RateSearch
 from brain_core.recovery.shelf import Shelf, Snapshot
 from brain_core.spans import Spans
 from brain_core.state.run import RunState, tensors_of
+from brain_core.trees import mapped
 
 # A young run changes fast, so its snapshots are a tenth of its age apart, but at least this many steps.
 _LEAST_INTERVAL = 20
@@ -117,7 +119,8 @@ class Rewinder(Callback):
     """Takes one Brain's snapshots, and goes back to them, as a :class:`Rollback` says.
 
     Attributes:
-        sound: The latest step whose updates were all applied.
+        sound: The step of the latest snapshot, whose updates were all applied.
+        applied_at: The latest step with an applied update.
     """
 
     def __init__(
@@ -129,6 +132,7 @@ class Rewinder(Callback):
         self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
         self._stepped: list[Any] = []
         self.sound: Step | None = None
+        self.applied_at = 0
         self._start_afresh()
 
     @property
@@ -163,12 +167,13 @@ class Rewinder(Callback):
             return
         with self._spans.span("recovery"):
             if step.applied:
-                self.sound = step if step.updates and not step.skipped else self.sound
+                self.applied_at = self._counters.global_step
                 note_highest(self._ledger.highest, self._optimizers.last_lrs)
                 if self._ledger.search is not None:
                     self._climb(self._ledger.search, step)
                 if not step.skipped and (self._counters.global_step >= self._ledger.due or self._has_none_to_fit()):
                     self._take_snapshot()
+                    self.sound = _with_own_batches(step)
                     self._look_for_bad_start()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
@@ -380,6 +385,16 @@ class Rewinder(Callback):
         shown = {name: ", ".join(f"{rate:.3g}" for rate in own) for name, own in rates.items()}
         several = len(self._optimizers.named) > 1
         return " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
+
+
+def _with_own_batches(step: Step) -> Step | None:
+    """A loader may fill the same memory again."""
+
+    def copied(value: Any) -> Any:
+        return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+
+    kept = attempt(lambda: step._replace(batches=mapped(step.batches, copied)))
+    return None if isinstance(kept, Failure) or not step.updates else kept
 
 
 def _is_initial(snapshot: Snapshot) -> bool:

@@ -116,6 +116,7 @@ class Saves(Client):
                     return {key: saved[key] for key in ("built", "replacement")}
             return {}
 
+        self.wait()  # A failed save must not be among the errors that are passed over.
         self.register()  # What the command has built is noted first.
         return run_on_main(read) if self._would_load(max_key, min_key) else {}
 

@@ -65,7 +65,7 @@ class Gate:
             frame = sys._getframe()
             while frame and not frame.f_code.co_filename.endswith("writer.py"):
                 frame = frame.f_back
-            is_for_save = frame and frame.f_code.co_name in ("wait_for_thread", "path", "paramfiles", "__reduce__")
+            is_for_save = frame and frame.f_code.co_name in ("wait_for_thread", "outcome")
             if not is_for_save or threading.current_thread() is not threading.main_thread() or self.is_open.is_set():
                 return acquire(condition, timeout)
             self.waits += 1
@@ -233,6 +233,45 @@ def test_a_failure_is_logged_and_raised_by_the_next_call_and_loses_nothing(tmp_p
     assert ["No space left" in each.message for each in caplog.records if each.levelno == logging.ERROR] == [True]
     gate.error = None
     assert checkpointer.save_checkpoint().path.exists()
+
+
+def test_an_error_that_the_checkpoint_has_raised_does_not_hold_up_the_next_save(tmp_path, gate):
+    checkpointer = Checkpointer(tmp_path, {"model": nn.Linear(2, 2)}, background=True)
+    gate.error = OSError(errno.ENOSPC, "No space left on device")
+    with pytest.raises(CheckpointError, match="No space"):
+        _ = checkpointer.save_checkpoint().path
+    gate.error = None
+    assert checkpointer.save_checkpoint().path.is_dir()
+
+
+def test_evaluate_raises_the_failure_of_the_save_that_it_would_have_chosen(tmp_path, gate):
+    brain = train(BATCHES, checkpointer=Checkpointer(tmp_path, background=True))
+    assert brain.checkpointer.save_checkpoint({"error": 5.0}).path.is_dir()
+    gate.error = OSError(errno.ENOSPC, "No space left on device")
+    brain.checkpointer.save_checkpoint({"error": 1.0})
+    with pytest.raises(CheckpointError, match="No space"):
+        brain.evaluate(loader(BATCHES), min_key="error")
+
+
+def test_a_change_of_directory_in_mid_write_loses_nothing(tmp_path, gate, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved = Checkpointer("saves", {"model": nn.Linear(2, 2)}, background=True).save_checkpoint()
+    monkeypatch.chdir(tmp_path.parent)
+    assert [saved.path] == [each.path for each in Checkpointer(tmp_path / "saves").list_checkpoints()]
+
+
+def test_a_save_works_after_the_main_thread_has_ended(tmp_path):
+    program = """
+import atexit, sys, threading, torch, brain_core
+def save(background):
+    threading.main_thread().join() if threading.current_thread().name == "late" else None
+    brain_core.Checkpointer(sys.argv[1], {"model": torch.nn.Linear(2, 2)}, background=background).save_checkpoint()
+threading.Thread(target=save, args=[True], name="late").start()
+atexit.register(save, False)
+atexit.register(save, True)
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True, timeout=120)
+    assert len(Checkpointer(tmp_path).list_checkpoints()) == 3
 
 
 def test_non_finite_state_is_refused_at_once(tmp_path):

@@ -562,12 +562,15 @@ def test_a_fault_outside_the_weights_and_the_data_stops_the_run_with_its_other_t
         brain.fit(range(1), loader(BATCHES))
 
 
-def test_a_stretch_of_finite_batches_with_no_finite_loss_may_use_every_try():
+@pytest.mark.parametrize("reuses_memory", [False, True])
+def test_a_stretch_of_finite_batches_with_no_finite_loss_may_use_every_try(reuses_memory):
     class Impossible(Regressor):
         def compute_objectives(self, predictions, batch, stage):
             return super().compute_objectives(predictions, batch, stage) / (batch[1].min() < 100)
 
     stretch = [(inputs, targets + 1000) for inputs, targets in BATCHES[:20]]
     brain = make_brain(cls=Impossible, recovery=Rollback())
-    brain.fit(range(1), loader(BATCHES[:30] + stretch + BATCHES[30:]))
+    batches, memory = BATCHES[:30] + stretch + BATCHES[30:], [each.clone() for each in BATCHES[0]]
+    refilled = ([each.copy_(new) for each, new in zip(memory, batch, strict=True)] for batch in batches)
+    brain.fit(range(1), refilled if reuses_memory else loader(batches))
     assert (brain.global_step, brain.skipped_steps) == (80, 20)
