@@ -178,9 +178,22 @@ def share_buffers(ddp: Any) -> None:
         ddp._sync_buffers()
 
 
-def is_fsdp_root(module: Any) -> bool:
-    """Whether this sharded module is an outermost one, which alone may be told to forget an unfinished pass."""
-    return bool(module._get_fsdp_state()._is_root)
+def forget_fsdp_pass(module: Any) -> None:
+    """If this sharded module is an outermost one, drop what an unfinished pass has left, by hand in torch 2.11."""
+    root = module._get_fsdp_state()
+    if not root._is_root:
+        return
+    if hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()
+        return
+    for state in root._state_ctx.all_states:
+        state._modules_to_run_forward.clear()
+        state._training_state = idle = type(state._training_state).IDLE
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+            group.finalize_backward()
+            group._training_state, group._partial_reduce_output = idle, None
+    root._comm_ctx.post_forward_order.clear()
+    root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False
 
 
 def abort_process_groups() -> None:

@@ -30,7 +30,7 @@ from brain_core.recovery.values import copy_of, fields_of
 from brain_core.rng import preserved_rng, restore_rng
 from brain_core.spans import NOTHING
 from brain_core.state.snapshots import restore_snapshot, take_snapshot
-from brain_core.torch_private import is_fsdp_root, version_of
+from brain_core.torch_private import forget_fsdp_pass, version_of
 from brain_core.update.hand_written import is_hand_written
 from brain_core.update.updater import Updater
 from brain_core.update.window import Window
@@ -238,6 +238,5 @@ def _reset_shards(modules: nn.Module) -> None:
     """A pass that was cut short leaves FSDP's parameters gathered, and its state in mid-iteration."""
     for module in modules.modules():
         if isinstance(module, imported("torch.distributed.fsdp", "FSDPModule") or ()):
-            if is_fsdp_root(module) and hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
+            forget_fsdp_pass(module)
             module.reshard()

@@ -145,14 +145,17 @@ class Wide(nn.Module):
 
     def __init__(self):
         super().__init__()
-        pairs = ({"up": nn.Linear(512, 1024, False), "down": nn.Linear(1024, 512, False)} for _ in range(32))
-        self.blocks = nn.ModuleList(map(Pair, pairs))
+        self.blocks = nn.ModuleList(Pair() for _ in range(32))
 
     def forward(self, x):
         return sum(block(x) for block in self.blocks)
 
 
-class Pair(nn.ModuleDict):
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(512, 1024, False), nn.Linear(1024, 512, False)
+
     def forward(self, x):
         return self.down(self.up(x))
 
