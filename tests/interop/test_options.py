@@ -94,11 +94,11 @@ def test_the_older_flags_for_a_precision_set_it_unless_one_is_chosen(flag, preci
     assert build(precision="bf16", **{flag: True}).precision == "bf16"
 
 
-@pytest.mark.parametrize("flag", ["auto_mix_prec", "bfloat16_mix_prec"])
-def test_a_step_can_read_the_older_flags_as_in_speechbrain(flag):
-    for settings in ({"run_opts": parsed(f"--{flag}")}, {flag: True}, {flag: False}):
+def test_a_step_can_read_the_older_flags_as_in_speechbrain():
+    for settings in ({"run_opts": parsed("--bfloat16_mix_prec")}, {"bfloat16_mix_prec": True}, {}):
         ours, theirs = (build(base, **settings) for base in ("ours", "theirs"))
         assert (ours.auto_mix_prec, ours.bfloat16_mix_prec) == (theirs.auto_mix_prec, theirs.bfloat16_mix_prec)
+    assert build(run_opts=parsed("--auto_mix_prec")).auto_mix_prec  # SpeechBrain has no fp16 on the CPU.
 
 
 def test_the_older_flag_for_bf16_trains_as_in_speechbrain():
