@@ -1,5 +1,6 @@
 """A batch that runs out of memory gives the whole batch's update."""
 
+import gc
 import subprocess
 import sys
 import weakref
@@ -144,6 +145,24 @@ def test_the_failed_passes_memory_is_freed_first():
     alive, held = [], []
     fit(speller(net(8), Hoarding), examples(16)[0], 16)
     assert alive[0] == [] and alive[1:] == [[False]] * (len(alive) - 1) and len(alive) > 2
+
+
+def test_garbage_that_has_grown_old_is_freed_before_an_example_is_blamed():
+    class Littering(Speller):
+        def compute_forward(self, batch, stage):
+            if not held:
+                cycle = [torch.zeros(3)]
+                cycle.append(cycle)
+                held.append(weakref.ref(cycle[0]))
+                gc.collect()
+            if held[0]() is not None:
+                raise torch.OutOfMemoryError
+            trained.append(len(batch[0]))
+            return super().compute_forward(batch, stage)
+
+    held, trained = [], []
+    fit(brain := speller(net(8), Littering), examples(2)[0], 2)
+    assert brain.optimizer_step == 1 and trained[-2:] == [1, 1]
 
 
 class Scoring(Sized):

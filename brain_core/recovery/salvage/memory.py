@@ -18,7 +18,7 @@ from brain_core.recovery.salvage.batches import Cutter, Kept, Uncuttable
 from brain_core.recovery.salvage.notes import Notes, put_back
 from brain_core.recovery.salvage.retakes import Retakes
 from brain_core.recovery.salvage.search import Fault, Rows, find_parts, halves
-from brain_core.recovery.salvage.trials import collecting_by_hand, is_out_of_memory, release
+from brain_core.recovery.salvage.trials import is_out_of_memory, release, without_garbage
 from brain_core.spans import NOTHING
 
 _SPLITS_SHOWN = 5
@@ -51,8 +51,7 @@ class _Shortage:
         """For the block that finds the batch's parts."""
         self._error = error
         try:
-            with collecting_by_hand():
-                yield
+            yield
         except Uncuttable as obstacle:
             raise _still_short(str(obstacle)) from error
         except Abandoned:
@@ -96,7 +95,8 @@ class TrainingShortage(_Shortage):
             if kept.parts is None and len(kept.rows) > 3 and alone:  # Halves mostly do, and a trial costs a pass.
                 kept.parts = halves(kept.rows)
                 return
-            found, oversized = find_parts(parts if kept.parts else halves(kept.rows), self._trial(kept))
+            with without_garbage():
+                found, oversized = find_parts(parts if kept.parts else halves(kept.rows), self._trial(kept))
             if found == kept.parts:  # Each fits in a trial, but not beside the gradients of those before it.
                 if len(largest := max(found, key=len)) == 1:
                     raise Uncuttable("even single examples do not fit beside the gradients. Use a smaller model")
@@ -180,7 +180,7 @@ class EvaluationShortage(_Shortage):
             losses.append(outcome[0])
             return None
 
-        with self._answering(error, kept), without_collectives() if together else NOTHING:
+        with self._answering(error, kept), without_garbage(), without_collectives() if together else NOTHING:
             parts, oversized = find_parts(halves(kept.rows), trial) if cutter.count(kept) > 1 else ([], [0])
             kept.drop(dict.fromkeys(oversized, Fault.MEMORY.value))
             kept.parts = parts or None

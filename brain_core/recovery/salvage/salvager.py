@@ -167,7 +167,7 @@ class Salvager(Runner):
         should_step = self._scene.run.should_step
         while (trouble := self._attempt(window, work)) is not None:
             with self._spans.span("recovery"):
-                release(trouble, collect=not isinstance(trouble, _Spoilt))
+                release(trouble)
                 self._retakes.rewind()
                 if isinstance(trouble, _Spoilt):
                     self._dirt.search()

@@ -33,18 +33,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_typed or (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None)
 
 
-def release(error: BaseException | None, *, collect: bool = True) -> None:
-    """Free the failed pass's tensors, which the error's frames hold. Its traceback can still be printed."""
+def release(error: BaseException | None) -> None:
+    """Free the failed pass's tensors, which the error's frames or young cycles hold. Its traceback can be printed."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
-    if collect:
-        gc.collect(2 if gc.isenabled() else 0)  # Nothing grows old while the collector is off.
+    gc.collect(1)
 
 
 @contextlib.contextmanager
-def collecting_by_hand() -> Iterator[None]:
-    """Spare each :func:`release` in the block a full collection, which can take longer than a pass."""
+def without_garbage() -> Iterator[None]:
+    """For trials of what fits. A full collection can take longer than a pass, so one must do for all of them.
+
+    Nothing grows old while the collector is off, so in the block :func:`release` frees all that a pass has left.
+    """
+    gc.collect()
     was_enabled = gc.isenabled()
     gc.disable()
     try:
