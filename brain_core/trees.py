@@ -30,14 +30,15 @@ def is_container(value: object) -> bool:
 
 
 def is_row(value: Any) -> bool:
-    """Whether it is a list, tuple or dict of numbers and text. No walk need visit the thousands in a run's state."""
-    kind = type(value)
-    return kind in (dict, list, tuple) and _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+    """Whether it is a list, tuple or dict of numbers, text and tuples of those, so that a shallow copy is a deep one.
 
-
-def may_hold_objects(value: Any) -> bool:
-    """Whether it is a container other than a row."""
-    return is_container(value) and not is_row(value)
+    No walk need visit the thousands in a run's state.
+    """
+    if (kind := type(value)) not in (dict, list, tuple):
+        return False
+    items = value.values() if kind is dict else value
+    others = set(map(type, items)) - _SCALARS
+    return not others or (others == {tuple} and all(is_row(item) for item in items if type(item) is tuple))
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
@@ -66,9 +67,22 @@ def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[
             pending += [((*address, key), child, inside) for key, child in reversed(children(value))]
 
 
+def objects(tree: Any, address: Address = (), above: tuple[int, ...] = ()) -> list[tuple[Address, Any]]:
+    """Like :func:`leaves`, but faster, since it passes over the numbers and text in the containers."""
+    if isinstance(tree, Tensor) or not is_container(tree):
+        return [(address, tree)]
+    found = []
+    if not is_row(tree) and id(tree) not in above:
+        above = (*above, id(tree))
+        for key, child in children(tree):
+            if type(child) not in _SCALARS:
+                found += objects(child, (*address, key), above)
+    return found
+
+
 def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:
     """Yield each tensor in the containers, with its address."""
-    return ((address, leaf) for address, leaf in leaves(tree, may_hold_objects) if isinstance(leaf, Tensor))
+    return ((address, leaf) for address, leaf in objects(tree) if isinstance(leaf, Tensor))
 
 
 def modules_in(holder: Mapping[str, Any]) -> list[tuple[Address, nn.Module]]:
@@ -81,7 +95,8 @@ def mapped(tree: Any, convert: Callable[[Any], Any], enter: Enter = is_container
     """A copy of the tree, with ``convert`` applied to each leaf."""
     if not enter(tree):
         return convert(tree)
-    return rebuilt(tree, {key: mapped(child, convert, enter) for key, child in children(tree)})
+    items = {key: mapped(child, convert, enter) for key, child in children(tree)}
+    return items if type(tree) is dict else rebuilt(tree, items)
 
 
 def replaced(tree: Any, new: Mapping[Address, Any]) -> Any:

@@ -38,7 +38,8 @@ def encode(value: Any, address: Address) -> Any:
     if kind in (list, tuple):
         return kind(value if is_row(value) else (encode(item, (*address, index)) for index, item in enumerate(value)))
     if kind in (dict, OrderedDict) and TAG not in value and all(type(key) in _PLAIN for key in value):
-        return _with_metadata(kind((key, encode(item, (*address, key))) for key, item in value.items()), value)
+        items = value if is_row(value) else ((key, encode(item, (*address, key))) for key, item in value.items())
+        return _with_metadata(kind(items), value)
     if kind is Counter and all(type(each) in (int, str) for pair in value.items() for each in pair):
         return Counter(value)  # A MultiStepLR's milestones. A reader that took a tag for them would never decay.
     if (converted := _convert(value, address)) is not None:

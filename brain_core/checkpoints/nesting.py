@@ -6,7 +6,7 @@ from typing import Any
 
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.optim import is_optimizer, is_schedule
-from brain_core.trees import Address, is_container, leaves, may_hold_objects, replaced, spell
+from brain_core.trees import Address, is_container, is_row, leaves, objects, replaced, spell
 
 _HELD = "__brain_core_held__"
 _FUNCTIONS = "lr_lambdas"
@@ -17,7 +17,7 @@ def flat_state(obj: Any, above: tuple[int, ...] = ()) -> Any:
     state, above = obj.state_dict(), (*above, id(obj))
     held = {
         address: {_HELD: None if is_optimizer(leaf) or id(leaf) in above else flat_state(leaf, above)}
-        for address, leaf in leaves(state, may_hold_objects)
+        for address, leaf in objects(state)
         if _has_state(leaf)
     }
     return replaced(state, held)
@@ -52,7 +52,7 @@ def _has_state(value: object) -> bool:
 
 
 def _is_plain_container(value: Any) -> bool:
-    return may_hold_objects(value) and not _is_held(value)
+    return is_container(value) and not (is_row(value) or _is_held(value))
 
 
 def _is_held(value: object) -> bool:
