@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import processes
-from benchmarks.race.supervisor import supervise
+from benchmarks.race.supervisor import Result, supervise
 from benchmarks.race.task import BATCH_SIZE, BURST_BATCHES, BURST_FACTOR, FAULTS, Job, Task
 
 
@@ -17,7 +17,7 @@ def batch(task, number, size=BATCH_SIZE):
 
 
 def task_with(*faults):
-    task = Task(Job(faults), furthest=10**9, report=lambda *news: None)
+    task = Task(Job(faults), furthest=10**9, report=lambda news: None)
     return task, task.make_optimizer(task.model.parameters())
 
 
@@ -54,6 +54,10 @@ def test_the_burst_multiplies_the_rate_and_ends():
     assert ratios == pytest.approx([1, BURST_FACTOR, 1])
 
 
+def test_a_slow_spell_of_the_machine_does_not_count():
+    assert Result(seconds=30, paces=[1, 1]).duration == Result(seconds=45, paces=[1, 2]).duration == 30
+
+
 def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
     job = Job(("kills", "hang"), target=0.0, batches=20, timeout=4.0)
     with mock.patch.dict(os.environ):
@@ -63,5 +67,6 @@ def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_wh
         ours = supervise("brain_core", job, fresh=False)
     stops = {*job.places("kills", 5, range(2, 16)), *job.places("hang", 1, range(2, 16))}
     assert (plain.starts, ours.starts) == (1, 1 + len(stops))
+    assert len(plain.paces) == (plain.furthest + 1) // 5
     assert early.furthest < plain.furthest and plain.loss < early.loss <= 4.3
     assert (ours.furthest, ours.loss) == (plain.furthest, pytest.approx(plain.loss, rel=1e-4))

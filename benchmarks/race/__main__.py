@@ -39,7 +39,7 @@ def main() -> None:
         row, name = entry
         faults = tuple(fault for fault in FAULTS if row in (fault, "all"))
         result = supervise(name, dataclasses.replace(healthy, faults=faults))
-        print(f"{row}, {name}: {result}", file=sys.stderr, flush=True)
+        print(f"{row}, {name}: {result.duration:,.0f} units, {result}", file=sys.stderr, flush=True)
         if result.starts != 1 + 5 * ("kills" in faults) + ("hang" in faults):
             print("  That is not one start for each kill and hang: the cell is void.", file=sys.stderr)
             result.seconds = math.nan
@@ -47,8 +47,8 @@ def main() -> None:
 
     def cell(result: Result) -> str:
         if result.loss > healthy.target:
-            return f"never: {result.loss:.2f} after {result.seconds / baseline:.2f}x"
-        return f"{result.seconds / baseline:.2f}x ({result.furthest:,})"
+            return f"never: {result.loss:.2f} after {result.duration / baseline:.2f}x"
+        return f"{result.duration / baseline:.2f}x ({result.furthest:,})"
 
     entries = [(row, name) for row in rows for name in contenders]
     for number in reversed(range(arguments.controls)):
@@ -59,11 +59,12 @@ def main() -> None:
     controls = [result for (_, name), result in results.items() if name == "plain"]
     if any(result.loss > healthy.target for result in controls):
         raise SystemExit(f"The plain loop did not reach a loss of {healthy.target} on this Python's source.")
-    baseline = statistics.median(result.seconds for result in controls)
+    baseline = statistics.median(result.duration for result in controls)
     times = ", ".join(f"{result.seconds:.1f}" for result in controls)
+    errors = ", ".join(f"{result.duration / baseline:.3f}x" for result in controls)
     print(f"\n{tables.versions(contenders)}")
-    print(f"The plain loop reaches {healthy.target} at batch {controls[0].furthest:,}, in {times} s.")
-    print("Wall time as a ratio to the median of those, and the batch at which the target was reached:\n")
+    print(f"The plain loop reaches {healthy.target} at batch {controls[0].furthest:,}, in {times} s: {errors}.")
+    print("Wall time at an even pace of the machine, against their median, and the batch that reached the target:\n")
     lines = [[ROWS[row], *(cell(results[row, name]) for name in contenders)] for row in rows]
     own = [[results[row, name] for row in rows] for name in contenders]
     startups = [f"{statistics.median(each.startup / each.starts for each in runs):.1f} s" for runs in own]

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import math
+import statistics
 import tempfile
 import time
 from multiprocessing.connection import Connection
@@ -26,6 +27,7 @@ class Result:
         startup: Seconds in which a new process imported its libraries, and built the model and the data.
         furthest: The number of the last batch that it came to.
         loss: The lowest held-out loss that was seen.
+        paces: The seconds that a fixed piece of work took, all through the job.
     """
 
     seconds: float = 0.0
@@ -33,6 +35,12 @@ class Result:
     starts: int = 0
     furthest: int = -1
     loss: float = math.inf
+    paces: list[float] = dataclasses.field(default_factory=list, repr=False)
+
+    @property
+    def duration(self) -> float:
+        """The wall time in units of that work, so that it is the same whether the machine was fast or slow then."""
+        return self.seconds / statistics.fmean(self.paces)
 
 
 def supervise(trainer: str, job: Job, *, fresh: bool = True) -> Result:
@@ -56,9 +64,11 @@ def _follow(rank: Rank, job: Job, result: Result, timeout: float) -> bool:
     start, silence = time.monotonic(), LONGEST_SILENCE
     try:
         while result.loss > job.target and rank.pipe.poll(silence):
-            number, loss, measuring = rank.pipe.recv()
+            number, loss, pace, measuring = rank.pipe.recv()
             result.furthest, silence = max(result.furthest, number), timeout
             result.seconds -= measuring
+            if pace is not None:
+                result.paces.append(pace)
             if loss is not None and loss < result.loss:
                 result.loss = loss
     except EOFError:
@@ -71,6 +81,6 @@ def _train(pipe: Connection, trainer: str, job: Job, furthest: int, folder: Path
     fix_allocator(keep_freed=True)
     for name in ("torch._dynamo", *TRAINERS[trainer].imports):  # Any optimizer imports the first.
         importlib.import_module(name)
-    task = Task(job, furthest, lambda *news: pipe.send(news))
+    task = Task(job, furthest, pipe.send)
     pipe.send(None)
     TRAINERS[trainer].train(task, folder)

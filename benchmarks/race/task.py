@@ -1,5 +1,6 @@
 """The job: a language model on Python's own source, with faults that every trainer meets at the same batches."""
 
+import copy
 import dataclasses
 import math
 import os
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +55,21 @@ class Job:
         return random.Random(f"{self.seed} {fault}").sample(among, count) if fault in self.faults else []
 
 
+class News(NamedTuple):
+    """What the supervisor hears at the start of each batch.
+
+    Attributes:
+        loss: The held-out loss, if it was measured.
+        pace: The seconds that a fixed piece of work has taken, if it was done. It shows the machine's speed just now.
+        measuring: The seconds spent on those two.
+    """
+
+    number: int
+    loss: float | None
+    pace: float | None
+    measuring: float
+
+
 class Examples(Dataset[Batch]):
     """Random windows of the text, in the order in which they are trained on. A dirty one has a weight of NaN."""
 
@@ -81,10 +98,9 @@ class Task:
 
     Args:
         furthest: The last batch that an earlier process came to. A kill or a hang strikes only the first time.
-        report: Hears of each batch's number, with the held-out loss if that was measured and the seconds this took.
     """
 
-    def __init__(self, job: Job, furthest: int, report: Callable[[int, float | None, float], None]) -> None:
+    def __init__(self, job: Job, furthest: int, report: Callable[[News], None]) -> None:
         self.job, self._furthest, self._report = job, furthest, report
         self._number, self._next_look = -1, 0
         batches, examples = range(LIMIT * job.batches), range(LIMIT * job.batches * BATCH_SIZE)
@@ -96,6 +112,7 @@ class Task:
         torch.manual_seed(job.seed)
         train, held_out = read_source()
         self.model = ByteTransformer(CONTEXT, width=96, layers=3, heads=4)
+        self._yardstick = copy.deepcopy(self.model)
         self.train = Examples(train, len(examples), job.places("dirty", len(examples) // 100, examples))
         self._held_out = torch.utils.data.default_collate(list(Examples(held_out, HELD_OUT)))
 
@@ -123,13 +140,17 @@ class Task:
         return (losses.view(len(tokens), -1).mean(1) * weights).mean()
 
     def _begin(self, number: int) -> None:
-        self._number, start, held_out = number, time.monotonic(), None
-        if number % 10 == 9 and number >= self._next_look:  # Not just after a save, which would go on for free.
+        self._number, start, held_out, pace = number, time.monotonic(), None, None
+        if number % 5 == 4:  # Nothing is measured just after a save, which would go on for free.
+            with torch.no_grad():
+                self._yardstick(self._held_out[0][:BATCH_SIZE, :-1])
+            pace = time.monotonic() - start
+        if number % 10 == 9 and number >= self._next_look:
             with torch.no_grad():
                 held_out = float(self._loss(self._held_out))
             # The nearer the target, the sooner the next look. Within the loss's noise of it, none is left out.
             self._next_look = number + int(min(self.job.batches // 10, 3000 * (held_out - self.job.target - 0.02)))
-        self._report(number, held_out, time.monotonic() - start)
+        self._report(News(number, held_out, pace, time.monotonic() - start))
         if number > self._furthest and number in self._kills:
             os.kill(os.getpid(), signal.SIGKILL)
         if number > self._furthest and number in self._hangs:
