@@ -13,6 +13,9 @@ from torch import nn
 from brain_core.distributed.replica import Replica
 from brain_core.torch_private import CHECKPOINTED, COMPILED, VERSIONS, BufferSlot, buffer_slots, child_of, wrapped_child
 
+_REPLICATED = "module"
+_INNER_NAMES = frozenset({_REPLICATED, COMPILED, CHECKPOINTED})
+
 
 def unwrap(obj: Any) -> Any:
     """The object inside any outer wrappers."""
@@ -23,6 +26,8 @@ def unwrap(obj: Any) -> Any:
 
 def plain_key(module: nn.Module, key: str) -> str:
     """The key without its wrappers' parts. A submodule that is merely called ``module`` stays."""
+    if _INNER_NAMES.isdisjoint(key.split(".")):
+        return key
     parts = []
     owner: nn.Module | None = module
     for part in key.split("."):
@@ -85,4 +90,4 @@ def vacant_buffers(module: nn.Module) -> dict[str, BufferSlot]:
 
 def _inner_name(obj: object) -> str | None:
     replicates = isinstance(obj, Replica | nn.parallel.DistributedDataParallel | nn.DataParallel)
-    return "module" if replicates else wrapped_child(obj)
+    return _REPLICATED if replicates else wrapped_child(obj)
