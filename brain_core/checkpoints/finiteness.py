@@ -60,10 +60,10 @@ def _kinds_by_address(state: Any) -> dict[Address, list[str]]:
     sums: dict[torch.device, dict[Address, Tensor]] = {}
     for address, values in found.items():
         if values.element_size() > 1:
-            sums.setdefault(values.device, {})[address] = values.sum()
+            sums.setdefault(values.device, {})[address] = values.sum().isfinite()
     finite: set[Address] = set()
     for own in sums.values():
-        finite.update(itertools.compress(own, torch.stack([*own.values()]).isfinite().tolist()))
+        finite.update(itertools.compress(own, torch.stack([*own.values()]).tolist()))
     return {address: [] if address in finite else kinds_in(values) for address, values in found.items()}
 
 

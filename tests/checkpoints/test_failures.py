@@ -154,6 +154,16 @@ def test_values_that_were_always_nonfinite_are_saved(tmp_path):
         checkpointer.save_checkpoint()
 
 
+def test_weights_of_several_dtypes_are_checked_inside_autocast(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2).half(), nn.Linear(2, 2))
+    checkpointer = Checkpointer(tmp_path, {"model": model})
+    with torch.autocast("cpu", torch.bfloat16):
+        checkpointer.save_checkpoint()
+        model[0].bias.data[0] = math.inf
+        with pytest.raises(NonFiniteState, match=r"'0\.bias'"):
+            checkpointer.save_checkpoint()
+
+
 def test_a_parameter_that_was_always_nan_is_not_saved(tmp_path):
     model = nn.Linear(2, 2)
     nn.init.constant_(model.bias, math.nan)

@@ -147,7 +147,8 @@ def test_the_failed_passes_memory_is_freed_first():
     assert alive[0] == [] and alive[1:] == [[False]] * (len(alive) - 1) and len(alive) > 2
 
 
-def test_garbage_that_has_grown_old_is_freed_before_an_example_is_blamed():
+@pytest.mark.parametrize("size", [2, 4, 16])
+def test_garbage_that_has_grown_old_costs_no_example_and_no_further_split(size):
     class Littering(Speller):
         def compute_forward(self, batch, stage):
             if not held:
@@ -161,8 +162,8 @@ def test_garbage_that_has_grown_old_is_freed_before_an_example_is_blamed():
             return super().compute_forward(batch, stage)
 
     held, trained = [], []
-    fit(brain := speller(net(8), Littering), examples(2)[0], 2)
-    assert brain.optimizer_step == 1 and trained[-2:] == [1, 1]
+    fit(brain := speller(net(8), Littering), examples(size)[0], size)
+    assert brain.optimizer_step == 1 and trained[-2:] == [size // 2] * 2
 
 
 class Scoring(Sized):

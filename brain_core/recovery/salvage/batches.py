@@ -59,6 +59,7 @@ class Kept:
         count: Its number of examples, once that has been needed.
         dropped: The cause for each row that is left out.
         parts: The rows of each pass, if it is split.
+        is_guess: Whether those were chosen with no trial.
         flags: The rows that hold each kind of non-finite value in each field, if anything has looked.
     """
 
@@ -71,6 +72,7 @@ class Kept:
     dropped: dict[int, str] = dataclasses.field(default_factory=dict)
     parts: list[Rows] | None = None
     flags: dict[tuple[str, str], Rows] | None = None
+    is_guess: bool = False
 
     @property
     def rows(self) -> Rows:

@@ -85,18 +85,20 @@ class TrainingShortage(_Shortage):
         """Called once the window is undone, with the batch that has failed."""
         with self._answering(error, kept):
             self._retakes.cutter.count(kept)
-            parts, alone = kept.parts or [kept.rows], self._scene.mesh.ranks == 1
+            alone = self._scene.mesh.ranks == 1
             if kept.is_empty:
                 raise Uncuttable("nor do the examples fit that keep this rank in step. Use a smaller model")
             self._retakes.check_sizes(kept)
-            for other in () if alone else self._retakes.batches:  # They are to run again, with no other rank there.
-                if other is not kept and not other.is_empty and self._retakes.cutter.count(other):
-                    self._trial(other)((other.parts or [other.rows])[0])
             if kept.parts is None and len(kept.rows) > 3 and alone:  # Halves mostly do, and a trial costs a pass.
-                kept.parts = halves(kept.rows)
+                kept.parts, kept.is_guess = halves(kept.rows), True
                 return
+            if kept.is_guess:  # Old garbage may be all that was in the way of the halves.
+                kept.parts, kept.is_guess = None, False
             with without_garbage():
-                found, oversized = find_parts(parts if kept.parts else halves(kept.rows), self._trial(kept))
+                for other in () if alone else self._retakes.batches:  # They are to run again, with no other rank there.
+                    if other is not kept and not other.is_empty and self._retakes.cutter.count(other):
+                        self._trial(other)((other.parts or [other.rows])[0])
+                found, oversized = find_parts(kept.parts or halves(kept.rows), self._trial(kept))
             if found == kept.parts:  # Each fits in a trial, but not beside the gradients of those before it.
                 if len(largest := max(found, key=len)) == 1:
                     raise Uncuttable("even single examples do not fit beside the gradients. Use a smaller model")

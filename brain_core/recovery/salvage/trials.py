@@ -45,7 +45,7 @@ def release(error: BaseException | None) -> None:
 def without_garbage() -> Iterator[None]:
     """For trials of what fits. A full collection can take longer than a pass, so one must do for all of them.
 
-    Nothing grows old while the collector is off, so in the block :func:`release` frees all that a pass has left.
+    In the block the collector is off, so what a pass makes stays young, and :func:`release` frees all of it.
     """
     gc.collect()
     was_enabled = gc.isenabled()
