@@ -51,7 +51,7 @@ bench:
 	tooling/peers_env.sh .venv-bench --requirement benchmarks/requirements.txt
 	.venv-bench/bin/python -m benchmarks.speed
 	.venv-bench/bin/python -m benchmarks.faults
-	.venv-bench/bin/python -m benchmarks.race
+	.venv-bench/bin/python -m benchmarks.race --jobs 2
 
 bench-finetune: .venv/.finetune
 	$(BIN)/python -m benchmarks.finetune $(ARGS)

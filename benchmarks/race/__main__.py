@@ -40,7 +40,8 @@ def main() -> None:
         faults = tuple(fault for fault in FAULTS if row in (fault, "all"))
         result = supervise(name, dataclasses.replace(healthy, faults=faults))
         print(f"{row}, {name}: {result.duration:,.0f} units, {result}", file=sys.stderr, flush=True)
-        if result.starts != 1 + 5 * ("kills" in faults) + ("hang" in faults):
+        spare = result.starts - 1 - 5 * ("kills" in faults) - ("hang" in faults)
+        if spare < 0 or (spare and not (name == "lightning" and "burst" in faults)):  # That restarts at each spike.
             print("  That is not one start for each kill and hang: the cell is void.", file=sys.stderr)
             result.seconds = math.nan
         return result
@@ -68,7 +69,9 @@ def main() -> None:
     lines = [[ROWS[row], *(cell(results[row, name]) for name in contenders)] for row in rows]
     own = [[results[row, name] for row in rows] for name in contenders]
     startups = [f"{statistics.median(each.startup / each.starts for each in runs):.1f} s" for runs in own]
-    print(tables.markdown(["faults", *contenders], [*lines, ["start-up, for each start", *startups]]))
+    starts = [str(runs[-1].starts) for runs in own]
+    lines += [["starts, in that last row", *starts], ["start-up, for each start", *startups]]
+    print(tables.markdown(["faults", *contenders], lines))
 
 
 if __name__ == "__main__":

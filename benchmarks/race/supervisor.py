@@ -14,7 +14,7 @@ from benchmarks.race.task import Job, Task
 from benchmarks.race.trainers import TRAINERS
 from benchmarks.speed.allocator import fix_allocator
 
-MOST_STARTS = 12
+MOST_STARTS = 40
 LONGEST_SILENCE = 120.0  # Seconds, before the first batch and for a trainer that ends its own hangs.
 
 

@@ -5,6 +5,7 @@ cannot split a batch that is too big, so where memory is short they accumulate t
 """
 
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -89,31 +90,52 @@ def lightning(task: Task, folder: Path) -> None:
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
     from torchdata.stateful_dataloader import StatefulDataLoader
 
+    parts, listing = parts_of(task), folder / "skip_batches.json"
+    bad_batches = json.loads(listing.read_text()) if listing.exists() else []
+    skipped = {index // parts for index in bad_batches}
+
+    class Spikes(pl.callbacks.SpikeDetection):
+        """It ends the run and lists two batches, which the user must skip. Its ``load_state_dict`` is at fault."""
+
+        def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+            self.bad_batches = bad_batches
+
+        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Batch, batch_idx: int) -> None:
+            if outputs and self.last_val:
+                super().on_train_batch_end(trainer, module, outputs, batch, batch_idx)
+            elif outputs:  # After a resume it has no mean to compare with.
+                self._update_stats(outputs["loss"].detach())
+
     class Learner(pl.LightningModule):
         def __init__(self) -> None:
             super().__init__()
             self.model = task.model
 
-        def training_step(self, batch: Batch) -> Tensor | None:
+        def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+            if batch_idx // parts in skipped:
+                return None
             loss = task.loss(batch)
             return loss if loss.isfinite() else None
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return task.make_optimizer(self.parameters())
 
+    callbacks: list[Any] = [pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=SAVE_INTERVAL, save_top_k=-1)]
+    if "burst" in task.job.faults:
+        callbacks.append(Spikes(atol=1.0 / parts, rtol=None, exclude_batches_path=str(listing)))
     trainer = pl.Trainer(
         accelerator="cpu",
         max_epochs=1,
         gradient_clip_val=MAX_GRAD_NORM,
-        accumulate_grad_batches=parts_of(task),
-        callbacks=[pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=SAVE_INTERVAL, save_top_k=-1)],
+        accumulate_grad_batches=parts,
+        callbacks=callbacks,
         plugins=[AsyncCheckpointIO()],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
     latest = max(folder.glob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns, default=None)
-    trainer.fit(Learner(), StatefulDataLoader(task.train, BATCH_SIZE // parts_of(task)), ckpt_path=latest)
+    trainer.fit(Learner(), StatefulDataLoader(task.train, BATCH_SIZE // parts), ckpt_path=latest)
 
 
 def accelerate(task: Task, folder: Path) -> None:
