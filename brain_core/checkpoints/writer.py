@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 import torch.distributed as dist
 
@@ -85,6 +87,7 @@ class Writer:
                     return job(crew)
             except BaseException as error:  # The program may end without another call that would raise it.
                 logger.error("A save in the background has failed. %s", error)
+                atexit.register(self._fail_program)
                 raise
 
         self._jobs.append((os.getpid(), future := _thread(os.getpid()).submit(run)))
@@ -93,6 +96,7 @@ class Writer:
     def wait(self) -> None:
         """Wait until nothing is being written, and raise the first error that has not been raised yet."""
         wait_for_thread()
+        atexit.unregister(self._fail_program)
         jobs, self._jobs = self._own_jobs(), []
         for job in jobs:
             job.result()
@@ -120,6 +124,13 @@ class Writer:
             errand.write(Crew.here())
             errand.tidy()
 
+    def _fail_program(self) -> None:
+        """An error that no call has raised must not end as a success, just as a foreground save's would not."""
+        try:
+            self.wait()
+        except Exception as error:
+            sys.stdout = _FailingOutput(sys.stdout, error)
+
     def _own_jobs(self) -> list[Future[Any]]:
         """Those of a forked process's parent would never end."""
         return [job for process_id, job in self._jobs if process_id == os.getpid()]
@@ -137,6 +148,24 @@ def when_idle(action: Callable[[], None]) -> None:
         action()
     else:
         thread.submit(action)
+
+
+class _FailingOutput:
+    """Stands in for ``sys.stdout``, and raises in Python's last flush, which makes the exit status 120.
+
+    An exit handler's own errors are ignored, and ``os._exit`` would lose what the user's open files still buffer.
+    """
+
+    def __init__(self, stream: TextIO, error: BaseException) -> None:
+        self._stream, self._error = stream, error
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise self._error
 
 
 class _Thread:

@@ -311,6 +311,34 @@ checkpointer.save_and_keep_only(name="new")
     assert Checkpointer(tmp_path, {"model": nn.Linear(2, 2)}).recover_if_possible()
 
 
+ENDS_WITH_A_FAILED_SAVE = """
+import atexit, contextlib, errno, os, sys, torch
+from unittest import mock
+atexit.register(print, "handlers ran", flush=True)
+import brain_core
+notes = open("notes.txt", "w")
+notes.write("never closed")
+checkpointer = brain_core.Checkpointer("saves", {"model": torch.nn.Linear(2, 2)}, background=True)
+checkpointer.save_checkpoint(name="old").path
+os.fsync = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+saved = checkpointer.save_checkpoint(name="new")
+with contextlib.suppress(brain_core.CheckpointError):
+    exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("last_line", "status"),
+    [("pass", 120), ("del checkpointer, saved", 120), ("saved.path", 0), ("checkpointer.list_checkpoints()", 0)],
+)
+def test_a_failure_that_no_call_has_raised_is_the_programs(tmp_path, last_line, status):
+    command = [sys.executable, "-c", ENDS_WITH_A_FAILED_SAVE, last_line]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stdout, on_disk(tmp_path / "saves")) == (status, "handlers ran\n", ["CKPT+old"])
+    assert "No space left" in result.stderr
+    assert (tmp_path / "notes.txt").read_text() == "never closed"
+
+
 class Listing(torch.utils.data.Dataset):
     def __init__(self, checkpointer):
         self.checkpointer = checkpointer
