@@ -224,34 +224,34 @@ def run_first_part(rank, name):
         assert CASES[name].stop_by == "optimizer_step_limit"
 
 
-def write_fixture(name):
+def write_fixture(name, ranks, fixtures, first_part):
     """The run is a child process, since the incident of a script would record the interpreter's path."""
-    if CASES[name].ranks > 1:
-        run_ranks(run_first_part, CASES[name].ranks, name)
+    if ranks > 1:
+        run_ranks(first_part, ranks, name)
     else:
-        process = CONTEXT.Process(target=run_first_part, args=(0, name), daemon=True)
+        process = CONTEXT.Process(target=first_part, args=(0, name), daemon=True)
         process.start()
         process.join(120)
         assert process.exitcode == 0
     Path(name, "save", ".lock").write_bytes(b"")  # It names the host.
-    shutil.copytree(name, FIXTURES / name)
+    shutil.copytree(name, fixtures / name)
 
 
-def main():
+def main(cases, fixtures, first_part):
     parser = argparse.ArgumentParser(description="Write the first part of each named case as a fixture.")
     parser.add_argument("workplace", type=Path, help="a folder with a neutral path, such as /srv/run")
-    parser.add_argument("names", nargs="+", choices=CASES)
+    parser.add_argument("names", nargs="+", choices=cases)
     arguments = parser.parse_args()
     for name in arguments.names:
-        if (FIXTURES / name).exists():
-            parser.error(f"{FIXTURES / name} exists, and a fixture is never written again. Add a case instead.")
+        if (fixtures / name).exists():
+            parser.error(f"{fixtures / name} exists, and a fixture is never written again. Add a case instead.")
         if (arguments.workplace / name).exists():
             parser.error(f"{arguments.workplace / name} exists, and the run would resume from it. Move it away.")
     arguments.workplace.mkdir(parents=True, exist_ok=True)
     os.chdir(arguments.workplace)
     for name in arguments.names:
-        write_fixture(name)
+        write_fixture(name, cases[name].ranks, fixtures, first_part)
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES, FIXTURES, run_first_part)

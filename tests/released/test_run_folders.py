@@ -170,11 +170,10 @@ def test_brain_ckpt_has_the_documented_keys(tmp_path):
 
 
 def test_the_script_refuses_to_write_a_fixture_again(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(runs, "FIXTURES", tmp_path)
     monkeypatch.setattr(sys, "argv", ["runs.py", str(tmp_path / "work"), "fp16"])
     (tmp_path / "fp16").mkdir()
     with pytest.raises(SystemExit):
-        runs.main()
+        runs.main(CASES, tmp_path, runs.run_first_part)
     assert "never written again" in capsys.readouterr().err
     assert list(tmp_path.rglob("*")) == [tmp_path / "fp16"]
 
