@@ -21,8 +21,9 @@ from brain_core.callbacks.modes import Modes, ModeWarning
 from brain_core.data.batches import to_device
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.gaps import Gap
-from brain_core.data.making import check_loader, is_loader, make_loader, warn_of_ready_loader
+from brain_core.data.making import check_loader, is_loader, make_loader, ready_loader
 from brain_core.data.selection import select_examples
+from brain_core.data.targets import TargetTokens
 from brain_core.distributed.group import ddp_init_group, launched, refuse_separate_runs, select_device, working_alone
 from brain_core.distributed.layout import Layout
 from brain_core.guards.health import Health
@@ -240,9 +241,11 @@ class Brain(SpeechBrainNames):
     def batch_weight(self, batch: Any) -> float:
         """How much the batch counts in means and accumulation: by default, its number of examples.
 
-        It is called before the transfer. Return the number of tokens if the loss is a mean over tokens.
+        A batch in Hugging Face's form counts by the target tokens in its ``labels``. For any other loss that is a mean
+        over tokens, return their number. It is called before the transfer.
         """
-        return self.__progress.current.count(batch)
+        tokens = self.__target_tokens.count(batch)
+        return self.__progress.current.count(batch) if tokens is None else tokens
 
     def select_examples(self, batch: Any, indices: list[int]) -> Any:
         """Return a batch of the examples at these places, which may repeat. ``Salvage`` calls it before the transfer.
@@ -589,6 +592,7 @@ class Brain(SpeechBrainNames):
         self.__callbacks = Callbacks(self, spans)
         users = self.__users_callbacks = sorted(parts.callbacks, key=lambda each: isinstance(each, KeepBest))
         self.__doubts_weights = not is_users(self, "batch_weight")
+        self.__target_tokens = TargetTokens(modules)
         self.__monitors = parts.monitors
 
         folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
@@ -596,7 +600,6 @@ class Brain(SpeechBrainNames):
         optimizers = Optimizers(with_total_steps(parts.scheduler_factory, progress.total_steps), spans)
         self.__modes, self.__mode_warning = Modes(modules, optimizers, spans), ModeWarning()
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
-        self.__predictions = Predictions(self, progress, layout, self.__callbacks, metrics.ignoring_logs)
         skips = SkipLog(outlets.event)
         updater = Updater(
             task=self,
@@ -627,6 +630,7 @@ class Brain(SpeechBrainNames):
         salvager = parts.salvage and parts.salvage._runner(passes, scene, folder, spans, outlets.event)
         self.__plain_runner = Runner(passes)
         self.__runner: Runner = salvager or self.__plain_runner
+        self.__predictions = Predictions(self, progress, layout, self.__callbacks, self.__runner, metrics.ignoring_logs)
         state.include("recovery", self.__alarms)
         state.include("salvage", self.__runner)
         self.__answering = [each for each in (rewinder, self.__alarms) if each is not None]
@@ -762,9 +766,9 @@ class Brain(SpeechBrainNames):
         if type(batch) is Gap:
             return 0.0, 0.0
         weight = checked_amount(self.batch_weight(batch), "batch_weight")
-        if type(self).batch_weight is Brain.batch_weight:
+        if type(self).batch_weight is Brain.batch_weight and not self.__target_tokens.has_counted:
             return weight, weight
-        return weight, Brain.batch_weight(self, batch)
+        return weight, self.__progress.current.count(batch)
 
     def __doubt_weights(self, doubt: str) -> None:
         if self.__doubts_weights:
@@ -781,7 +785,7 @@ class Brain(SpeechBrainNames):
 
     def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
         if is_loader(data) or loaders.is_looped(data):
-            warn_of_ready_loader(data, stage, arguments, self.__mesh)
+            data = ready_loader(data, stage, arguments, self.__mesh)
         else:
             position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
             data = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})

@@ -15,6 +15,7 @@ import torch
 
 from brain_core.logs import logger
 from brain_core.parts import OBJECT_KEYS
+from brain_core.paths import URL_ADVICE, is_url
 
 _SCALER_SETTINGS = frozenset(
     {"init_scale", "growth_factor", "backoff_factor", "growth_interval", "loss_scale", "min_scale"}
@@ -95,6 +96,12 @@ def _text(value: object) -> str:
     raise _Expected("non-empty text")
 
 
+def _folder(value: object) -> str:
+    if is_url(folder := _text(value)):
+        raise _Expected(URL_ADVICE)
+    return folder
+
+
 def _device(value: object) -> str:
     try:
         device = torch.device(value) if isinstance(value, str | torch.device) else None
@@ -130,7 +137,7 @@ class RunOptions:
     remove_vector_weight_decay: bool = _option(False, _flag, bool, "spare biases and norms from weight decay")
     grad_accumulation_factor: int = _option(1, _count(1), int, "batches in one update")
     nonfinite_patience: int = _option(3, _count(0), int, "non-finite updates in a row that are skipped")
-    output_folder: str | None = _option(None, _text, str, "folder for the run's record, metrics and log")
+    output_folder: str | None = _option(None, _folder, str, "folder for the run's record, metrics and log")
     log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
     valid_interval_steps: int | None = _option(None, _count(0), int, "steps between validations; 0 for off")

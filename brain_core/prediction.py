@@ -29,10 +29,17 @@ class Predictions:
     """
 
     def __init__(
-        self, task: Task, progress: Progress, layout: Layout, callbacks: Callbacks, ignoring_logs: Callable[[], Context]
+        self,
+        task: Task,
+        progress: Progress,
+        layout: Layout,
+        callbacks: Callbacks,
+        runner: Any,
+        ignoring_logs: Callable[[], Context],
     ) -> None:
         self._task, self._progress, self._layout = task, progress, layout
         self._callbacks, self._ignoring_logs = callbacks, ignoring_logs
+        self._runner = runner
         self._open: contextlib.ExitStack | None = None
 
     def stream(self, testing: contextlib.AbstractContextManager[Any]) -> Iterator[Any]:

@@ -21,8 +21,8 @@ def is_loader(data: Any) -> bool:
     return isinstance(data, DataLoader | LoopedLoader)
 
 
-def warn_of_ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh: Mesh) -> None:
-    """Say what will not happen to data that is a loader already."""
+def ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, mesh: Mesh) -> Any:
+    """The loader to use for data that is one already."""
     if arguments:
         logger.warning(f"The {stage.name} data is a loader already, so {', '.join(arguments)} is not applied to it.")
     if mesh.splits(stage) and isinstance(data, DataLoader) and not is_stream(data) and not splits_over_ranks(data):
@@ -30,6 +30,7 @@ def warn_of_ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] |
             f"The {stage.name} DataLoader is used as given and has no DistributedSampler. Unless each rank has "
             "its own data set, all see the same examples. Pass the data set instead to have it split."
         )
+    return data
 
 
 def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
