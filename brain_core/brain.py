@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,8 +17,9 @@ from torch.optim import Optimizer
 
 from brain_core.callback import Batches, Callback, Callbacks
 from brain_core.callbacks.autosave import Autosave
+from brain_core.callbacks.early_stopping import is_stop_lifted
 from brain_core.callbacks.keep_best import KeepBest
-from brain_core.callbacks.modes import Modes, ModeWarning
+from brain_core.callbacks.modes import Modes
 from brain_core.data.batches import to_device
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.gaps import Gap
@@ -35,7 +37,7 @@ from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts, precision_flags
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
 from brain_core.logs import logger
-from brain_core.options import LATER_OPTIONS, OPTION_FIELDS, RunOptions
+from brain_core.options import OPTION_FIELDS, RunOptions
 from brain_core.parts import read_parts
 from brain_core.prediction import Predictions
 from brain_core.recovery.outcome import LastWords
@@ -43,15 +45,18 @@ from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.replay import replaying
 from brain_core.recovery.response import ALARMS, AlarmResponse
 from brain_core.recovery.runner import Passes, Runner, Score
+from brain_core.recovery.salvage.salvager import Salvage
 from brain_core.rng import settle_rng
 from brain_core.spans import NOTHING, Spans, all_of
 from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.brain_file import BrainFile
+from brain_core.state.eval_mode import hearing_eval_calls, note_frozen_since, note_pause
 from brain_core.state.holdings import Holdings, named_modules
 from brain_core.state.plan import Plan
 from brain_core.state.progress import Progress
+from brain_core.state.resumption import Resumption
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
 from brain_core.telemetry.bars import Bars
@@ -70,9 +75,12 @@ from brain_core.update.skips import SkipLog
 from brain_core.update.updater import Overrun, Updater
 from brain_core.update.weighting import Weighting
 from brain_core.update.window import Window, as_number, checked_amount
-from brain_core.views import views
+from brain_core.views import View
 
-_shown, _default = views(options="_Brain__options", counters="_Brain__counters")
+
+def _shown() -> Any:
+    """As with ``dataclasses.field``, the annotation beside it gives the type."""
+    return View(options="_Brain__options", counters="_Brain__counters")
 
 
 class Brain(SpeechBrainNames):
@@ -122,9 +130,9 @@ class Brain(SpeechBrainNames):
     compile: bool = _shown()
     distributed_backend: str | None = _shown()
     find_unused_parameters: bool = _shown()
-    valid_interval_steps: int | None = _default()
-    remove_vector_weight_decay: bool = _default()
-    debug_persistently: bool = _default()
+    valid_interval_steps: int | None = _shown()
+    remove_vector_weight_decay: bool = _shown()
+    debug_persistently: bool = _shown()
 
     step: int = _shown()  #: Batches in this stage, the current one included.
     global_step: int = _shown()  #: Accumulation windows, the current one included. It is the axis of all logs.
@@ -139,7 +147,7 @@ class Brain(SpeechBrainNames):
         run_opts: Mapping[str, Any] | None = None,
         checkpointer: Any = None,
     ) -> None:
-        if shadowed := [name for name in OPTION_FIELDS.keys() - LATER_OPTIONS if is_users(self, name)]:
+        if shadowed := [name for name in OPTION_FIELDS if is_users(self, name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
         warn_of_uncalled_overrides(type(self))
         settings = vars(hparams) if hasattr(hparams, "__dict__") and not isinstance(hparams, Mapping) else hparams
@@ -329,7 +337,7 @@ class Brain(SpeechBrainNames):
         self.__metrics.log(name, value, weight)
 
     def stop_training(self, reason: str) -> None:
-        """End the run after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
+        """End the fit after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
         if self.__progress.current.stage is Stage.VALID and self.__alarms.is_searching:
             logger.info("The run goes on, since the search for a learning rate makes the loss rise on purpose.")
             return
@@ -369,6 +377,8 @@ class Brain(SpeechBrainNames):
             valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
             fitting = self.__fitting_inside if is_inner else self.__fitting
             feed = stack.enter_context(fitting(train, valid, epoch_counter, progressbar))
+            if feed is None:  # The run had finished this fit, and begun a later one.
+                return
             for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
                 if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
                     self.__train(feed, valid, epoch)
@@ -386,8 +396,7 @@ class Brain(SpeechBrainNames):
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
         with self.__testing(progressbar):
             loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
-            self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            logger.info(f"Testing {self.__saves.describe_weights()}.")
+            self.__choose_weights(max_key, min_key, "Testing")
             with self.__outlets.recording(training=False):
                 return self.__evaluate(loader, Stage.TEST, None)
 
@@ -408,7 +417,6 @@ class Brain(SpeechBrainNames):
     def __train(self, feed: Feed, valid: Any, epoch: Any) -> None:
         progress = self.__progress
         self.__start_stage(Stage.TRAIN, epoch, feed.loader)
-        self.__mode_warning.look(self.modules)
         self.zero_grad()
         with (
             self.__modes.training(),
@@ -418,6 +426,8 @@ class Brain(SpeechBrainNames):
         ):
             while True:
                 if progress.is_validation_due:
+                    if valid is feed.loader and getattr(valid, "persistent_workers", False):
+                        raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
                     with self.__modes.paused(), self.__bookmark.interlude(Stage.VALID), self.__metrics.set_aside():
                         self.__evaluate(valid, Stage.VALID, epoch)
                 if progress.has_ended or not self.__step(batches):
@@ -453,6 +463,7 @@ class Brain(SpeechBrainNames):
 
     def __evaluate(self, loader: Any, stage: Stage, epoch: Any) -> float:
         with self.__spans.span("evaluation"):
+            note_pause(self.modules)
             self.__start_stage(stage, epoch, loader)
             self.modules.eval()
             with (
@@ -491,7 +502,10 @@ class Brain(SpeechBrainNames):
         with self.__alarms.answering():
             if stage is not Stage.TRAIN:  # What they swap in must stay in, on a resume too.
                 self.__callbacks.on_stage_start(stage, epoch)
-            with self.__state.repeatable() if has_hooks else NOTHING:
+            with (
+                self.__state.repeatable() if has_hooks else NOTHING,
+                hearing_eval_calls() if stage is Stage.TRAIN else NOTHING,
+            ):
                 if stage is Stage.TRAIN:
                     self.__callbacks.on_stage_start(stage, epoch)
                 self.on_stage_start(stage, epoch)
@@ -504,11 +518,12 @@ class Brain(SpeechBrainNames):
         with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
             if stage is Stage.VALID and not (self.__bookmark.is_cut_short or self.__progress.is_nested):
                 step_on_validation(self.__state.optimizers.schedulers, loss)
-            self.on_stage_end(stage, loss, epoch)
+            with hearing_eval_calls():
+                self.on_stage_end(stage, loss, epoch)
         self.__holdings.adopt_replacements()
         self.__bookmark.leave_stage()
         self.__progress.agree_on_stop()
-        with self.__alarms.answering():
+        with self.__alarms.answering(), hearing_eval_calls():
             self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss), epoch, self.__after_turn)
         return loss
 
@@ -598,7 +613,7 @@ class Brain(SpeechBrainNames):
         folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
         outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
         optimizers = Optimizers(with_total_steps(parts.scheduler_factory, progress.total_steps), spans)
-        self.__modes, self.__mode_warning = Modes(modules, optimizers, spans), ModeWarning()
+        self.__modes = Modes(modules, optimizers, spans)
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
         skips = SkipLog(outlets.event)
         updater = Updater(
@@ -620,14 +635,16 @@ class Brain(SpeechBrainNames):
 
         bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
         state = self.__state = RunState(updater, bookmark, options, statistics.hooked_modules(modules, hparams), users)
-        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, Adapter)
+        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, Adapter, self.__note_load)
+        self.__resumption = Resumption(self, state, self.__saves, users, functools.partial(is_stop_lifted, users))
         self.__holdings: Holdings = Holdings(self, state, driver, self.__saves, options, statistics.normalizers_in)
         self.__autosave: Autosave = Autosave(self.__saves, state, driver, options, outlets.event)
         rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
         scene = Scene(self, state, driver, self.__driven_by)
         self.__alarms = AlarmResponse(scene, rewinder, self.__saves, folder, options, spans, outlets.event)
         passes = Passes(self.__weigh, self.__fit_batch, self.__evaluate_batch, self.__make_owed_update, metrics.logged)
-        salvager = parts.salvage and parts.salvage._runner(passes, scene, folder, spans, outlets.event)
+        salvage = Salvage() if parts.salvage is True else parts.salvage
+        salvager = salvage and salvage._runner(passes, scene, folder, spans, outlets.event)
         self.__plain_runner = Runner(passes)
         self.__runner: Runner = salvager or self.__plain_runner
         self.__predictions = Predictions(self, progress, layout, self.__callbacks, self.__runner, metrics.ignoring_logs)
@@ -639,26 +656,26 @@ class Brain(SpeechBrainNames):
         )
 
     @contextlib.contextmanager
-    def __fitting(self, loader: Any, valid: Any, epoch_counter: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
-        """Load any checkpoint, go to its place in the run, and start the callbacks."""
+    def __fitting(self, loader: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
+        """Load any checkpoint, go to its place in the run, and start the callbacks unless the fit is passed over."""
         self.__predictions.end()
-        if is_users(self, "valid_interval_steps"):  # The subclass has its own use for that name.
-            self.__options.valid_interval_steps = None
-        if valid is loader and self.__options.valid_interval_steps and getattr(loader, "persistent_workers", False):
-            raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
+        note_frozen_since(self.modules)
         with contextlib.ExitStack() as stack:
             enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
             enter(self.__autosave.standing_by())
             stack.callback(setattr, progress, "plan", progress.plan)
-            counter = min(self.__saves.names_of(epoch_counter), default=None)
-            progress.plan = Plan(epoch_counter, length_of(loader), self.__options, counter)
+            progress.plan = Plan(epochs, length_of(loader), self.__options)
+            enter(self.__resumption.prepare(loader, valid))
             self.__start_fit()
             self.__holdings.warn_if_forgotten()
             self.__saves.catch_up()
+            self.__resumption.start()
             enter(callbacks.fitting(self.__users_callbacks))  # What they set up is part of what the command builds.
             feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
-            enter(self.__bookmark.fitting(feed, epoch_counter, resume=enter(self.__saves.fitting())))
-            self.__saves.announce_changes(is_finished=progress.has_finished(epoch_counter))
+            enter(self.__resumption.going_on(feed))
+            if self.__state.fits.is_passed_over:
+                yield None
+                return
             meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
             last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
             # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
@@ -687,6 +704,7 @@ class Brain(SpeechBrainNames):
         self.__predictions.end()
         inside_fit = self.__bookmark.feed is not None
         with (
+            self.__saves.testing(),
             all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
             self.__progress.interlude(Stage.TEST, inside_fit=inside_fit),
             self.__callbacks.testing(self.__watchers(bar, [])),
@@ -700,8 +718,8 @@ class Brain(SpeechBrainNames):
         with self.__testing(bar):
             with working_alone():  # Its batches are dealt out whole, so that their order is kept.
                 loader = self.__loader(data, Stage.TEST, arguments)
-            self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            logger.info(f"Predicting with {self.__saves.describe_weights()}.")
+            self.__choose_weights(max_key, min_key, "Predicting with")
+            note_pause(self.modules)
             yield loader
 
     @contextlib.contextmanager
@@ -716,7 +734,7 @@ class Brain(SpeechBrainNames):
     def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
         bars = Bars(self.__progress, bar, self.__metrics.describe)
         users = [*self.__users_callbacks, *self.__metrics.row_writers()]
-        return [self.__metrics, *users, *meters, bars, self.__mode_warning, self.__runner]
+        return [self.__metrics, *users, *meters, bars, self.__runner]
 
     def __after_turn(self, callback: Callback) -> Mapping[str, float]:
         """What a user's callback has done at a stage's end is known to those after it."""
@@ -746,6 +764,15 @@ class Brain(SpeechBrainNames):
         self.__layout.blanks.check()
         self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
         self.__holdings.watch_modules()
+
+    def __choose_weights(self, max_key: str | None, min_key: str | None, use: str) -> None:
+        with self.__saves.choosing_for_test():
+            self.on_evaluate_start(max_key=max_key, min_key=min_key)
+        self.__saves.announce_weights(use)
+
+    def __note_load(self) -> None:
+        for callback in self.__users_callbacks:
+            callback._on_load(self)
 
     def __clip_level(self) -> float:
         """Clipping of the user's own is taken to be enough."""

@@ -38,6 +38,16 @@ class Callback:
     def on_fit_end(self, brain: AnyBrain, error: BaseException | None, /) -> None:
         """The fit has finished, or else ``error`` is on its way out of it."""
 
+    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+        """A fit follows one that has finished: with epochs of its own or counting on, and on which validation data."""
+
+    def _on_load(self, run: Run) -> None:
+        """A checkpoint has been loaded, in a fit or outside one."""
+
+    def _as_validated(self, run: Run) -> Context:
+        """The context in which the modules hold what this callback had them hold in the last validation."""
+        return NOTHING
+
     def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         """A context that lasts while the stage's batches run, and gives the loop those batches."""
         return contextlib.nullcontext(batches)

@@ -6,6 +6,13 @@ from collections.abc import Sequence
 logger = logging.getLogger("brain_core")
 
 
+def announce(message: str) -> None:
+    """Log news that must be seen even if logging is not set up, as in a notebook. A level above WARNING hides it."""
+    if logger.isEnabledFor(logging.WARNING):
+        level = logging.INFO if logger.hasHandlers() else logging.WARNING  # Python's last resort drops less than that.
+        logger.handle(logger.makeRecord(logger.name, level, __file__, 0, message, (), None))
+
+
 def some_of(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     """The first few as text, and how many are left out."""
     shown, joint = separator.join(map(str, items[:most])), " " if separator == ", " else separator

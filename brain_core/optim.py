@@ -45,6 +45,12 @@ def masters_of(optimizer: Any) -> Any:
     return optimizer.__dict__.get("_masters")
 
 
+def model_weight(parameter: Tensor) -> Tensor:
+    """The model's own parameter, if an optimizer's is a master that stands in for it."""
+    weight: Tensor = vars(parameter).get("_model_weight", parameter)
+    return weight
+
+
 def in_model(optimizer: Any, parameters: list[Tensor]) -> list[Tensor]:
     """Some of the optimizer's parameters, with the model's own in place of each master."""
     masters = masters_of(optimizer)

@@ -21,9 +21,12 @@ _SCALER_SETTINGS = frozenset(
     {"init_scale", "growth_factor", "backoff_factor", "growth_interval", "loss_scale", "min_scale"}
 )
 # The parts are built for these.
-_FIXED = frozenset({"device", "precision", "eval_precision", "output_folder", "debug", "distributed_backend"})
-#: Options that came after the first release. A subclass that has an attribute of such a name keeps it for itself.
-LATER_OPTIONS = frozenset({"valid_interval_steps", "remove_vector_weight_decay", "debug_persistently"})
+_FIXED = frozenset(
+    {"device", "precision", "eval_precision", "output_folder", "distributed_backend"}
+    | {"debug", "debug_persistently", "remove_vector_weight_decay"}
+)
+
+SAVE_MINUTES = 30.0
 
 #: SpeechBrain's older ways to choose a precision.
 PRECISION_FLAGS = {"auto_mix_prec": "fp16", "bfloat16_mix_prec": "bf16"}
@@ -142,7 +145,9 @@ class RunOptions:
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
     valid_interval_steps: int | None = _option(None, _count(0), int, "steps between validations; 0 for off")
     ckpt_interval_steps: int | None = _option(None, _whole_amount, int, "steps between checkpoints; 0 for off")
-    ckpt_interval_minutes: float | None = _option(None, _amount, float, "minutes between checkpoints; 0 for off")
+    ckpt_interval_minutes: float | None = _option(
+        SAVE_MINUTES, _amount, float, "minutes between checkpoints; 0 for off", nullable=True
+    )
     test_only: bool = _option(False, _flag, bool, "skip training")
     debug: bool = _option(False, _flag, bool, "run a few batches and epochs, with throwaway checkpoints")
     debug_batches: int = _option(2, _whole_amount, int, "batches in each stage of a debug run; 0 for all")

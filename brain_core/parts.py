@@ -7,8 +7,6 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from brain_core.logs import logger
-
 
 def _factory(key: str, value: Any, example: str) -> Any:
     if value is not None and not callable(value):
@@ -26,27 +24,28 @@ def _one(key: str, value: Any, example: str, *methods: str) -> Any:
         needs = f" with {', '.join(public)}" if public else ""
         raise TypeError(
             f"{key} takes objects{needs}, such as {example}(), which is !new:brain_core.{example} in YAML. "
-            f"It holds {value!r}."
+            f"It holds {value!r}.{_where_it_goes(value)}"
         )
     return value
 
 
+def _where_it_goes(value: Any) -> str:
+    if isinstance(value, type | functools.partial):
+        return ""
+    keys = (key for key, (_, _, methods) in _KEYS.items() if methods and all(hasattr(value, each) for each in methods))
+    if key := next(keys, None):
+        return f" Put that under {key}."
+    return " If that is for your own code, give it another key."
+
+
 def _many(key: str, value: Any, example: str, *methods: str) -> list[Any]:
-    return [_one(key, item, example, *methods) for item in listed(value)]
-
-
-def _if_ours(key: str, value: Any, example: str, method: str) -> Any:
-    """For a key that programs may have a use of their own for."""
-    return _one(key, value, example, method) if hasattr(getattr(value, "func", value), method) else None
-
-
-def _those_of_ours(key: str, value: Any, example: str, method: str) -> list[Any]:
     items = [*value.values()] if isinstance(value, Mapping) else listed(value)
-    ours = [each for each in items if _if_ours(key, each, example, method) is not None]
-    if ours and len(ours) < len(items):
-        others = ", ".join(type(each).__name__ for each in items if not hasattr(each, method))
-        logger.warning(f"Of {key}, the Brain calls only those that derive from brain_core.Callback, so not {others}.")
-    return ours
+    return [_one(key, item, example, *methods) for item in listed(items)]
+
+
+def _switch(key: str, value: Any, example: str, *methods: str) -> Any:
+    """True stands for the object with its defaults, and false for none."""
+    return value if isinstance(value, bool) else _one(key, value, example, *methods)
 
 
 def listed(value: Any) -> list[Any]:
@@ -71,8 +70,8 @@ _KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
     "scheduler_factory": (_factory, "torch.optim.lr_scheduler.StepLR", ()),
     "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
     "recovery": (_one, "Rollback", ("_rewinder",)),
-    "salvage": (_if_ours, "Salvage", ("_runner",)),
-    "callbacks": (_those_of_ours, "EarlyStopping", ("_on_update",)),
+    "salvage": (_switch, "Salvage", ("_runner",)),
+    "callbacks": (_many, "EarlyStopping", ("_on_update",)),
     "loggers": (_many, "TensorBoardLogger", ("log_metrics",)),
     "monitors": (_many, "TimerMonitor", ("_meter",)),
     "parallel": (_one, "FullyShard", ("_spread",)),

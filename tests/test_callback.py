@@ -69,7 +69,7 @@ def test_the_events_come_in_order_around_the_hooks():
             self.log("score", 1.0)
 
     notes = []
-    brain = make_brain(cls=Hooked, callbacks=[Noting("a", notes), "the user's own", Noting("b", notes)])
+    brain = make_brain(cls=Hooked, callbacks=[Noting("a", notes), Noting("b", notes)])
     brain.fit(range(1), loader([BATCHES[0], with_fault(BATCHES[1], "nan input")]))
     assert notes == [
         *("a fit", "b fit", "a TRAIN", "b TRAIN", "start hook", "a update", "b update", "a applied", "b applied"),

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.errors import CheckpointError, NonFiniteState
 from brain_core.distributed.shards import local_part
+from brain_core.exits import say
 from brain_core.guards.guard import TrainingDiverged
-from brain_core.logs import logger
-from brain_core.options import RunOptions
+from brain_core.logs import announce, logger
+from brain_core.options import SAVE_MINUTES, RunOptions
 from brain_core.protocols import EventSink, Run
 from brain_core.records import Step
 from brain_core.signals import GivenUp, Preemption
 from brain_core.stage import Stage
+from brain_core.state.lone_save import LoneSave
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
 from brain_core.update.driver import Driver
@@ -36,10 +38,11 @@ class Autosave(Callback):
     def __init__(self, saves: Saves, state: RunState, driver: Driver, options: RunOptions, event: EventSink) -> None:
         self._saves, self._state, self._driver, self._options, self._event = saves, state, driver, options, event
         self._mesh, self._counters = state.layout.mesh, state.counters
-        self._preemption = Preemption(lambda: (self._counters.global_step, self._counters.step), self._is_whole)
+        self._preemption = Preemption(lambda: (self._counters.global_step, self._counters.step), self._can_give_up)
         self._weights: list[Tensor] = []
         self._norms_before: list[Tensor] = []
         self._marks: list[Any] = []
+        self._lone_save: LoneSave | None = None
         self._is_hook_half_done = False  # It has trained, in a fit of its own.
         self._restart_intervals()
 
@@ -83,8 +86,10 @@ class Autosave(Callback):
                 "earlier batches again, and may not be exact. Pass fit a map-style data set, or a loader with "
                 "state_dict such as torchdata's StatefulDataLoader."
             )
+        if self._saves.checkpointer is not None and self._mesh.ranks > 1:
+            self._lone_save = LoneSave(self._state, self._saves.checkpointer)
         if self._saves.is_resuming:
-            logger.info(message := f"Resuming after step {self._counters.global_step}.")
+            announce(message := f"Resuming after step {self._counters.global_step}.")
             self._event("resume", message)
         self._restart_intervals()
         self._note_weights()
@@ -143,7 +148,7 @@ class Autosave(Callback):
         if isinstance(error, GivenUp):
             self._say_stopped(self._preemption.caught, outcome or _RESUME)
         elif outcome:
-            logger.warning(outcome)
+            (say if self._mesh.rank else logger.warning)(outcome)
 
     def _agreed_requests(self, step: Step) -> tuple[int, bool] | None:
         if step.alarmed or self._driver.is_accumulating or not (step.updates or self._mesh.ranks == 1):
@@ -158,9 +163,14 @@ class Autosave(Callback):
             raise SystemExit(128 + caught)
 
     def _save_finished_steps(self) -> str:
-        if not self._is_whole():
-            why = "Other ranks may be waiting" if self._mesh.ranks > 1 else "The error has left the state half changed"
+        obstacle = self._lone_save.obstacle() if self._lone_save else None
+        if obstacle or not self._is_whole():
+            why = obstacle or "The error has left the state half changed"
             return f"{why}, so the steps since the last checkpoint are not saved."
+        with self._lone_save.turn() if self._lone_save else contextlib.nullcontext(True) as is_saver:
+            return self._step_back_and_save() if is_saver else ""
+
+    def _step_back_and_save(self) -> str:
         counts, window = self._state.capture(["counters"]), self._driver.window
         cut_short = " What its hooks had still to do is lost." if window is not None and window.applied else ""
         try:
@@ -176,11 +186,15 @@ class Autosave(Callback):
             self._state.restore(counts)  # They still say where the error came.
         return f"The run is saved as it was after step {step}.{cut_short} {_RESUME}"
 
+    def _can_give_up(self) -> bool:
+        """Whether a stuck step can be left for a save. Among ranks it waits in a collective, and cannot."""
+        return self._mesh.ranks == 1 and self._is_whole()
+
     def _is_whole(self) -> bool:
-        """Whether this process can save by itself now, and a resume would be right."""
+        """Whether a resume from this process's present state would be right."""
         bookmark = self._state.bookmark
-        if self._mesh.ranks > 1 or bookmark.feed is None:
-            return self._mesh.ranks == 1
+        if bookmark.feed is None:
+            return True
         if self._is_hook_half_done:
             return False
         if bookmark.is_among_batches:
@@ -235,7 +249,12 @@ class Autosave(Callback):
             self._restart_intervals()
 
     def _has_interval(self) -> bool:
-        return bool(self._options.ckpt_interval_steps or self._options.ckpt_interval_minutes)
+        """Whether the user has asked for saves inside an epoch."""
+        return bool(self._options.ckpt_interval_steps) or self._options.ckpt_interval_minutes not in (
+            None,
+            0,
+            SAVE_MINUTES,
+        )
 
     def _restart_intervals(self) -> None:
         self._last_step, self._last_time = self._counters.global_step, time.monotonic()

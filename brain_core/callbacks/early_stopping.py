@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from brain_core.callback import Callback
@@ -13,9 +13,11 @@ from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.stage import Stage
 
+_NO_GAIN = "validation(s) have not beaten the best"
+
 
 class EarlyStopping(Callback):
-    """Stops the run, for good, after ``patience`` validations in a row with no gain.
+    """Stops the fit after ``patience`` validations in a row with no gain.
 
     Args:
         min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
@@ -34,8 +36,15 @@ class EarlyStopping(Callback):
     def on_fit_start(self, run: Run) -> None:
         if not run.global_step:  # It may have served another run.
             self._best, self._waited = None, 0
-        elif run.checkpointer is None:  # Each fit is then a run of its own.
+
+    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+        if has_other_scores:
+            self._best = None
+        if has_other_scores or starts_over or self._is_out_of_patience():
             self._waited = 0
+
+    def _is_out_of_patience(self) -> bool:
+        return self._waited >= self.patience
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         if stage != Stage.VALID:
@@ -45,11 +54,9 @@ class EarlyStopping(Callback):
             self._best, self._waited = value, 0
             return
         self._waited += 1
-        if self._waited >= self.patience:
+        if self._is_out_of_patience():
             best = math.nan if self._best is None else self._best
-            run.stop_training(
-                f"{self._waited} validation(s) have not beaten the best {self._criterion.key}, {best:.4g}"
-            )
+            run.stop_training(f"{self._waited} {_NO_GAIN} {self._criterion.key}, {best:.4g}")
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         if error is None and self._best is None and not self._waited:
@@ -67,3 +74,9 @@ class EarlyStopping(Callback):
         """A run that resumes with another key starts its count afresh."""
         is_same = (state["key"], state["is_max"]) == (self._criterion.key, self._criterion.is_max)
         self._best, self._waited = (state["best"], state["waited"]) if is_same else (None, 0)
+
+
+def is_stop_lifted(callbacks: Iterable[Callback], reason: str) -> bool:
+    """Whether a run was stopped early, and the command now has more patience, another key, or no such callback."""
+    stoppers = (each for each in callbacks if isinstance(each, EarlyStopping))
+    return _NO_GAIN in reason and not any(each._is_out_of_patience() for each in stoppers)

@@ -2,97 +2,178 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from brain_core.callback import Batches, Callback
+from brain_core.checkpoints.modes import in_modes, modes_of
 from brain_core.checkpoints.sharded import shard_like
-from brain_core.checkpoints.wrappers import plain_names
+from brain_core.checkpoints.wrappers import plain_key, plain_names, write_marks
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.guards import settings
+from brain_core.logs import announce, some_of
+from brain_core.optim import model_weight
 from brain_core.protocols import Run
-from brain_core.records import Step
+from brain_core.records import Action, Step
 from brain_core.stage import Stage
+from brain_core.torch_private import NormLayer
 
 
 class EMA(Callback):
     """Averages the weights that train, and has the modules hold the averages while they validate, test and predict.
 
-    An average starts at its weight's first update, is kept in at least fp32, and moves only with applied updates.
-    Buffers, such as BatchNorm's, are those of the trained model.
+    An average starts at its weight's first update, is kept in at least fp32, and moves with the applied updates of its
+    own optimizer. The running statistics of normalisation layers are averaged too, so that they fit those weights.
 
     Args:
         decay: How much of the average each update keeps.
+        warmup: Whether the decay rises to that value, so that the average soon forgets the untrained weights.
     """
 
-    def __init__(self, *, decay: float = 0.999) -> None:
+    def __init__(self, *, decay: float = 0.999, warmup: bool = True) -> None:
         self.decay = settings.positive(self, "decay", decay, most=1.0)
+        if not isinstance(warmup, bool):
+            raise ValueError(f"EMA's warmup must be true or false, but is {warmup!r}.")
+        self.warmup = warmup
         self._averages: dict[str, Tensor] = {}
+        self._counts: dict[str, int] = {}
         # While the modules hold the averages. A checkpoint from then has these too, so a resume finds its way back.
         self._trained: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
+        self._statistics: dict[str, tuple[nn.Module, str]] = {}
         self._was_averaged: list[bool] = []
+        # Outside a fit, each weight's identity and count of writes when it was last known to go with its average.
+        self._marks: dict[str, tuple[int, int]] = {}
+        self._is_in_fit = False
 
     def on_fit_start(self, run: Run) -> None:
         self._was_averaged = []
+        self._is_in_fit = True
         self._hold(run, averaged=False)
         if not run.global_step:  # It may have served another run.
             self._averages = {}
 
+    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+        self._drop_overwritten(run)
+
+    def _on_load(self, run: Run) -> None:
+        self._marks = write_marks(run.modules)
+
     def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
+        if not self._is_in_fit:
+            self._drop_overwritten(run)
         self._was_averaged.append(bool(self._trained))
         self._hold(run, averaged=stage != Stage.TRAIN)
 
     @contextlib.contextmanager
     def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         """Of a fit that a hook has called, only the batches are seen."""
-        was_averaged = bool(self._trained)
-        self._hold(run, averaged=stage != Stage.TRAIN)
-        yield batches
-        self._hold(run, averaged=was_averaged)
+        with self._holding(run, averaged=stage != Stage.TRAIN):
+            yield batches
+
+    def _as_validated(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        return self._holding(run, averaged=True)
 
     @torch.no_grad()
     def on_step_end(self, run: Run, step: Step) -> None:
         if not step.applied:
             return
-        averages, weights = [], []
-        for name, weight in self._weights.items():
-            if (average := self._averages.get(name)) is not None:
-                if average.device != weight.device or type(average) is not type(weight.data):
-                    average = self._averages[name] = _placed(average, weight)
-                averages.append(local_part(average))
-                weights.append(local_part(weight).to(average.dtype))
-            elif weight.requires_grad:
-                self._averages[name] = weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-        if averages:
-            get_ema_multi_avg_fn(self.decay)(averages, weights, 1)
+        by_decay: dict[float, tuple[list[Tensor], list[Tensor]]] = collections.defaultdict(lambda: ([], []))
+        for name, values in self._moved_by(step).items():
+            if (average := self._averages.get(name)) is None:
+                self._averages[name] = values.detach().to(torch.promote_types(values.dtype, torch.float32), copy=True)
+                self._counts[name] = 1
+                continue
+            if average.device != values.device or type(average) is not type(values.data):
+                average = self._averages[name] = _placed(average, values)
+            count = self._counts.get(name, run.optimizer_step - 1)
+            self._counts[name] = count + 1
+            averages, latest = by_decay[min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay]
+            averages.append(local_part(average))
+            latest.append(local_part(values).to(average.dtype))
+        for decay, (averages, latest) in by_decay.items():
+            get_ema_multi_avg_fn(decay)(averages, latest, 1)
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         self._hold(run, averaged=self._was_averaged.pop())
+        if not self._is_in_fit:
+            self._marks = write_marks(run.modules)
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._hold(run, averaged=False)
+        self._is_in_fit = False
+        self._marks = write_marks(run.modules)
+
+    def _moved_by(self, step: Step) -> dict[str, Tensor]:
+        """The weights of the optimizers that have stepped, and the statistics that go with them, by name."""
+        applied = (update for update in step.updates if update.verdict.action is Action.APPLY)
+        stepped = {model_weight(each) for update in applied for group in update.parameters.values() for each in group}
+        moved = {
+            name: weight
+            for name, weight in self._weights.items()
+            # After a step with a closure, or one without an optimizer, nothing says which weights have moved.
+            if (weight in stepped or not stepped) and (weight.requires_grad or name in self._averages)
+        }
+        for name, (layer, buffer) in self._statistics.items():
+            weight = name.removesuffix(buffer) + "weight"
+            if (layer.training or name in self._averages) and (weight in moved or weight not in self._averages):
+                moved[name] = getattr(layer, buffer)
+        return moved
+
+    @contextlib.contextmanager
+    def _holding(self, run: Run, *, averaged: bool) -> Iterator[None]:
+        was_averaged = bool(self._trained)
+        self._hold(run, averaged=averaged)
+        yield
+        self._hold(run, averaged=was_averaged)
 
     @torch.no_grad()
     def _hold(self, run: Run, *, averaged: bool) -> None:
-        weights = self._weights = {name: weight for weight, name in plain_names(run.modules).items()}
+        self._weights = {name: weight for weight, name in plain_names(run.modules).items()}
+        self._statistics = dict(_statistics_of(run.modules))
         if averaged == bool(self._trained):
             return
-        source = {name: each for name, each in (self._trained or self._averages).items() if name in weights}
-        self._trained = {name: weights[name].detach().clone() for name in source} if averaged else {}
-        for name, values in source.items():
-            weights[name].copy_(_placed(values, weights[name]))
+        live = self._weights | {name: getattr(*place) for name, place in self._statistics.items()}
+        source = {name: each for name, each in (self._trained or self._averages).items() if name in live}
+        # A layer that merges its weights for evaluation must do so with those that it is given here.
+        with in_modes(run.modules, dict.fromkeys(modes_of(run.modules), True)):
+            self._trained = {name: live[name].detach().clone() for name in source} if averaged else {}
+            for name, values in source.items():
+                live[name].copy_(_placed(values, live[name]))
+
+    def _drop_overwritten(self, run: Run) -> None:
+        """Forget the averages of each entry of ``modules`` into which the user has put other weights."""
+        now = write_marks(run.modules)
+        entries = {_entry_of(name) for name in self._averages if self._marks.get(name) != now.get(name)}
+        if entries:
+            announce(f"{some_of(sorted(entries))} has been given other weights, so EMA drops its averages of them.")
+            self._averages = {name: each for name, each in self._averages.items() if _entry_of(name) not in entries}
+            self._trained = {name: each for name, each in self._trained.items() if _entry_of(name) not in entries}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"averages": self._averages, "trained": self._trained}
+        return {"averages": self._averages, "trained": self._trained, "counts": self._counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._averages, self._trained = dict(state["averages"]), dict(state["trained"])
+        self._averages = dict(state["averages"])
+        self._trained = dict(state["trained"])
+        self._counts = dict(state.get("counts", {}))
+
+
+def _statistics_of(modules: nn.Module) -> Iterable[tuple[str, tuple[nn.Module, str]]]:
+    for key, layer in modules.named_modules():
+        if isinstance(layer, NormLayer) and layer.track_running_stats:
+            for buffer in ("running_mean", "running_var"):
+                yield f"{plain_key(modules, key)}.{buffer}", (layer, buffer)
+
+
+def _entry_of(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _placed(values: Tensor, weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +11,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from brain_core.callback import Callback
+from brain_core.callbacks.backward_in_eval import needing_training_flag, without_dropout
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.guards import settings
-from brain_core.interception import intercept
+from brain_core.interception import intercepting
 from brain_core.logs import logger
 from brain_core.parts import listed
 from brain_core.protocols import Run
 from brain_core.records import Step
 from brain_core.stage import Stage
+from brain_core.state.eval_mode import note_pause, resume_training
 
 # For each frozen weight and module, how many hold it, since the names of two callbacks may overlap, and its undo.
 _HOLDS: dict[Any, tuple[int, Callable[[], object]]] = {}
@@ -40,6 +43,7 @@ class Freeze(Callback):
             raise ValueError(f"Freeze takes the names of modules, such as model.encoder, but got {modules!r:.80}.")
         self.until_step = None if until_step is None else settings.count(self, "until_step", until_step, least=0)
         self.until_epoch = None if until_epoch is None else settings.count(self, "until_epoch", until_epoch, least=0)
+        self._root = nn.ModuleDict()
         self._found: list[nn.Module] = []
         self._held: list[Any] = []
         self._epoch: Any = None
@@ -47,6 +51,7 @@ class Freeze(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         named = {plain_key(run.modules, name): module for name, module in run.modules.named_modules() if name}
+        self._root = run.modules
         self._found = [module for pattern in self.modules for module in _matching(pattern, named)]
         self._epoch = self._epoch if run.global_step else None
         self._set(frozen=not self._is_over(run))
@@ -61,6 +66,7 @@ class Freeze(Callback):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._release()
+        self._root = nn.ModuleDict()
         self._found = []
 
     def _is_over(self, run: Run) -> bool:
@@ -76,12 +82,14 @@ class Freeze(Callback):
     def _set(self, *, frozen: bool) -> None:
         self._release()
         self._is_frozen = frozen
-        for module in self._found:
-            self._held += [*module.modules(), *module.parameters()] if frozen else []
+        for module in self._found if frozen else ():
+            resume_training(module, self._root)  # It may have arrived in eval mode.
+            note_pause(module)
+            self._held += [*module.modules(), *module.parameters()]
         for each in self._held:
             _HOLDS[each] = (_HOLDS[each][0] + 1, _HOLDS[each][1]) if each in _HOLDS else (1, _hold(each))
         for module in self._found:
-            module.train()  # What is held stays in eval mode.
+            resume_training(module, self._root)  # What is held stays in eval mode.
 
     def _release(self) -> None:
         while self._held:
@@ -113,11 +121,20 @@ def _matching(pattern: str, named: Mapping[str, nn.Module]) -> list[nn.Module]:
 
 def _hold(part: Tensor | nn.Module) -> Callable[[], object]:
     if isinstance(part, nn.Module):
-        return intercept(part, "train", _stay_in_eval)
+        stack = contextlib.ExitStack()
+        layers = needing_training_flag(part)
+        if layers and layers[-1] is part:
+            stack.enter_context(without_dropout(part))
+            stack.callback(setattr, part, "training", False)
+        stack.enter_context(intercepting(part, "train", functools.partial(_stay_in_eval, layers)))
+        return stack.close
     undo = functools.partial(setattr, part, "requires_grad", part.requires_grad)
     part.requires_grad = False
     return undo
 
 
-def _stay_in_eval(train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
-    return train(False)
+def _stay_in_eval(flagged: list[nn.Module], train: Callable[[bool], nn.Module], mode: bool = True) -> nn.Module:
+    module = train(False)
+    for layer in flagged:
+        layer.training = mode
+    return module

@@ -7,11 +7,13 @@ from typing import Any
 
 from brain_core.callback import Callback
 from brain_core.callbacks.criterion import Criterion
-from brain_core.checkpoints.checkpointer import expected_of
+from brain_core.checkpoints.checkpointer import rivals_of
 from brain_core.distributed.collectives import run_on_main
 from brain_core.guards import settings
 from brain_core.logs import logger
+from brain_core.parts import read_parts
 from brain_core.protocols import Run
+from brain_core.spans import all_of
 from brain_core.stage import Stage
 from brain_core.state.good import BEST_BY
 
@@ -38,10 +40,16 @@ class KeepBest(Callback):
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         if stage != Stage.VALID:
             return
-        criterion, key = self._criterion, self._criterion.key
+        criterion = self._criterion
         value = criterion.read(metrics)
         kept = self._kept(run)
         if criterion.beats(value, None) and sum(not criterion.beats(value, other) for other in kept) < self.num_to_keep:
+            self._save(run, value)
+
+    def _save(self, run: Run, value: float) -> None:
+        criterion, key = self._criterion, self._criterion.key
+        callbacks = read_parts(vars(run.hparams)).callbacks
+        with all_of(each._as_validated(run) for each in callbacks):  # The model's file gets the weights that scored.
             run.checkpointer.save_and_keep_only(
                 meta={key: value, f"valid/{key}": value, "step": run.global_step, **self._marks},
                 num_to_keep=self.num_to_keep,
@@ -57,7 +65,7 @@ class KeepBest(Callback):
 
     def _kept(self, run: Run) -> list[float]:
         key = self._criterion.key
-        return run_on_main(lambda: [each.meta[key] for each in expected_of(run.checkpointer) if self._owns(each)])
+        return run_on_main(lambda: [each.meta[key] for each in rivals_of(run.checkpointer) if self._owns(each)])
 
     def _owns(self, checkpoint: Any) -> bool:
         return bool(checkpoint.meta.get(BEST_BY) == self._criterion.key)

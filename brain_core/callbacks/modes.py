@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from brain_core.callback import Batches, Callback
-from brain_core.checkpoints.wrappers import plain_key
-from brain_core.logs import logger
+from brain_core.callbacks.backward_in_eval import needing_training_flag, without_dropout
+from brain_core.checkpoints.modes import set_modes
 from brain_core.optim import masters_of
-from brain_core.protocols import Run
-from brain_core.spans import NOTHING, Context, Spans
-from brain_core.stage import Stage
-from brain_core.torch_private import NormLayer
+from brain_core.spans import NOTHING, Context, Spans, all_of
+from brain_core.state.eval_mode import chosen_for_eval, resume_training, with_training_flag
 from brain_core.update.optimizers import Optimizers
 
 
@@ -26,14 +22,20 @@ class Modes:
     So it is in training mode only among the training batches, and not while a checkpoint is written.
     """
 
-    def __init__(self, modules: nn.Module, optimizers: Optimizers, spans: Spans) -> None:
+    def __init__(self, modules: nn.ModuleDict, optimizers: Optimizers, spans: Spans) -> None:
         self._modules, self._optimizers, self._spans = modules, optimizers, spans
         self._is_training = False
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """For an epoch's batches. The modules stay in training mode after it."""
-        self._modules.train()
+        """For an epoch's batches. The modules stay in training mode after it, unless the user has chosen otherwise."""
+        resume_training(self._modules, self._modules)
+        layers = [layer for each in chosen_for_eval(self._modules).values() for layer in needing_training_flag(each)]
+        with all_of(map(without_dropout, layers)), all_of(map(with_training_flag, layers)), self._optimizing():
+            yield
+
+    @contextlib.contextmanager
+    def _optimizing(self) -> Iterator[None]:
         if not self._with_modes():
             yield
             return
@@ -51,8 +53,7 @@ class Modes:
         modes = [(module, module.training) for module in self._modules.modules()]
         with self._switched(training=False):
             yield
-        for module, training in modes:
-            module.training = training
+        set_modes(modes)
 
     def _during(self, span: str) -> Context:
         if span == "checkpoint":
@@ -77,39 +78,3 @@ class Modes:
     def _with_modes(self) -> list[Any]:
         optimizers = self._optimizers.named.values()
         return [each for each in optimizers if all(callable(getattr(each, mode, None)) for mode in ("train", "eval"))]
-
-
-class ModeWarning(Callback):
-    """Says once if a normalisation layer that the user has put in eval mode is training its statistics all the same."""
-
-    def __init__(self) -> None:
-        self._suspects: dict[str, nn.Module] | None = {}
-
-    def look(self, modules: nn.ModuleDict) -> None:
-        """Called just before the modules go into training mode. A model that comes in eval mode means nothing by it."""
-        if self._suspects is None:
-            return
-        for key, root in modules.items():
-            is_chosen = any(module.training for module in root.modules() if not any(module.children()))
-            for name, layer in root.named_modules(prefix=key):
-                if isinstance(layer, NormLayer) and layer.track_running_stats and not layer.training:
-                    is_frozen = layer.affine and not any(weight.requires_grad for weight in layer.parameters())
-                    if is_frozen or is_chosen:
-                        self._suspects[name] = layer
-
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
-        return contextlib.nullcontext(self._checked(run, batches) if self._suspects else batches)
-
-    def _checked(self, run: Run, batches: Batches) -> Batches:
-        """A hook of each batch may put them back, so look again after the first."""
-        suspects, self._suspects = self._suspects or {}, {}
-        yield from itertools.islice(batches, 1)
-        names = [name for name, layer in suspects.items() if layer.training]
-        if names:
-            self._suspects = None
-            others = f", like {len(names) - 1} more," if names[1:] else ""
-            logger.warning(
-                f"{plain_key(run.modules, names[0])}{others} was in eval mode, but each epoch puts all modules in "
-                "training mode, so its running statistics are changing. To keep them, add Freeze to callbacks."
-            )
-        yield from batches

@@ -13,12 +13,12 @@ from typing import Any
 from brain_core.checkpoints import loading, lock
 from brain_core.checkpoints.averaging import average
 from brain_core.checkpoints.crew import Crew
-from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, refuse_url
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.folders import clear_leftovers
 from brain_core.checkpoints.frozen import Base, Omissions, left_out, weights_of
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
-from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta
+from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta, stated_checkpoint
 from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
@@ -43,6 +43,18 @@ class Client:
     def spared(self, checkpoints: Sequence[Checkpoint], unwritten: Checkpoint | None = None) -> set[Path]:
         """Those that no retention rule may delete. One may be ``unwritten``, and then holds the present state."""
         return set()
+
+    def is_rival(self, checkpoint: Checkpoint) -> bool:
+        """Whether its scores can be compared with those that the run is getting now."""
+        return True
+
+    def note_keys(self, max_keys: Iterable[str], min_keys: Iterable[str]) -> None:
+        """A save is about to keep the best by these."""
+
+    @property
+    def wants_fallback(self) -> bool:
+        """Whether a rule that leaves one checkpoint is to keep another out of sight, in case that one is damaged."""
+        return False
 
     def loading(self, path: Path) -> contextlib.AbstractContextManager[None]:
         """The context in which that checkpoint is loaded."""
@@ -77,13 +89,14 @@ class Checkpointer:
         background: bool = False,
     ) -> None:
         self._client, self._writer = Client(), Writer(background)
-        self.checkpoints_dir = Path(checkpoints_dir)
+        self.checkpoints_dir = checkpoints_dir
         self.recoverables: dict[str, Any] = {}
         self.optional_recoverables: dict[str, bool] = {}
         self.custom_load_hooks = dict(custom_load_hooks or {})
         self.custom_save_hooks = dict(custom_save_hooks or {})
         self.allow_partial_load = allow_partial_load
         self._skip_frozen, self._origins, self._has_begun = skip_frozen, Origins(), False
+        self._takes_lock = True
         self._baselines: dict[str, Baseline] = {}
         if recoverables is not None:
             self.add_recoverables(recoverables)
@@ -95,6 +108,7 @@ class Checkpointer:
 
     @checkpoints_dir.setter
     def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
+        refuse_url(folder)
         # The working directory may change while a save is in flight.
         self._store = Store(Path(folder).absolute() if self._writer.background else Path(folder))
         self._forecast: list[Checkpoint] | None = None
@@ -186,6 +200,8 @@ class Checkpointer:
         """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
         rule = Rule.of(num_to_keep, keys, max_keys, min_keys, ckpt_predicate)
+        ranked = rule.rankings
+        self._client.note_keys(filter(None, (r.max_key for r in ranked)), filter(None, (r.min_key for r in ranked)))
         with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
             saved = self.save_checkpoint(meta, end_of_epoch, name, verbosity)
             if isinstance(saved, Pending):
@@ -388,8 +404,18 @@ class Checkpointer:
                 stack.callback(when_idle, functools.partial(lock.release, folder))
                 show_to_speechbrain(folder)
 
-            run_on_main(acquire)
+            if self._takes_lock:
+                run_on_main(acquire)
             yield
+
+    @contextlib.contextmanager
+    def _under_anothers_lock(self) -> Iterator[None]:
+        """For a rank that saves in the place of rank 0, which holds the folder."""
+        self._takes_lock = False
+        try:
+            yield
+        finally:
+            self._takes_lock = True
 
     def _items(self) -> list[Recoverable]:
         """``recoverables`` and the hooks are open dicts, so they are looked at afresh each time."""
@@ -435,6 +461,18 @@ class Checkpointer:
             )
         return []
 
+    def _refuse_second_best(
+        self, found: Checkpoint, max_key: str | None, min_key: str | None, predicate: Predicate | None
+    ) -> None:
+        """Raise if a checkpoint that is damaged would have been chosen in the place of this one."""
+        damaged = [each for path in self._store.damaged if (each := stated_checkpoint(path)) is not None]
+        for best in Ranking(None, max_key, min_key).split([found, *filter(predicate, damaged)])[0][:1]:
+            if best.path != found.path:
+                raise CheckpointError(
+                    f"{self._store.damaged[best.path]} It is the one to test. Restore it from a backup, or move it "
+                    f"away to test {found.path} instead."
+                )
+
     def _delete(self, rule: Rule, verbosity: int) -> None:
         with self._claimed():
             while not run_on_main(lambda: self._cull(rule).carry_out(verbosity)):
@@ -453,16 +491,23 @@ class Checkpointer:
 
     def _cull(self, rule: Rule, saved: Pending | None = None) -> Cull:
         everything = self._expected()
-        rivals, doomed = rule.apply(everything)
+        goes_by_scores = any(ranking.meta_key for ranking in rule.rankings)
+        rivals, doomed = rule.apply(filter(self._client.is_rival, everything) if goes_by_scores else everything)
         if not doomed:
             return Cull(self._store, [], [])
         planned = {each: Checkpoint(*each) for each in everything}  # These do not wait.
         spared = self._client.spared(list(planned.values()), saved and planned.get(saved))
         doomed = [each for each in doomed if planned[each].path not in spared]
         self._forecast = [each for each in everything if each not in doomed]
-        return Cull(self._store, doomed, rivals)
+        is_only_one_left = len(self._forecast) == 1 and self._client.wants_fallback
+        return Cull(self._store, doomed, rivals, max(doomed, key=recency) if doomed and is_only_one_left else None)
 
 
 def expected_of(checkpointer: Any) -> list[Any]:
     """What any checkpointer's ``list_checkpoints`` would give on rank 0, without the wait for a save."""
     return checkpointer._expected() if isinstance(checkpointer, Checkpointer) else checkpointer.list_checkpoints()
+
+
+def rivals_of(checkpointer: Any) -> list[Any]:
+    """Those of them whose scores can be compared with what the run is getting now."""
+    return list(filter(vars(checkpointer)["_client"].is_rival, expected_of(checkpointer)))

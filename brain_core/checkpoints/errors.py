@@ -4,6 +4,8 @@ import errno
 import os
 from pathlib import Path
 
+from brain_core.paths import URL_ADVICE, is_url
+
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, found or loaded."""
@@ -15,6 +17,12 @@ class DamagedCheckpoint(CheckpointError):
 
 class NonFiniteState(CheckpointError):
     """A save was refused because a tensor has turned NaN or infinite."""
+
+
+def refuse_url(folder: str | os.PathLike[str]) -> None:
+    """Raise if the checkpoints would land in a local folder with a name such as ``s3:``."""
+    if is_url(folder):
+        raise CheckpointError(f"checkpoints_dir must be {URL_ADVICE}, but is {os.fspath(folder)!r}.")
 
 
 def folder_error(folder: Path, cause: OSError) -> CheckpointError:

@@ -21,6 +21,7 @@ from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.frozen import Base, left_out
 from brain_core.checkpoints.manifest import Checkpoint, Manifest
 from brain_core.checkpoints.mismatch import module_mismatches, optimizer_mismatches
+from brain_core.checkpoints.modes import in_modes
 from brain_core.checkpoints.optimizers import is_standard, places_by_shape, rearranged, release_state, saved_places
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
@@ -37,6 +38,7 @@ from brain_core.distributed.shards import is_sharded
 from brain_core.interception import attribute_restorer
 from brain_core.logs import some_of
 from brain_core.optim import parameters_of
+from brain_core.spans import all_of
 from brain_core.torch_private import adapts_on_load
 from brain_core.trees import Address, mapped, replaced, tensors
 
@@ -50,6 +52,12 @@ def verify(path: Path) -> Manifest:
 
 def load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable], origins: Origins) -> None:
     """Load a verified checkpoint into the given recoverables."""
+    modes = {item.name: manifest.recoverables.get(item.name, {}).get("modes", {}) for item in items}
+    with all_of(in_modes(item.obj, modes[item.name]) for item in items):
+        _load(checkpoint, manifest, items, origins)
+
+
+def _load(checkpoint: Checkpoint, manifest: Manifest, items: Sequence[Recoverable], origins: Origins) -> None:
     device = device_of_weights(item.obj for item in items)
     loads = [
         in_step(_plan, item, checkpoint, manifest, base_of(item, checkpoint, manifest, origins), device)

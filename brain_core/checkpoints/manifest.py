@@ -109,6 +109,15 @@ class Manifest:
                 raise _damaged(self.path, f"{name} fails its checksum")
 
 
+def stated_checkpoint(path: Path) -> Checkpoint | None:
+    """What a damaged checkpoint's manifest says of it, if that much can be read."""
+    try:
+        meta = json.loads((path / MANIFEST).read_bytes())["meta"]
+        return Checkpoint(path, {**meta, "unixtime": float(meta["unixtime"])}, {})
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 def plain_meta(meta: Mapping[str, Any]) -> dict[str, Any]:
     """The metadata as it will read back: tensors and NumPy values as numbers or lists, paths as text."""
     if not isinstance(meta, Mapping):

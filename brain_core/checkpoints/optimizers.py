@@ -35,7 +35,7 @@ def names_of(optimizer: Any, names: Mapping[Tensor, str]) -> list[str]:
 
 def own_state(optimizer: Any) -> Any:
     """The state dict, or of a ``ZeroRedundancyOptimizer`` this rank's part of it."""
-    if not _is_partitioned(optimizer):
+    if not is_partitioned(optimizer):
         return optimizer.state_dict()
     held = optimizer.optim.state
     state = {index: held[each] for index, each in enumerate(parameters_of(optimizer)) if each in held}
@@ -44,7 +44,7 @@ def own_state(optimizer: Any) -> Any:
 
 def whole_state(optimizer: Any, names: Mapping[Tensor, str]) -> Any:
     """The state to save, which only rank 0 is sure to get. Every rank must call this."""
-    if _is_partitioned(optimizer):
+    if is_partitioned(optimizer):
         optimizer.consolidate_state_dict()
         if not is_main():
             return {}
@@ -107,7 +107,7 @@ def rearranged(state: Any, optimizer: Any, places: list[int] | None) -> Any:
 
 def release_state(optimizer: Any) -> None:
     """Free the state that a load will replace. Torch would hold it until the new one is whole beside it."""
-    if _is_partitioned(optimizer):
+    if is_partitioned(optimizer):
         optimizer.optim.state.clear()
     elif type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:  # Another may load in place.
         optimizer.state.clear()
@@ -118,7 +118,7 @@ def load_optimizer(optimizer: Any, state: Any, *, same_dtypes: bool = False) -> 
     if not is_standard(state):
         optimizer.load_state_dict(state)
         return
-    if _is_partitioned(optimizer) or _sizes(state["param_groups"]) == _sizes(optimizer.param_groups):
+    if is_partitioned(optimizer) or _sizes(state["param_groups"]) == _sizes(optimizer.param_groups):
         release_state(optimizer)
     optimizer.load_state_dict({key: state[key] for key in state if key != LABELS} | {"state": dict(state["state"])})
     if masters := masters_of(optimizer):
@@ -166,5 +166,6 @@ def _sizes(groups: Any) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _is_partitioned(optimizer: Any) -> bool:
+def is_partitioned(optimizer: Any) -> bool:
+    """Whether each rank holds a part of its state, as of a ``ZeroRedundancyOptimizer``."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")

@@ -87,11 +87,16 @@ class Rule:
 
 @dataclasses.dataclass(frozen=True)
 class Cull:
-    """The checkpoints that are to go, provided that the ``rivals`` among which they were chosen are intact."""
+    """The checkpoints that are to go, provided that the ``rivals`` among which they were chosen are intact.
+
+    Attributes:
+        fallback: The one of them that is only to go out of sight.
+    """
 
     store: Store
     doomed: Sequence[Checkpoint]
     rivals: Sequence[Checkpoint]
+    fallback: Checkpoint | None = None
 
     def carry_out(self, verbosity: int) -> bool:
         """Return false, and delete nothing, if one is damaged: it must neither take a good one's place nor go."""
@@ -99,7 +104,7 @@ class Cull:
             return False
         for checkpoint in self.doomed:
             try:
-                self.store.remove(checkpoint.path)
+                (self.store.keep_as_fallback if checkpoint is self.fallback else self.store.remove)(checkpoint.path)
             except OSError as error:
                 logger.warning("Cannot delete checkpoint %s: %s", checkpoint.path, error)
             else:

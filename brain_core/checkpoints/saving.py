@@ -23,6 +23,7 @@ from brain_core.checkpoints.errors import folder_error
 from brain_core.checkpoints.frozen import Omissions
 from brain_core.checkpoints.hooks import SaveHook, find_inherited_save_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN, FORMAT, Checkpoint, Manifest
+from brain_core.checkpoints.modes import modes_of
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.store import Store, file_name, next_time
 from brain_core.checkpoints.writer import Writer
@@ -100,6 +101,8 @@ class Draft:
         if shards:
             self._layouts[path], self._shards[path] = in_step(sharded.layouts_and_values, shards)
         entry: dict[str, Any] = {"path": path.name, "kind": kind}
+        if modes := modes_of(item.obj):
+            entry["modes"] = modes
         if item.is_optimizer:
             entry["shapes"] = [list(parameter.shape) for parameter in parameters_of(item.obj)]
         return entry

@@ -20,6 +20,7 @@ from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, fo
 from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Checkpoint, Manifest
 from brain_core.logs import logger
 
+FALLBACK = "fallback"
 _PORTABLE = re.compile(r"(?ai)(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))\w[\w .,=+@()\[\]-]{0,99}(?<![. ])")
 
 
@@ -75,10 +76,16 @@ class Store:
         self._verdicts: dict[Path, tuple[object, str | None]] = {}
 
     def scan(self) -> list[Manifest]:
-        """The checkpoints not known to be damaged, oldest first. The others are noted in ``damaged``."""
-        manifests, damaged = [], {}
+        """The checkpoints not known to be damaged, oldest first, or if all are, the fallback.
+
+        The others are noted in ``damaged``.
+        """
+        manifests: list[Manifest] = []
+        damaged: dict[Path, str] = {}
         self._scanned = self._identities()
         for path in self._scanned:
+            if path.parent != self.folder and (manifests or not damaged):
+                break
             try:
                 manifest = Manifest.read(path)
                 if (fault := self._known_fault(path)) is not None:
@@ -156,6 +163,18 @@ class Store:
         folders.remove(path)
         self._verdicts.pop(path, None)
 
+    def keep_as_fallback(self, path: Path) -> None:
+        """Move a checkpoint to where it is seen only if all the others are damaged, in the place of the one there."""
+        folder = self.folder / FALLBACK
+        if path.parent == folder:
+            return
+        folder.mkdir(exist_ok=True)
+        folders.clear_leftovers(folder)
+        for earlier in self._folders(folder):
+            self.remove(earlier)
+        folders.move(path, folder / path.name)
+        self._verdicts.pop(path, None)
+
     def _places(self, name: str | None, others: Iterable[Manifest]) -> Iterator[Path]:
         """Where a checkpoint of that name may stand, best first."""
         if name is None:
@@ -170,18 +189,19 @@ class Store:
         manifest.path = path
 
     def _identities(self) -> dict[Path, bytes]:
-        return {path: _identity(path) for path in self._folders()}
+        paths = [*self._folders(self.folder), *self._folders(self.folder / FALLBACK)]
+        return {path: _identity(path) for path in paths}
 
-    def _folders(self) -> list[Path]:
+    def _folders(self, folder: Path) -> list[Path]:
         try:
-            with os.scandir(self.folder) as entries:
-                paths = [self.folder / entry.name for entry in entries if entry.name.startswith(PREFIX)]
+            with os.scandir(folder) as entries:
+                paths = [folder / entry.name for entry in entries if entry.name.startswith(PREFIX)]
             # One that has gone since is listed, so that the reader looks again instead of finding none.
             return sorted(path for path in paths if path.is_dir() or not os.path.lexists(path))
         except FileNotFoundError:
             return []
         except OSError as error:
-            raise CheckpointError(f"Cannot list the checkpoints in {self.folder}: {error}.") from error
+            raise CheckpointError(f"Cannot list the checkpoints in {folder}: {error}.") from error
 
     def _known_fault(self, path: Path) -> str | None:
         signature, fault = self._verdicts.get(path, (None, None))

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from brain_core.checkpoints.checkpointer import Client
 from brain_core.checkpoints.devices import devices_in, placed
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
+from brain_core.checkpoints.errors import refuse_url
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
@@ -32,6 +33,7 @@ class Adapter:
     """Gives SpeechBrain's Checkpointer what a run needs of ours."""
 
     def __init__(self, checkpointer: Any) -> None:
+        refuse_url(checkpointer.checkpoints_dir)
         self._checkpointer = checkpointer
 
     def add_recoverable(self, name: str, obj: Any, *, optional_load: bool) -> None:
@@ -52,15 +54,26 @@ class Adapter:
         checkpointer = self._checkpointer
         for undo in vars(checkpointer).pop("_undo_service", ()):
             undo()
+        vars(checkpointer)["_client"] = client
         vars(checkpointer)["_undo_service"] = [
             intercept(checkpointer, name, functools.partial(around, client))
-            for name, around in (("save_checkpoint", _saving), ("load_checkpoint", _loading))
+            for name, around in (
+                ("save_checkpoint", _saving),
+                ("save_and_keep_only", _keeping),
+                ("load_checkpoint", _loading),
+            )
         ] + [intercept(checkpointer, "delete_checkpoints", functools.partial(self._deleting, client))]
 
     def _deleting(self, client: Client, delete: Callable[..., None], **arguments: Any) -> None:
         spared = run_on_main(lambda: client.spared(self._checkpointer.list_checkpoints()))
         predicate = arguments.pop("ckpt_predicate", None) or (lambda checkpoint: True)
-        delete(**arguments, ckpt_predicate=lambda checkpoint: checkpoint.path not in spared and predicate(checkpoint))
+        goes_by_scores = arguments.get("max_keys") or arguments.get("min_keys")
+
+        def may_go(checkpoint: Any) -> bool:
+            is_compared = client.is_rival(checkpoint) or not goes_by_scores
+            return is_compared and checkpoint.path not in spared and predicate(checkpoint)
+
+        delete(**arguments, ckpt_predicate=may_go)
 
     def _save(self, part: Any, path: Path) -> None:
         # Every rank takes part, since the Brain's state and a partitioned optimizer's are gathered.
@@ -93,6 +106,11 @@ class Adapter:
 def _saving(client: Client, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with uninterrupted():
         return save(*args, **kwargs)
+
+
+def _keeping(client: Client, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    client.note_keys(kwargs.get("max_keys") or (), kwargs.get("min_keys") or ())
+    return save(*args, **kwargs)
 
 
 def _loading(client: Client, load: Callable[..., Any], checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ class Bookmark:
         self._epoch_counter: Any = None
         self._first_limit: Any = None
         self._waiting: dict[str, Any] | None = None
-        # Where optimizer_step_limit has cut an epoch short, so that a higher limit goes on from there.
+        # Where optimizer_step_limit or a stop has cut an epoch short, so that other settings can go on from there.
         self._cut: dict[str, Any] | None = None
         # What a resume runs again must draw again what it first drew.
         self._hook_rng: dict[str, Any] | None = None
@@ -62,15 +62,34 @@ class Bookmark:
         self._inner_fits: list[dict[str, Any]] = []
         self._to_repeat: Iterator[dict[str, Any]] | None = None
         self._is_in_first_hook = False
+        # For a rank that saves alone: the random state with which each rank began the epoch's hooks, and its data.
+        self._epoch_starts: list[tuple[Any, Any]] = []
+
+    def start_over(self) -> None:
+        """Have the fit begin at the start of its epoch counter."""
+        self.progress.load_state_dict({"counters": {}, "position": {}})
+        self._waiting = self._cut = None
+
+    def go_on_from(self, progress: Mapping[str, Any]) -> None:
+        """Go back to this progress after a load. The count of updates stays with the weights that were loaded."""
+        counts = {**progress["counters"], "optimizer_step": self.progress.counters.optimizer_step}
+        self.progress.load_state_dict({**progress, "counters": counts})
+        self._waiting = self._cut = None
+
+    def count_on(self) -> None:
+        """Have it go on after the last fit's epochs. A stop has ended that fit alone."""
+        self.progress.position.stopped = self._cut = None
+
+    def lift_stop(self) -> None:
+        """Have it go on from where it was stopped."""
+        self.progress.position.stopped = None
+        if self._cut is not None:
+            self._cut = {**self._cut, "position": {**self._cut["position"], "stopped": None}}
 
     @contextlib.contextmanager
-    def fitting(self, feed: Feed, epoch_counter: Iterable[Any], *, resume: bool) -> Iterator[None]:
-        """Go to where the loaded checkpoint was, or else to the start of the epoch counter."""
-        if not resume:
-            self.progress.load_state_dict({"counters": {}, "position": {}})
-        if not resume or self.progress.change_course():
-            self._waiting = self._cut = None
-        elif self._cut is not None and not self.progress.limit_reached:
+    def fitting(self, feed: Feed, epoch_counter: Iterable[Any]) -> Iterator[None]:
+        """Go to where the loaded checkpoint was, if the fit has one to go on from."""
+        if self._cut is not None and not self.progress.has_ended:
             self.load_state_dict(self._cut)
         self._epoch_counter, self._first_limit = epoch_counter, getattr(epoch_counter, "limit", None)
         self._caches.start()
@@ -85,6 +104,8 @@ class Bookmark:
         self.progress.agree_on_stop()
         try:
             yield
+            if self.progress.position.remaining is None:  # No epoch was left, and the next fit has data of its own.
+                self._waiting = None
         finally:
             self.feed, self.progress.is_under_way = None, False  # With it go any workers.
 
@@ -203,12 +224,12 @@ class Bookmark:
                 position.finished if position.epoch is None else position.epoch, place and place["feed"]
             )
             batches = kept_in_step(batches, feed.loader, Stage.TRAIN, self._mesh)
+        if self._mesh.ranks > 1 and not progress.is_nested:
+            self._epoch_starts = gather_from_ranks((self._hook_rng, feed.state_dict()["epoch_start"]))
         yield progress.measured(batches, feed.loader)
-        if progress.limit_reached:
+        if progress.has_ended:
             if progress.counters.step != progress.current.length and not progress.is_nested:
                 self._cut = self._places()
-        elif progress.has_ended:
-            return
         elif not all(gather_from_ranks(feed.taken)):
             raise no_batches(Stage.TRAIN)
         elif all(gather_from_ranks(0 < progress.current.passed_over == progress.counters.step)):
@@ -237,6 +258,8 @@ class Bookmark:
         if len(places) == mesh.ranks and then == mesh.data_ranks:
             self._waiting = places[mesh.rank]
             self._caches.put_back((self._waiting or {}).get("caches", {}))
+            if (self._waiting or {}).get("is_estimate"):
+                logger.warning("One rank has saved the checkpoint alone, so the run is no longer bit-exact.")
             return
         logger.warning(
             f"The checkpoint was saved by {len(places)} process(es) with {then} batch(es) a step, and this run "
@@ -266,7 +289,10 @@ class Bookmark:
             "attributes": self.attributes.state_dict() if validating else {},
             "reseed": False,
         }
-        return {**self.progress.state_dict(), "data_ranks": self._mesh.data_ranks, "ranks": gather_from_ranks(own)}
+        places = gather_from_ranks(own)
+        if len(places) < len(self._epoch_starts) and own["feed"] is not None:
+            places = [_estimated(own, *start) for start in self._epoch_starts]
+        return {**self.progress.state_dict(), "data_ranks": self._mesh.data_ranks, "ranks": places}
 
     def _go_to(self, place: Mapping[str, Any], feed: Feed) -> None:
         saved = place["feed"]
@@ -283,8 +309,7 @@ class Bookmark:
         self._caches.load_state_dict(place.get("caches", {}))
         if saved is not None:
             feed.check_workers(saved)
-        counted = None if self.progress.is_in_another_course else place.get("epoch_counter")
-        if counted:  # A hook may have lowered its limit.
+        if counted := place.get("epoch_counter"):  # A hook may have lowered its limit.
             if isinstance(self._epoch_counter, EpochCounter):
                 self._epoch_counter.load_state_dict({"current": self._epoch_counter.current, **counted})
             elif self._first_limit is not None and counted.get("first_limit") == self._first_limit:
@@ -302,6 +327,22 @@ class Bookmark:
     def _move(self, saved_feed: dict[str, Any], taken: int) -> None:
         saved_feed["taken"] = taken
         self.progress.counters.load_state_dict({"step": taken})
+
+
+def _estimated(own: Mapping[str, Any], hook_rng: Any, epoch_start: Any) -> dict[str, Any]:
+    """A rank's place, from that of the rank that saves alone. All have taken equally many batches."""
+    feed = own["feed"]
+    is_in_epoch = feed["epoch_start"] is not None
+    feed = {**feed, "epoch_start": epoch_start if is_in_epoch else None, "fingerprint": None, "datasets": None}
+    hook_rng = hook_rng if is_in_epoch else own["hook_rng"]
+    return {
+        **own,
+        "feed": {**feed, "loader": None},
+        "hook_rng": hook_rng,
+        "buffers": {},
+        "reseed": True,
+        "is_estimate": True,
+    }
 
 
 def _savable(feed: dict[str, Any]) -> dict[str, Any]:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
-from brain_core.rng import capture_rng
-from brain_core.stage import Stage
 from brain_core.state.built import Built
+from brain_core.state.migrations import migrated
 from brain_core.state.replacement import described
 from brain_core.state.run import RunState
 from brain_core.update.driver import Driver
 
 _PARTS = ("updater", "skips", "recovery", "salvage", "health", "switches")
+_RECORDS = ("built", "replacement", "fits", "identity", "ranked_by")
 
 
 class BrainFile:
@@ -24,6 +22,9 @@ class BrainFile:
     Attributes:
         saved_at: The moment of the run that was last saved or loaded, unless the state has changed since.
         built: What the command of the last checkpoint that was loaded had built, if it says.
+        identity: What it says of its experiment, likewise.
+        fit: The number of the fit that it was saved in.
+        ranked_by: Each key that retention has gone by, with ``min`` or ``max``.
         was_loaded: Whether a checkpoint has been loaded that no fit has yet gone on from.
     """
 
@@ -32,6 +33,9 @@ class BrainFile:
         self.saved_at: tuple[Any, ...] | None = None
         self.was_loaded = False
         self.built: Built | None = None
+        self.identity: Mapping[str, Any] = {}
+        self.fit: int | None = None
+        self.ranked_by: set[tuple[str, str]] = set()
         self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -52,44 +56,22 @@ class BrainFile:
         self.saved_at, built = state.bookmark.progress.moment, state.settings.built
         captured = state.capture(["bookmark", *_PARTS])
         replacement = described(state.optimizers.named, built, state.layout.modules)
-        return {**captured.pop("bookmark"), **captured, "built": built, "replacement": replacement}
+        identity = state.identity.state_dict() or self.identity  # A Brain that only tests has no data to describe.
+        records = built, replacement, state.fits.state_dict(), identity, sorted(self.ranked_by)
+        return {**captured.pop("bookmark"), **captured, **dict(zip(_RECORDS, records, strict=True))}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state = self._state
-        if "ranks" not in saved:
-            saved = _from_speechbrain(saved, state.layout.mesh)
+        saved = migrated(saved, state.layout.mesh)
+        self.identity = saved.get("identity") or {}
+        self.fit = (saved["fits"] or {}).get("number")
         self.built = saved.get("built")
         captured = {name: saved[name] for name in _PARTS if saved.get(name) is not None}
         if state.bookmark.feed is None:
-            place = {key: saved[key] for key in saved if key not in (*_PARTS, "built", "replacement")}
+            place = {key: saved[key] for key in saved if key not in (*_PARTS, *_RECORDS)}
             state.restore({**captured, "bookmark": place})
             self.saved_at, self.was_loaded = state.bookmark.progress.moment, True
         else:  # A hook has gone back to earlier weights. The run itself goes on.
             learnt = {name: captured[name] for name in captured.keys() & state.learnt()}
             state.restore({**learnt, "counters": {"optimizer_step": saved["counters"]["optimizer_step"]}})
             self.saved_at = None
-
-
-def _from_speechbrain(saved: Mapping[str, Any], mesh: Mesh) -> dict[str, Any]:
-    """What SpeechBrain's Brain wrote, in our format. It has no random state, and its epoch counter restores itself."""
-    step, updates, rng = saved["step"], saved["optimizer_step"], capture_rng()
-    loss = saved["avg_train_loss"] if step else 0.0  # No batch may be left to give a mean.
-    place = {
-        "rng": rng,
-        "reseed": True,
-        "buffers": {},
-        "metrics": {"means": {Stage.TRAIN.value: [loss, 1.0]} if loss else {}, "largest_norm": -math.inf, "rates": {}},
-        "feed": {
-            "taken": step,
-            "epoch_start": {"rng": rng, "sources": {}},
-            "sources": {"dataset": {}},
-            "fingerprint": None,
-            "loader": None,
-        },
-    }
-    return {
-        "counters": {"step": step, "global_step": updates, "optimizer_step": updates},
-        "position": {"remaining": "train" if step else None},
-        "data_ranks": mesh.data_ranks,
-        "ranks": [place if step else None] * mesh.ranks,
-    }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,27 @@ def kept_as_best(checkpoints: Sequence[Any]) -> list[Any]:
         sign, count = own[-1].meta["best_sign"], own[-1].meta["best_count"]
         kept += [each for _, _, each in sorted((sign * it.meta[key], at, it) for at, it in enumerate(own))[:count]]
     return kept
+
+
+def check_direction(record: Mapping[str, Any], max_key: str | None, min_key: str | None) -> None:
+    """Refuse to take the lowest for the best where the run has kept the highest, and the reverse.
+
+    Args:
+        record: The ``meta`` of the checkpoint that would be chosen, and the keys that it says the run is ``ranked_by``.
+    """
+    key, asked = (min_key, "min") if max_key is None else (max_key, "max")
+    if key is None or not record:
+        return
+    name, meta = key.removeprefix("valid/"), record["meta"]
+    kept = {direction for ranked, direction in record["ranked_by"] or () if ranked in (key, name)}
+    if meta.get(BEST_BY) == name:
+        kept.add("max" if meta["best_sign"] < 0 else "min")
+    if kept and asked not in kept:
+        other = kept.pop()
+        raise CheckpointError(
+            f"The run has kept its checkpoints by {other}_key={name!r}, so {asked}_key would choose the worst of them. "
+            f"Pass {other}_key={key!r}."
+        )
 
 
 def step_of(checkpoint: Any) -> int:

@@ -140,7 +140,7 @@ class Holdings:
         if self._state.bookmark.feed is None and SOLE in self._state.optimizers.named:
             record = self._saves.record(max_key, min_key)
             self._rebuild(record.get("replacement") or (record.get("built") or {}).get(f"optimizer {SOLE}"))
-        self._saves.choose_for_test(max_key, min_key)
+        self._saves.choose_for_test(vars(self._holder.hparams), max_key, min_key)
 
     # Without an optimizer
 

@@ -11,16 +11,11 @@ from brain_core.options import RunOptions
 
 
 class Plan(NamedTuple):
-    """A fit's epoch counter, and this rank's number of batches in an epoch if its loader says.
-
-    Attributes:
-        counter: The epoch counter's name among the recoverables. A curriculum may have one for each of its fits.
-    """
+    """A fit's epoch counter, and this rank's number of batches in an epoch if its loader says."""
 
     epochs: Any
     batches: int | None
     options: RunOptions
-    counter: str | None = None
 
     def total_steps(self) -> int:
         """The updates of the whole run, or an error that says what is not known."""

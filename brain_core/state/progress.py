@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from brain_core.counters import Counters
@@ -33,8 +34,6 @@ class Position:
         remaining: The stage that the latest epoch must go on with, or ``None`` if it is finished.
         validated_at: The step of the last validation inside an epoch.
         stopped: Why the run has been stopped for good, if it has.
-        counter: The epoch counter's name among the recoverables, if it has one.
-        earlier: For each counter that the run has had before that one, its last finished epoch.
     """
 
     epoch: int | None = None
@@ -43,14 +42,17 @@ class Position:
     remaining: Literal["train", "valid"] | None = None
     validated_at: int = 0
     stopped: str | None = None
-    counter: str | None = None
-    earlier: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def counter_value(self) -> int | None:
+        """The ``current`` of an epoch counter that goes on from here."""
+        return None if self.epoch is None else self.epoch - (self.remaining is not None)
 
     def epochs_left(self, epoch_counter: Iterable[Any]) -> Iterator[Any]:
         """Yield the counter's values, less those that are finished."""
-        if isinstance(getattr(epoch_counter, "current", None), int):
+        if is_counter(epoch_counter):
             if self.epoch is not None:
-                epoch_counter.current = self.epoch - (self.remaining is not None)  # type: ignore[attr-defined]
+                epoch_counter.current = self.counter_value  # type: ignore[attr-defined]
             yield from epoch_counter
             return
         finished, last = self.finished, self.last_finished
@@ -119,6 +121,7 @@ class Progress:
         self.is_under_way = self.is_starting_inner_fit = False
         self._promised: int | None = None
         self._resume_at: str | None = None
+        self._peeked: Iterator[Any] | None = None
         self._last_stage = Stage.TRAIN
         # What a checkpoint gets in the place of the present values: the counts of the stage that is interrupted,
         # and the outer fit's position and number of steps.
@@ -155,23 +158,6 @@ class Progress:
             return False
         return self._last_stage is Stage.VALID and not (self.has_ended or self.counters.step == self.current.last)
 
-    @property
-    def is_in_another_course(self) -> bool:
-        """Whether the position is one in the epochs of another of the checkpointer's counters than the fit's."""
-        return None not in (self.position.counter, self.plan.counter) and self.position.counter != self.plan.counter
-
-    def change_course(self) -> bool:
-        """If it is, go to where the fit's own counter stands, unless that is used up. Return whether it has gone."""
-        position, counter = self.position, self.plan.epochs
-        if not self.is_in_another_course:
-            return False
-        if self.plan.counter in position.earlier and hasattr(counter, "current"):
-            counter.current = position.earlier[self.plan.counter]  # SpeechBrain's loads take each one an epoch back.
-        if getattr(counter, "current", 0) >= getattr(counter, "limit", 1):
-            return False
-        self.position = Position(earlier={**position.earlier, str(position.counter): position.last_finished or 0})
-        return True
-
     def total_steps(self) -> int:
         """The run's number of updates, for a schedule that is being built."""
         self._promised = self.plan.total_steps()
@@ -201,36 +187,34 @@ class Progress:
         """Changes whenever the run moves on."""
         return self.counters.global_step, dataclasses.astuple(self.position), getattr(self.plan.epochs, "limit", None)
 
-    def has_finished(self, epoch_counter: Any) -> bool:
-        """Whether the run is known to stand just at the end of these epochs, or at its limit of updates."""
+    def has_nothing_left(self, epoch_counter: Any) -> bool:
+        """Whether :meth:`epochs` will yield none. An iterator is read up to the first that is left."""
         position = self.position
-        if position.remaining is not None or position.stopped is not None:
-            return False
-        if self.counters.optimizer_step == self._options.optimizer_step_limit:
+        if self.has_ended and position.remaining is None:
             return True
-        if isinstance(getattr(epoch_counter, "current", None), int):
-            return bool(getattr(epoch_counter, "limit", None) == position.epoch)
-        if not isinstance(epoch_counter, Sequence) or list(itertools.islice(position.epochs_left(epoch_counter), 1)):
-            return False
-        return bool(epoch_counter) and whole_number(epoch_counter[-1]) == position.epoch
+        if is_counter(epoch_counter):
+            current: Any = epoch_counter.current if position.epoch is None else position.counter_value
+            return bool(current >= getattr(epoch_counter, "limit", math.inf))
+        left = position.epochs_left(epoch_counter)
+        first = list(itertools.islice(left, 1))
+        self._peeked = itertools.chain(first, left) if first else None
+        return not first
 
     def epochs(self, epoch_counter: Iterable[Any], *, validates: bool) -> Iterator[Any]:
         """Yield each epoch that is left. ``position.remaining`` then says which stage it begins with."""
         position, options, count = self.position, self._options, 0
+        left = self._peeked or position.epochs_left(epoch_counter)
+        self._peeked = None
         self._last_stage = Stage.VALID if validates else Stage.TRAIN
         if options.valid_interval_steps and not (validates or self.is_nested):
             logger.warning("valid_interval_steps is set, but fit has no valid_set, so nothing is validated.")
         if position.stopped is not None and position.remaining is None:
             logger.warning(
-                f"Nothing is trained, since this run was stopped for good at step {self.counters.global_step}: "
+                f"Nothing is trained, since this run was stopped at step {self.counters.global_step}: "
                 f"{position.stopped}. To train on, start a run in another output folder from its weights."
             )
             return
-        if self.is_in_another_course:
-            logger.info(f"The epochs of {self.plan.counter} are finished, and the run has gone on to others.")
-            return
-        position.counter = self.plan.counter
-        for epoch in () if self.limit_reached and position.remaining is None else position.epochs_left(epoch_counter):
+        for epoch in () if self.limit_reached and position.remaining is None else left:
             self._resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch, position.remaining = whole_number(epoch), self._resume_at or "train"
             if not count and position.remaining == "train":
@@ -243,8 +227,8 @@ class Progress:
                 return
         if not count:
             logger.warning(
-                "No epoch is left to train: the epoch counter or optimizer_step_limit is used up. With a "
-                "checkpointer a finished epoch is never repeated, so to train on, count on: range(3, 6) after range(3)."
+                "No epoch is left to train: the epoch counter or optimizer_step_limit is used up. To train on, raise "
+                "it. To start afresh, use another folder."
             )
 
     @contextlib.contextmanager
@@ -331,7 +315,7 @@ class Progress:
             logger.warning(
                 f"The schedule was built for TotalSteps of {self._promised}, but this fit goes on to update {end}, "
                 "where its rate may be zero. Give a new Brain all the run's epochs, as in range(6) for range(3, 6): "
-                "with a checkpointer the finished ones are not repeated."
+                "it resumes, so the finished ones are not repeated."
             )
 
     def _finish_epoch(self) -> None:
@@ -350,6 +334,11 @@ class Progress:
         """An empty position is the start of the epoch counter."""
         self.counters.load_state_dict(state["counters"])
         self.position = Position(**state["position"])
+
+
+def is_counter(epochs: Any) -> bool:
+    """Whether the epochs come from an object that keeps its own place, as ``EpochCounter`` does."""
+    return isinstance(getattr(epochs, "current", None), int) and isinstance(epochs, Iterable)
 
 
 def whole_number(epoch: Any) -> int | None:

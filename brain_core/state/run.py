@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,13 +17,17 @@ from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.writer import Writer
 from brain_core.guards.health import Health
-from brain_core.optim import is_optimizer
+from brain_core.interception import intercepting
+from brain_core.optim import is_optimizer, model_parameters_of
 from brain_core.options import RunOptions
 from brain_core.parts import by_class
 from brain_core.protocols import Stateful
+from brain_core.spans import all_of
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.built import groups_of
+from brain_core.state.fits import Fits
 from brain_core.state.frozen import frozen_values, note_frozen
+from brain_core.state.identity import Identity
 from brain_core.state.settings import Settings
 from brain_core.state.snapshots import OnCopy, restore_snapshot, take_snapshot
 from brain_core.state.switches import Switches
@@ -56,6 +60,8 @@ class RunState:
         self.extras = {**hooked, **{f"callback_{name}": each for name, each in self.callbacks.items()}}
         self.health, self.settings = updater.health, Settings(self.learnt, self.layout.modules)
         self.switches = Switches(options, self.layout.modules)
+        self.fits = Fits()
+        self.identity = Identity(self.layout.modules, options, self.callbacks)
         self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
         self._onward |= {"health": self.health, "switches": self.switches}
         self._recoverables: Mapping[str, Any] = {}
@@ -119,7 +125,11 @@ class RunState:
             else None
         )
         names = set(self.layout.modules)
-        with self.bookmark.same_draws():
+        optimizers = self.optimizers.named.values() if before is not None else ()
+        with (
+            self.bookmark.same_draws(),
+            all_of(intercepting(each, "add_param_group", _once(each)) for each in optimizers),
+        ):
             yield
             if before is not None:
                 self.restore({**before[0], "modules": self._with_newcomers(before[0]["modules"], names)})
@@ -140,6 +150,19 @@ class RunState:
         if added:
             state.update(take_snapshot({"modules": nn.ModuleDict(added)})["modules"])
         return state
+
+
+def _once(optimizer: Any) -> Callable[..., None]:
+    """An ``add_param_group`` for a hook that runs again, and whose group the checkpoint has brought back already."""
+
+    def add_unless_held(add: Callable[[dict[str, Any]], None], param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        members = [given] if isinstance(given, Tensor) else list(given)
+        held = set(model_parameters_of(optimizer))
+        if not all((each[1] if isinstance(each, tuple) else each) in held for each in members):
+            add({**param_group, "params": members})
+
+    return add_unless_held
 
 
 def tensors_of(module: nn.Module) -> list[Any]:

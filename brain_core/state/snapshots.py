@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from brain_core.checkpoints.devices import device_of_weights, devices_in, placed
 from brain_core.checkpoints.encoding import decode, encode, read_state, write_state
 from brain_core.checkpoints.hooks import find_load_hook, find_save_hook
+from brain_core.checkpoints.modes import in_modes, modes_of
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
 from brain_core.checkpoints.optimizers import is_standard, load_optimizer, own_state, release_state
 from brain_core.checkpoints.origins import Origins
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import is_optimizer
+from brain_core.spans import all_of
 from brain_core.state.frozen import frozen_values, without_frozen
 from brain_core.torch_private import BufferSlot, buffer_slots
 from brain_core.trees import is_row, mapped, tensors
@@ -29,6 +31,8 @@ OnCopy = Callable[[Tensor, Tensor], None]
 _SHARD = "__brain_core_shard__"
 # Beside the parts, if any has tensors on an accelerator that it must get back there: their devices.
 _DEVICES = "__brain_core_devices__"
+# Likewise, if any has layers with a train() of their own: their modes.
+_MODES = "__brain_core_modes__"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +60,17 @@ def take_snapshot(
     convert = _lent if lend else functools.partial(_to_host, on_copy=on_copy)
     snapshot = {name: mapped(state, convert, _is_state) for name, state in states.items()}
     devices = {name: found for name, state in states.items() if (found := devices_in(parts[name], state))}
-    return snapshot | {_DEVICES: devices} if devices else snapshot
+    modes = {name: own for name, part in parts.items() if (own := modes_of(part))}
+    return snapshot | {key: notes for key, notes in ((_DEVICES, devices), (_MODES, modes)) if notes}
 
 
 def restore_snapshot(parts: Mapping[str, Any], snapshot: Mapping[str, Any], origins: Origins | None = None) -> None:
     """Load each object that the snapshot knows. The snapshot stays good for another use."""
-    origins = Origins() if origins is None else origins
+    with all_of(in_modes(parts.get(name), modes) for name, modes in snapshot.get(_MODES, {}).items()):
+        _restore(parts, snapshot, Origins() if origins is None else origins)
+
+
+def _restore(parts: Mapping[str, Any], snapshot: Mapping[str, Any], origins: Origins) -> None:
     frozen = {name: frozen_values(part, snapshot.get(name), origins) for name, part in parts.items()}
     for name, part in parts.items():
         if name not in snapshot:

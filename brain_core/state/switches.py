@@ -1,4 +1,4 @@
-"""What both the command and a hook may set, beside the optimizers: some run options, and ``requires_grad``."""
+"""What both the command and a hook may set, beside the optimizers: some run options, ``requires_grad`` and modes."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from brain_core.checkpoints.wrappers import plain_names
 from brain_core.logs import some_of
 from brain_core.options import RunOptions
 from brain_core.state.built import Change
+from brain_core.state.eval_mode import eval_choices, set_choice
 
-_OPTIONS = ("max_grad_norm", "grad_accumulation_factor")
+_OPTIONS = ("max_grad_norm", "grad_accumulation_factor", "valid_interval_steps")
 _TRAINS = "trains "
+_STAYS_IN_EVAL = "stays in eval "
 
 
 class Switches:
@@ -22,7 +24,7 @@ class Switches:
     A loaded state waits for the fit's start, since ``on_fit_start`` is part of what the command builds.
     """
 
-    def __init__(self, options: RunOptions, modules: nn.Module) -> None:
+    def __init__(self, options: RunOptions, modules: nn.ModuleDict) -> None:
         self._options, self._modules = options, modules
         self._first: dict[str, Any] | None = None
         self._waiting: Mapping[str, Any] | None = None
@@ -38,16 +40,18 @@ class Switches:
         changed = [key for key in first if key in then and then[key] != first[key] != now.get(key)]
         self.write({key: value for key, value in now.items() if key not in changed})
         changes = [Change("the run", key, then[key], first[key]) for key in changed if key in _OPTIONS]
-        for trains in (True, False):
-            if names := [key.removeprefix(_TRAINS) for key in changed if key not in _OPTIONS and first[key] == trains]:
-                owner = some_of(names, 1)
-                changes.append(Change(owner, "requires_grad", not trains, trains))
+        for prefix, setting in ((_TRAINS, "requires_grad"), (_STAYS_IN_EVAL, "eval mode")):
+            for value in (True, False):
+                keys = [key for key in changed if key.startswith(prefix) and first[key] == value]
+                if names := [key.removeprefix(prefix) for key in keys]:
+                    changes.append(Change(some_of(names, 1), setting, not value, value))
         return changes
 
     def read(self) -> dict[str, Any]:
         """Their present values."""
         flags = {_TRAINS + name: weight.requires_grad for weight, name in plain_names(self._modules).items()}
-        return {name: getattr(self._options, name) for name in _OPTIONS} | flags
+        modes = {_STAYS_IN_EVAL + name: is_chosen for name, (_, is_chosen) in eval_choices(self._modules).items()}
+        return {name: getattr(self._options, name) for name in _OPTIONS} | flags | modes
 
     def write(self, values: Mapping[str, Any]) -> None:
         """Set those that ``values`` has."""
@@ -55,6 +59,9 @@ class Switches:
             setattr(self._options, name, values.get(name, getattr(self._options, name)))
         for weight, name in plain_names(self._modules).items():
             weight.requires_grad = values.get(_TRAINS + name, weight.requires_grad)
+        for name, (module, is_chosen) in eval_choices(self._modules).items():
+            if values.get(_STAYS_IN_EVAL + name, is_chosen) != is_chosen:
+                set_choice(module, stays_in_eval=not is_chosen)
 
     def state_dict(self) -> Mapping[str, Any]:
         return self._waiting or {"first": self._first or self.read(), "now": self.read()}

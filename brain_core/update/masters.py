@@ -97,7 +97,7 @@ class Masters:
 
     def _master_for(self, parameter: Tensor) -> Tensor:
         master = torch.nn.Parameter(parameter.detach().float())
-        self.models[master] = parameter
+        self.models[master] = vars(master)["_model_weight"] = parameter
         return master
 
     def _promote(self, wanted: Callable[[int, Tensor], bool]) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import TensorDataset
 
 from brain_core import EMA, Checkpointer, EarlyStopping, Freeze, KeepBest, Rollback, Stage, TotalSteps
@@ -85,11 +85,15 @@ def run(features, folder, *, skip=False, rollback=False, stop=None, ranks=1, val
     return Result(weights, hparams["validations"], steps, brain.evaluate(VALID, None, key, None, {"batch_size": 4}))
 
 
+def warming_average(average, weight, count):
+    return average.lerp(weight, 1 - min(DECAY, (1 + int(count)) / (10 + int(count))))
+
+
 def by_hand(features, *, skip=False, rollback=False):
     model, data, validations, errors, kept, step = network(), training_set(skip), {}, {}, {}, 0
     optimizer, applied, history = ADAM(model.parameters()), 0, []
     schedule = CosineAnnealingLR(optimizer, 2 * STEPS * EPOCHS) if "schedule" in features else None
-    averages = {index: AveragedModel(model[index], multi_avg_fn=get_ema_multi_avg_fn(DECAY)) for index in (0, 2)}
+    averages = {index: AveragedModel(model[index], avg_fn=warming_average) for index in (0, 2)}
 
     def validate():
         shown = nn.Sequential(averages[0], nn.Tanh(), averages[2]) if "ema" in features else model

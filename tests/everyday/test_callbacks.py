@@ -29,11 +29,11 @@ BATCHES = make_batches(3)
 class Scored(Regressor):
     def on_stage_end(self, stage, stage_loss, epoch=None):
         if stage == Stage.VALID:
-            self.log("score", self.hparams.scores[epoch])
+            self.log("score", self.hparams._scores[epoch])
 
 
 def scored(scores, *callbacks, folder=None):
-    brain = make_brain(cls=Scored, checkpointer=folder and Checkpointer(folder), callbacks=callbacks, scores=scores)
+    brain = make_brain(cls=Scored, checkpointer=folder and Checkpointer(folder), callbacks=callbacks, _scores=scores)
     brain.fit(range(len(scores)), loader(BATCHES[:1]), loader(BATCHES[:1]))
     return brain
 
@@ -61,11 +61,13 @@ def test_a_key_that_is_not_logged_is_an_error_at_the_first_validation(tmp_path, 
 
 
 def test_a_stop_lasts_through_a_requeue_and_more_epochs(tmp_path, caplog):
-    first = scored([1, 0, 0], EarlyStopping(patience=1, max_key="score"), folder=tmp_path)
-    again = scored([1, 0, 0, 5, 6], folder=tmp_path)
+    first, again = (
+        scored(scores, EarlyStopping(patience=1, max_key="score"), folder=tmp_path)
+        for scores in ([1, 0, 0], [1, 0, 0, 5, 6])
+    )
     assert first.global_step == again.global_step == 2
     assert_same(again.modules, first.modules)
-    assert "stopped for good at step 2: 1 validation(s) have not beaten the best score, 1." in caplog.text
+    assert "stopped at step 2: 1 validation(s) have not beaten the best score, 1." in caplog.text
 
 
 def test_without_a_checkpointer_a_second_fit_has_its_own_patience():
@@ -74,10 +76,10 @@ def test_without_a_checkpointer_a_second_fit_has_its_own_patience():
     assert brain.global_step == 3 + 2
 
 
-def test_callbacks_may_be_named_and_one_that_is_not_ours_beside_them_gets_a_warning(caplog):
-    brain = make_brain(callbacks={"stop": EarlyStopping(patience=1, min_delta=99), "mine": Scored})
+def test_callbacks_may_be_named():
+    brain = make_brain(callbacks={"stop": EarlyStopping(patience=1, min_delta=99)})
     brain.fit(range(9), loader(BATCHES), loader(BATCHES))
-    assert brain.global_step == 6 and "only those that derive from brain_core.Callback" in warnings_in(caplog)[0]
+    assert brain.global_step == 6
 
 
 def test_callbacks_that_cannot_act_say_so(tmp_path, caplog):
@@ -101,12 +103,12 @@ def test_the_best_are_kept_beside_the_latest_and_never_a_nan(tmp_path):
 class TestEMA:
     def test_a_process_that_only_tests_or_predicts_uses_the_averages(self, tmp_path):
         def brain():
-            return make_brain(checkpointer=Checkpointer(tmp_path), callbacks=[EMA(decay=0.9)])
+            return make_brain(checkpointer=Checkpointer(tmp_path), callbacks=[EMA(decay=0.9, warmup=False)])
 
         (trained := brain()).fit(range(2), loader(BATCHES))
         weights = state_of(trained.modules)
         averaged = torch.optim.swa_utils.AveragedModel(
-            mlp(), multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+            mlp(), multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9), use_buffers=True
         )
         for steps in range(1, 7):
             averaged.update_parameters(plain_loop((2 * BATCHES)[:steps], clip=5)[0])
@@ -170,26 +172,6 @@ class TestFreeze:
             make_brain(callbacks=[Freeze("model.encoder")]).fit(range(1), loader(BATCHES))
         with pytest.raises(ValueError, match="takes the names"):
             Freeze(nn.Linear(1, 1))
-
-    @pytest.mark.parametrize("when", ["before", "hook", "never", "every batch", "whole model"])
-    def test_a_batchnorm_that_was_put_in_eval_mode_by_hand_gets_a_warning(self, caplog, when):
-        class ByHand(Regressor):
-            def on_stage_start(self, stage, epoch=None):
-                if when == "hook":
-                    model[1].eval()
-
-            def on_fit_batch_start(self, batch, should_step):
-                if when == "every batch":
-                    model[1].eval()
-
-        model = mlp().train(when != "whole model")
-        if when in ("before", "hook", "every batch"):
-            model[1].train(when == "hook").requires_grad_(False)
-        make_brain(model, cls=ByHand).fit(range(2), loader(BATCHES), loader(BATCHES))
-        said = [
-            line for line in warnings_in(caplog) if line.startswith("model.1 was in eval mode") and "Freeze" in line
-        ]
-        assert len(said) == (when in ("before", "hook"))
 
 
 class Freezing(Regressor):

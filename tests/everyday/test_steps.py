@@ -162,24 +162,6 @@ def test_an_epoch_limit_that_a_hook_lowers_after_its_own_save_lasts(tmp_path, ki
         assert brain.global_step == 12
 
 
-class TestReleasedPrograms:
-    def test_their_own_names_are_kept(self):
-        class Own(Regressor):
-            valid_interval_steps = 2
-
-            def on_stage_start(self, stage, epoch=None):
-                self.stop_training, self.remove_vector_weight_decay = False, "mine"
-                self.hparams.callbacks["seen"].append(stage.name)
-
-            def predict(self, x):
-                return "mine"
-
-        brain = make_brain(cls=Own, callbacks={"seen": []}, valid_interval_steps=2)
-        brain.fit(range(1), loader(BATCHES), loader(BATCHES))
-        assert brain.hparams.callbacks == {"seen": ["TRAIN", "VALID"]} and brain.predict(1) == "mine"
-        assert_same(brain.modules.model, plain_loop(BATCHES, clip=5)[0], tolerance=1e-6)
-
-
 def total_of(epochs, data, arguments=None, share=1.0, **settings):
     totals = []
 

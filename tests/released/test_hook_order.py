@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from brain_core import Brain, Checkpointer, Stage
+from brain_core import Brain, Checkpointer, KeepBest, Stage
 from tests.tasks import SGD, Regressor, make_batches, mlp, with_fault
 
 # Each hook, with the arguments that a trace shows. A call is noted as it begins.
@@ -152,8 +152,8 @@ class Traced:
         self.left_alone = left_alone
         self.cls = type("Noting", (Regressor,), {name: noting(name) for name in HOOKS if name not in left_alone})
 
-    def brain(self, checkpointer=None, stop_at=None):
-        hparams = {"calls": [], "stop_at": stop_at}
+    def brain(self, checkpointer=None, stop_at=None, **settings):
+        hparams = {"calls": [], "stop_at": stop_at, **settings}
         run_opts = {"device": "cpu", "noprogressbar": True, "grad_accumulation_factor": 2}
         return self.cls({"model": mlp()}, SGD, hparams, run_opts, checkpointer)
 
@@ -173,10 +173,10 @@ def traced(request):
     return Traced(request.param)
 
 
-def test_a_fit_with_accumulation_a_skip_and_validation_and_then_evaluate(traced):
+def test_a_fit_with_accumulation_a_skip_and_validation_and_then_evaluate(traced, tmp_path):
     batches = make_batches(5)
     batches[2] = with_fault(batches[2], "nan input")
-    brain = traced.brain()
+    brain = traced.brain(Checkpointer(tmp_path), callbacks=[KeepBest()])
     brain.fit([1], batches, make_batches(2), train_loader_kwargs=READY, valid_loader_kwargs=READY)
     brain.evaluate(make_batches(2), min_key="loss", test_loader_kwargs=READY)
     traced.check(brain, FIT_AND_EVALUATE)

@@ -1,0 +1,134 @@
+"""Telling the modules that a user has chosen to keep in eval mode from those that merely are in it.
+
+A module is in eval mode by chance after a validation, and when it is a pretrained model that has just been loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from brain_core.checkpoints.wrappers import plain_key, unwrap
+from brain_core.interception import intercepting, patching
+from brain_core.spans import all_of
+from brain_core.torch_private import NormLayer
+
+# By id, the modules that are out of training mode only for a while, and those of them that had weights to train.
+# Several Brains may take turns with one model, so the process has one record.
+_paused: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_was_trainable: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+# The ids of the layers that stay in eval mode, and have the training flag all the same.
+_flagged: set[int] = set()
+
+
+def chosen_for_eval(modules: nn.ModuleDict) -> dict[str, nn.Module]:
+    """The frozen entries that the user has put in eval mode, and the normalisation layers likewise, by plain key."""
+    return {key: module for key, (module, is_chosen) in eval_choices(modules).items() if is_chosen}
+
+
+def eval_choices(modules: nn.ModuleDict) -> dict[str, tuple[nn.Module, bool]]:
+    """Each entry and each normalisation layer by plain key, with whether it is to stay in eval mode."""
+    entries = {key: unwrap(entry) for key, entry in modules.items()}
+    choices = {key: (entry, not _is_training(entry) and _is_frozen(entry)) for key, entry in entries.items()}
+    for key, layer in modules.named_modules():
+        if isinstance(layer, NormLayer):
+            is_chosen = not _is_training(layer) and (_is_frozen(layer) or _is_singled_out(modules, key))
+            choices[plain_key(modules, key)] = layer, is_chosen
+    return choices
+
+
+def note_pause(root: nn.Module) -> None:
+    """Call this before the module leaves training mode for a while, so that its eval mode is not taken for a choice."""
+    for module in root.modules():
+        if _is_training(module):
+            _paused[id(module)] = module
+            if not _is_frozen(module):
+                _was_trainable[id(module)] = module
+
+
+def set_choice(module: nn.Module, *, stays_in_eval: bool) -> None:
+    """Make or withdraw the user's choice, as a resume must."""
+    if stays_in_eval:
+        module.eval()
+        _forget(module)
+    else:
+        _paused.update({id(each): each for each in module.modules()})
+
+
+def note_frozen_since(modules: nn.ModuleDict) -> None:
+    """Between fits a call of ``eval()`` cannot be seen, so a module that was frozen there is taken to have had one."""
+    for module, _ in eval_choices(modules).values():
+        if id(module) in _was_trainable and _is_frozen(module):
+            _forget(module)
+
+
+@contextlib.contextmanager
+def hearing_eval_calls() -> Iterator[None]:
+    """For hooks that run after a validation, when a call of ``eval()`` changes nothing that could be seen later."""
+    depth = 0
+
+    def hear(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
+        nonlocal depth
+        if not (mode or depth):
+            if isinstance(module, NormLayer) or _is_frozen(module):
+                _forget(module)
+            else:  # The hook evaluates a model that trains, and counts on the loop to switch it back.
+                note_pause(module)
+        depth += 1
+        try:
+            return train(module, mode)
+        finally:
+            depth -= 1
+
+    with patching(nn.Module, "train", hear):
+        yield
+
+
+@contextlib.contextmanager
+def with_training_flag(layer: nn.Module) -> Iterator[None]:
+    """Set that flag alone on a layer in eval mode, for the length of the block. The user's choice stands."""
+    _flagged.add(id(layer))
+    layer.training = True
+    try:
+        yield
+    finally:
+        layer.training = False
+        _flagged.discard(id(layer))
+
+
+def resume_training(module: nn.Module, modules: nn.ModuleDict) -> None:
+    """Put the module, which is ``modules`` or a part of them, in training mode, except where the user has chosen."""
+    with all_of(intercepting(each, "train", _unchanged) for each in chosen_for_eval(modules).values()):
+        module.train()
+    for each in module.modules():
+        if each.training:
+            _paused.pop(id(each), None)
+            _was_trainable.pop(id(each), None)
+
+
+def _unchanged(train: Callable[[bool], nn.Module], mode: bool = True) -> None:
+    """Stands in for ``train``, since a switch there and back could round the module's weights."""
+
+
+def _forget(root: nn.Module) -> None:
+    for module in root.modules():
+        _paused.pop(id(module), None)
+        _was_trainable.pop(id(module), None)
+
+
+def _is_training(module: nn.Module) -> bool:
+    return (module.training and id(module) not in _flagged) or id(module) in _paused
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    has_weights = next(module.parameters(), None) is not None
+    return has_weights and not any(weight.requires_grad for weight in module.parameters())
+
+
+def _is_singled_out(modules: nn.ModuleDict, key: str) -> bool:
+    """Whether the layers around this one are in training mode. Those of a pretrained model are not."""
+    parent = modules.get_submodule(key.rpartition(".")[0])
+    return all(_is_training(each) for each in (parent, *parent.children()) if not isinstance(each, NormLayer))

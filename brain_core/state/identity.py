@@ -1,0 +1,230 @@
+"""What tells one experiment from another: the plain hparams, the modules' structure and the data.
+
+The same command must never look like another experiment. So whatever it may give another value is left out: objects,
+secrets, time stamps, and what the run itself changes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import functools
+import numbers
+import os
+import zlib
+from collections.abc import Iterator, Mapping, Set
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from brain_core.checkpoints.wrappers import plain_key, unwrap
+from brain_core.computed import was_computed
+from brain_core.data.batches import is_record
+from brain_core.data.fingerprint import Fingerprint, differing_parts, fingerprint
+from brain_core.logs import some_of
+from brain_core.options import BRAIN_KEYS, SPEECHBRAIN_OPTIONS, RunOptions
+from brain_core.redaction import is_secret
+from brain_core.trees import children
+from brain_core.volatile import is_volatile
+
+#: Each setting by name, as text. It is ``None`` if it is not to be compared.
+Described = dict[str, str | None]
+
+# The others do not change what is learnt, or are compared where they are restored.
+_OPTIONS = ("precision", "remove_vector_weight_decay")
+_LONGEST_TEXT, _MOST_ITEMS, _DEPTH = 120, 100, 5
+_PATH = "the path "
+
+
+class Difference(NamedTuple):
+    """One thing that the command gives otherwise than the checkpoint's did.
+
+    Attributes:
+        values: The old and the new one, as text.
+        is_sure: False for a path, which may name the same files in another place.
+    """
+
+    text: str
+    values: tuple[str, str] | None = None
+    is_sure: bool = True
+    is_data: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Identity:
+    """Describes the experiment as a Brain's first fit or test finds it, and each fit's data.
+
+    Args:
+        callbacks: Those that have state, by name.
+    """
+
+    def __init__(self, modules: nn.ModuleDict, options: RunOptions, callbacks: Mapping[str, Any]) -> None:
+        self._modules = modules
+        self._options = options
+        self._callbacks = callbacks
+        self._hparams: dict[str, Any] | None = None
+        self._folders: list[Path] = []
+        self._settings: dict[str, Described] = {}
+        self._loaders: dict[str, Any] = {}
+        self._data: dict[str, Fingerprint] = {}
+        self._changing: set[str] = set()  # The paths of the parts of the data that training changes.
+        self._batches: dict[str, Any] = {}
+        self._saves = 0
+
+    def note_settings(self, hparams: Mapping[str, Any], folder: Path) -> None:
+        """Only the first call counts, since hooks may change them later."""
+        if self._hparams is None:
+            self._hparams = dict(hparams)
+            self._folders = [Path(each).absolute() for each in (folder, self._options.output_folder) if each]
+            self._settings = self._describe()
+
+    def note_data(self, train: Any, valid: Any, ranks: int) -> Mapping[str, Fingerprint]:
+        """Begin a fit, and return what the one before it had."""
+        before = self._data
+        self._loaders = {name: each for name, each in (("training", train), ("validation", valid)) if each is not None}
+        self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
+        self._batches = {"ranks": ranks, "batch_size": getattr(getattr(train, "loader", train), "batch_size", None)}
+        self._saves = 0
+        return before
+
+    def release_data(self) -> None:
+        """End the fit. With its loaders go any workers."""
+        self._loaders = {}
+
+    def has_other_validation_data(self, then: Mapping[str, Fingerprint]) -> bool:
+        """Whether both have some, and scores on one say nothing of the other."""
+        both = "validation" in then and "validation" in self._data
+        return both and self._data_difference("validation", then["validation"]) is not None
+
+    def differences(self, then: Mapping[str, Any], *, of_fit: bool) -> list[Difference]:
+        """How this command differs from that of a checkpoint. A test may lack hparams, and has data of its own."""
+        found = []
+        for kind, now in self._settings.items():
+            old = then.get(kind, {})
+            names = [*now, *(name for name in old if name not in now)] if of_fit else [n for n in now if n in old]
+            pairs = {name: (old.get(name, "nothing"), now.get(name, "nothing")) for name in names}
+            unknown = tuple(f"{name}." for name, pair in pairs.items() if None in pair)
+            for name, (before, after) in pairs.items():
+                if before is not None and after is not None and before != after and not name.startswith(unknown):
+                    is_sure = not (before.startswith(_PATH) or after.startswith(_PATH))
+                    text = f"{name} from {before.removeprefix(_PATH)} to {after.removeprefix(_PATH)}"
+                    found.append(Difference(text, (before, after), is_sure))
+        # With another number of ranks, the data and the batches of one may differ while those of all do not.
+        if of_fit and then.get("data") and then["batches"]["ranks"] == self._batches["ranks"]:
+            sizes = str(then["batches"]["batch_size"]), str(self._batches["batch_size"])
+            if sizes[0] != sizes[1]:
+                found.append(Difference(f"the batch size from {sizes[0]} to {sizes[1]}", sizes, is_data=True))
+            for name in self._data:
+                if name in then["data"] and (change := self._data_difference(name, then["data"][name])):
+                    found.append(Difference(change, is_data=True))
+        return found
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What has changed since the start is the run's state, and a later Brain in this process may find it so."""
+        if self._hparams is None or not self._data:
+            return None
+        for kind, now in self._describe().items():
+            first = self._settings[kind]
+            changed = [name for name in first if first[name] != now.get(name)] + [n for n in now if n not in first]
+            first.update(dict.fromkeys(changed))
+        self._saves += 1
+        if self._saves.bit_count() == 1:  # At the 1st, 2nd, 4th... save, since this takes milliseconds.
+            for name, loader in self._loaders.items():
+                self._changing.update(differing_parts(self._data[name], fingerprint(loader)))
+        data = {
+            name: {path: part for path, part in parts.items() if path not in self._changing}
+            for name, parts in self._data.items()
+        }
+        return {**self._settings, "data": data, "batches": self._batches}
+
+    def _data_difference(self, name: str, then: Fingerprint) -> str | None:
+        now = self._data[name]
+        if None not in (then["size"], now["size"]) and then["size"] != now["size"]:
+            return f"the {name} data from {then['size']} to {now['size']} items"
+        paths = [path for path in differing_parts(then, now) if path not in self._changing]
+        return f"the {name} data, in {some_of(paths, 2)}" if paths else None
+
+    def _describe(self) -> dict[str, Described]:
+        hparams: Described = {name: as_text(getattr(self._options, name)) for name in _OPTIONS}
+        own = {id(unwrap(module)) for module in self._modules.modules()} | {id(self._modules)}
+        for name, value in (self._hparams or {}).items():
+            if name not in BRAIN_KEYS and name not in SPEECHBRAIN_OPTIONS and not str(name).startswith("_"):
+                hparams.update([(name, None)] if was_computed(name, value) else self._flat(name, value, own))
+        # The user's own callbacks have no line between settings and state.
+        ours = {name: each for name, each in self._callbacks.items() if type(each).__module__.startswith("brain_core.")}
+        for name, callback in ours.items():
+            hparams[name] = as_text({key: value for key, value in vars(callback).items() if not key.startswith("_")})
+        return {"hparams": hparams, "modules": dict(self._structure("", self._modules))}
+
+    def _flat(self, name: str, value: Any, own: Set[int], depth: int = 0) -> Iterator[tuple[str, str | None]]:
+        """The plain values in one of the hparams, by dotted name. The ``own`` modules are described elsewhere."""
+        if isinstance(value, functools.partial):
+            yield name, getattr(value.func, "__name__", None)
+            inside: Any = value.keywords.items()
+        elif isinstance(value, nn.Module) and id(value) not in own:
+            yield from self._structure(name, value)
+            return
+        elif _has_plain_parts(value) and depth < _DEPTH:
+            inside = children(value)
+        else:
+            yield name, self._plain(name, value)
+            return
+        for key, child in inside:
+            yield from self._flat(f"{name}.{key}", child, own, depth + 1)
+
+    def _structure(self, prefix: str, root: nn.Module) -> Iterator[tuple[str, str | None]]:
+        """Each layer's class and plain attributes. The shapes of its weights are compared when they are loaded."""
+        for key, module in root.named_modules():
+            if unwrap(module) is not module or module is self._modules:
+                continue
+            name = ".".join(filter(None, [prefix, plain_key(root, key)]))
+            # FSDP derives a class from the module's, and DDP may turn BatchNorm into SyncBatchNorm.
+            kind = type(module).__name__.removeprefix("FSDP")
+            yield name, "BatchNorm" if "BatchNorm" in kind else kind
+            for attribute, value in vars(module).items():
+                if isinstance(value, int | float | str) and attribute != "training" and attribute[0] != "_":
+                    yield f"{name}.{attribute}", self._plain(attribute, value)
+
+    def _plain(self, name: str, value: Any) -> str | None:
+        if is_secret(name.rpartition(".")[2], value) or is_volatile(value):
+            return None
+        if isinstance(value, str | os.PathLike) and self._may_have_moved(str(value)):
+            return f"{_PATH}{value}"
+        if isinstance(value, list | tuple | Set) and value:
+            items = [self._plain(name, item) for item in value] if len(value) <= _MOST_ITEMS else [None]
+            if any(item is None or item.startswith(_PATH) for item in items):
+                return None
+            return _shortened(f"[{', '.join(sorted(map(str, items)) if isinstance(value, Set) else map(str, items))}]")
+        return as_text(value) if isinstance(value, str | os.PathLike | numbers.Real | enum.Enum | None) else None
+
+    def _may_have_moved(self, text: str) -> bool:
+        """Whether it is an absolute path, or has to do with where the run's own folders are."""
+        if os.path.isabs(text) or text.startswith("~"):
+            return True
+        first = Path(text).parts[:1]
+        is_near = any(folder.is_relative_to(Path(*first).absolute()) for folder in self._folders)
+        return bool(first) and (is_near or any(text in folder.parts[-3:] for folder in self._folders))
+
+
+def _has_plain_parts(value: Any) -> bool:
+    if isinstance(value, dict):
+        return 0 < len(value) <= _MOST_ITEMS and all(isinstance(key, str | int) for key in value)
+    if isinstance(value, list | tuple):
+        return len(value) <= _MOST_ITEMS and any(isinstance(each, dict | functools.partial) for each in value)
+    return is_record(value) or isinstance(value, argparse.Namespace)
+
+
+def as_text(value: Any) -> str:
+    """A plain value as it is compared and shown. 1 and 1.0 are the same."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool | numbers.Integral):
+        return repr(float(value)).removesuffix(".0")
+    return _shortened(repr(str(value)) if isinstance(value, str | os.PathLike) else str(value))
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[: _LONGEST_TEXT // 2]}... ({zlib.crc32(text.encode(errors='replace')):08x})"

@@ -1,0 +1,169 @@
+"""The start of a fit: which of the run's fits it is, where it goes on, and what its command has changed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from brain_core.callback import Callback
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.wrappers import plain_names
+from brain_core.data.feed import Feed
+from brain_core.distributed.collectives import broadcast
+from brain_core.logs import announce, logger, some_of
+from brain_core.protocols import Run
+from brain_core.state.fits import Epochs
+from brain_core.state.identity import Difference, as_text
+from brain_core.state.progress import is_counter
+from brain_core.state.run import RunState
+from brain_core.state.saves import Saves
+
+
+class Resumption:
+    """Takes a fit through ``prepare``, the Brain's ``on_fit_start``, ``start`` and ``going_on``, in that order.
+
+    Args:
+        is_lifted: Given why the run was stopped, whether the command's settings now let it go on.
+    """
+
+    def __init__(
+        self, run: Run, state: RunState, saves: Saves, callbacks: Sequence[Callback], is_lifted: Callable[[str], bool]
+    ) -> None:
+        self._run = run
+        self._state = state
+        self._saves = saves
+        self._callbacks = callbacks
+        self._is_lifted = is_lifted
+        self._fits = state.fits
+        self._progress = state.bookmark.progress
+        self._shapes: dict[str, Any] | None = None  # Of the weights, when this Brain last finished a fit.
+        self._earlier_data: Mapping[str, Any] = {}
+        self._counters: list[tuple[Any, int]] = []
+
+    @contextlib.contextmanager
+    def prepare(self, train: Any, valid: Any) -> Iterator[None]:
+        """Note what the fit is given, and so which checkpoint ``on_fit_start`` is to load."""
+        plan, identity, checkpointer = self._progress.plan, self._state.identity, self._saves.checkpointer
+        if checkpointer is not None:
+            identity.note_settings(vars(self._run.hparams), Path(checkpointer.checkpoints_dir))
+            others = (each for each in checkpointer.recoverables.values() if each is not plan.epochs)
+            self._counters = [(each, each.current) for each in others if is_counter(each)]
+        if checkpointer is not None or self._state.callbacks:
+            self._earlier_data = identity.note_data(train, valid, self._state.layout.mesh.ranks)
+        counter = min(self._saves.names_of(plan.epochs), default=None)
+        self._saves.choose_fit(Epochs.of(plan.epochs, counter, plan.options.optimizer_step_limit))
+        try:
+            yield
+        finally:
+            identity.release_data()
+
+    def start(self) -> None:
+        """Record the fit, and tell the callbacks if it follows another."""
+        for counter, current in self._counters:  # A load inside an epoch takes each of SpeechBrain's one back.
+            counter.current = max(counter.current, current)
+        earlier = self._earlier_data or self._saves.loaded_identity.get("data", {})
+        has_other_model = self._shapes not in (None, self._present_shapes())
+        has_other_scores = has_other_model or broadcast(self._state.identity.has_other_validation_data(earlier))
+        self._fits.start(self._progress.plan.epochs, self._progress.position, has_other_scores=has_other_scores)
+        for callback in self._callbacks if self._fits.is_next else ():
+            callback._on_next_fit(self._run, starts_over=self._fits.starts_over, has_other_scores=has_other_scores)
+
+    @contextlib.contextmanager
+    def going_on(self, feed: Feed) -> Iterator[None]:
+        """Go to the run's place, and refuse a command that would get another experiment's results for its own."""
+        fits, bookmark, epochs = self._fits, self._state.bookmark, self._progress.plan.epochs
+        with self._saves.fitting() as resumes:
+            stopped = self._progress.position.stopped
+            if not resumes or fits.starts_over:
+                bookmark.start_over()
+            elif fits.is_next:
+                bookmark.count_on()
+            elif stopped is not None and not fits.is_passed_over and self._is_lifted(stopped):
+                announce(f"The run had stopped, since {stopped}. With the command's settings it goes on.")
+                bookmark.lift_stop()
+            with bookmark.fitting(feed, epochs):
+                if fits.is_passed_over:
+                    self._pass_over(epochs)
+                else:
+                    self._check_changes(epochs)
+                yield
+        self._shapes = self._present_shapes()
+
+    def _present_shapes(self) -> dict[str, Any]:
+        weights = plain_names(self._state.layout.modules).items()
+        return {name: None if nn.parameter.is_lazy(weight) else weight.shape for weight, name in weights}
+
+    def _pass_over(self, epochs: Any) -> None:
+        fits, folder = self._fits, self._saves.checkpointer.checkpoints_dir
+        record, name = fits.records[fits.number], f"Fit {fits.number + 1} of the run in {folder}"
+        differences = self._differences()
+        if fits.changed_epochs:
+            differences.append(Difference(fits.changed_epochs, is_data=True))
+        # Other hparams may be meant for a later fit, which has the last word on them.
+        if fits.has_run_finished and (own := [each for each in differences if each.is_data]):
+            raise self._finished_error(own)
+        if differences:
+            logger.warning(f"{name} had finished, so it is not made again with the changes: {_listed(differences)}.")
+        announce(f"{name} had finished, and is passed over.")
+        if not self._saves.has_loaded_this_fit:
+            logger.warning(
+                f"{name} has no checkpoint left, so the code between it and the next fit does not find its weights."
+            )
+        if is_counter(epochs) and record.reached is not None:
+            epochs.current = record.reached
+        else:
+            self._progress.has_nothing_left(epochs)  # A later fit may go on with the same iterator.
+
+    def _check_changes(self, epochs: Any) -> None:
+        """Name what the command has changed. If no step is left for that to act on, it is an error."""
+        differences = self._differences()
+        if overshoot := self._fits.overshoot(self._progress.position.epoch, self._state.counters.optimizer_step):
+            raise CheckpointError(
+                f"The run in {self._saves.checkpointer.checkpoints_dir} has gone further than the command asks: "
+                f"{_listed([overshoot, *differences])}. Give the shorter run an output folder of its own. To test the "
+                "run as it is, set test_only."
+            )
+        is_finished = bool(differences) and self._progress.has_nothing_left(epochs)
+        if is_finished and any(each.is_sure for each in differences):
+            raise self._finished_error(differences)
+        if is_finished:
+            logger.warning(
+                f"The run had finished with other paths: {_listed(differences)}. Unless those are the same files in "
+                "another place, give the command an output folder of its own."
+            )
+        elif differences:
+            logger.warning(f"The run goes on with the command's changes: {_listed(differences)}.")
+        if self._saves.is_resuming and (kept := self._saves.kept_from_checkpoint):
+            values = "; ".join(f"{key} of {owner} is {old}, not {new}" for owner, key, old, new in kept)
+            logger.warning(
+                f"The checkpoint does not say what its command had built, so its values win: {values}. From the "
+                "next checkpoint on, a setting that you change takes effect."
+            )
+
+    def _differences(self) -> list[Difference]:
+        """Those that rank 0 finds. A key of hparams is left out if it only repeats a setting that it has gone into."""
+        saves, fits = self._saves, self._fits
+        found = [Difference(str(each), (as_text(each.old), as_text(each.new))) for each in saves.changes]
+        goes_on_from_other_brain = fits.is_new and not (fits.starts_over or (fits.is_next and self._shapes is not None))
+        if saves.is_resuming and saves.loaded_identity and (saves.has_loaded_this_fit or goes_on_from_other_brain):
+            others = self._state.identity.differences(saves.loaded_identity, of_fit=True)
+            known = [*(each.values for each in found), *fits.changed_values]
+            found += [each for each in others if each.values is None or each.values not in known]
+        return broadcast(found)
+
+    def _finished_error(self, differences: Sequence[Difference]) -> CheckpointError:
+        seed = " If the data is drawn at random, seed it." * any(each.values is None for each in differences)
+        return CheckpointError(
+            f"The run in {self._saves.checkpointer.checkpoints_dir} has finished, at step "
+            f"{self._state.counters.global_step}, so the command's changes would have no effect: "
+            f"{_listed(differences)}. Give the new settings an output folder of their own, or raise the number of "
+            f"epochs to train on with them.{seed} To test the finished run, set test_only."
+        )
+
+
+def _listed(differences: Sequence[object]) -> str:
+    return some_of(differences, 8, separator="; ")
