@@ -156,12 +156,15 @@ class Resumption:
         return broadcast(found)
 
     def _finished_error(self, differences: Sequence[Difference]) -> CheckpointError:
-        seed = " If the data is drawn at random, seed it." * any(each.values is None for each in differences)
+        if any(each.values is None for each in differences):
+            hint = "If the data is drawn at random, seed it."
+        else:
+            hint = "A key of hparams that begins with _ is not compared."
         return CheckpointError(
             f"The run in {self._saves.checkpointer.checkpoints_dir} has finished, at step "
             f"{self._state.counters.global_step}, so the command's changes would have no effect: "
             f"{_listed(differences)}. Give the new settings an output folder of their own, or raise the number of "
-            f"epochs to train on with them.{seed} To test the finished run, set test_only."
+            f"epochs to train on with them. To test the finished run, set test_only. {hint}"
         )
 
 

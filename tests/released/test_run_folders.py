@@ -166,7 +166,8 @@ def test_brain_ckpt_has_the_documented_keys(tmp_path):
     run("inside_epoch", tmp_path)
     assert keys_of_brain_file(tmp_path) == documented
     lacking = [now - then for now, then in zip(documented, keys_of_brain_file(FIXTURES / "inside_epoch"), strict=True)]
-    assert lacking == [{"built", "switches", "health", "salvage", "replacement"}, {"caches", "inner_fits", "by_stage"}]
+    optional = {"built", "switches", "health", "salvage", "replacement", "fits", "identity", "ranked_by"}
+    assert lacking == [optional, {"caches", "inner_fits", "by_stage"}]
 
 
 def test_the_script_refuses_to_write_a_fixture_again(tmp_path, monkeypatch, capsys):

@@ -146,7 +146,7 @@ RUN_OPTIONS = {
     "log_interval": (10, 1),
     "optimizer_step_limit": (None, 7),
     "ckpt_interval_steps": (None, 7),
-    "ckpt_interval_minutes": (None, 0.5),
+    "ckpt_interval_minutes": (30, 0.5),
     "test_only": (False, True),
     "debug": (False, True),
     "debug_batches": (2, 3),
