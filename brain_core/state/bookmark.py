@@ -329,6 +329,18 @@ class Bookmark:
         self.progress.counters.load_state_dict({"step": taken})
 
 
+def stepped_back(state: Mapping[str, Any], batches: int) -> dict[str, Any]:
+    """A bookmark's state from inside a window, changed so that a resume trains on that window's batches again."""
+
+    def back(place: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {**place["feed"], "taken": place["feed"]["taken"] - batches, "fingerprint": None}
+        return {**place, "feed": feed}
+
+    counts = state["counters"]
+    counts = {**counts, "step": counts["step"] - batches, "global_step": counts["global_step"] - 1}
+    return {**state, "counters": counts, "ranks": [back(place) for place in state["ranks"]]}
+
+
 def _estimated(own: Mapping[str, Any], hook_rng: Any, epoch_start: Any) -> dict[str, Any]:
     """A rank's place, from that of the rank that saves alone. All have taken equally many batches."""
     feed = own["feed"]

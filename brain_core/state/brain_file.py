@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from brain_core.logs import logger
+from brain_core.state.bookmark import stepped_back
 from brain_core.state.built import Built
 from brain_core.state.migrations import migrated
 from brain_core.state.replacement import described
@@ -40,12 +41,6 @@ class BrainFile:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this."""
-        window = self._driver.window
-        if window is not None and not window.updates:
-            logger.warning(
-                "A checkpoint inside an accumulation window lacks that window's gradients, so a resume from it "
-                "is not exact. Save when should_step is true, or use ckpt_interval_steps."
-            )
         state = self._state
         if state.bookmark.progress.is_nested and not self._has_warned:
             self._has_warned = True
@@ -55,10 +50,19 @@ class BrainFile:
             )
         self.saved_at, built = state.bookmark.progress.moment, state.settings.built
         captured = state.capture(["bookmark", *_PARTS])
+        if unfinished := self._unfinished_batches():
+            captured["bookmark"] = stepped_back(captured["bookmark"], unfinished)
+            self.saved_at = None
         replacement = described(state.optimizers.named, built, state.layout.modules)
         identity = state.identity.state_dict() or self.identity  # A Brain that only tests has no data to describe.
         records = built, replacement, state.fits.state_dict(), identity, sorted(self.ranked_by)
         return {**captured.pop("bookmark"), **captured, **dict(zip(_RECORDS, records, strict=True))}
+
+    def _unfinished_batches(self) -> int:
+        """Those whose gradients wait for an update, if a hook saves inside a window. No checkpoint holds gradients."""
+        window, state = self._driver.window, self._state
+        is_own = state.bookmark.is_in_turn and state.optimizers.named
+        return len(window.batches) if window and is_own and not (window.updates or window.applied) else 0
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         state = self._state

@@ -15,12 +15,12 @@ STOP, STEPS = 6, 12
 
 class Stoppable(Regressor):
     def on_fit_batch_end(self, batch, outputs, loss, should_step):
-        if self.global_step == self.hparams.stop:
+        if self.global_step == self.hparams._stop:
             signal.raise_signal(signal.SIGTERM)
 
 
 def command(folder, opt_class=ADAM, schedule=None, *, model=None, cls=Stoppable, stop=None, epochs=3, **hparams):
-    hparams = {"scheduler_factory": schedule, "stop": stop, "max_grad_norm": None, **hparams}
+    hparams = {"scheduler_factory": schedule, "_stop": stop, "max_grad_norm": None, **hparams}
     model = mlp(norm=False) if model is None else model
     return train(BATCHES, model, opt_class, cls, Checkpointer(folder), epochs=epochs, **hparams)
 
