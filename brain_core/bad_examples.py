@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,3 +55,19 @@ def read_bad_examples(path: Path) -> list[BadExample]:
         with contextlib.suppress(ValueError, TypeError):  # A kill may have torn it.
             examples.append(BadExample(**json.loads(line)))
     return examples
+
+
+def append_bad_examples(path: Path, examples: Sequence[BadExample]) -> None:
+    """Add a row for each, or raise ``OSError`` and add none."""
+    rows = "".join(json.dumps(vars(each), ensure_ascii=False) + "\n" for each in examples)
+    with path.open("a+b", buffering=0) as file:
+        size = file.tell()
+        file.seek(max(size - 1, 0))
+        ends_line = file.read() in (b"", b"\n")  # People edit the list, and may leave its last line open.
+        data = (rows if ends_line else "\n" + rows).encode("utf-8", "backslashreplace")
+        try:
+            if file.write(data) != len(data):
+                raise OSError("the rows could not be written in full")
+        except OSError:
+            file.truncate(size)
+            raise

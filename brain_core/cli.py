@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
     replay = commands.add_parser("replay", help="run the failing step of an incident again")
     replay.add_argument("bundle", type=Path, metavar="INCIDENT", help="the incident that a run saved")
+    replay.add_argument("secrets", nargs=argparse.REMAINDER, metavar="--KEY VALUE", help="the run's secret flags")
     replay.set_defaults(run=_replay)
     return parser
 
@@ -61,4 +62,4 @@ def _report(arguments: argparse.Namespace) -> int:
 def _replay(arguments: argparse.Namespace) -> int:
     from brain_core.recovery.replay import replay
 
-    return replay(arguments.bundle)
+    return replay(arguments.bundle, arguments.secrets)

@@ -1,12 +1,189 @@
-"""The one rule for what is a secret, and so is kept out of every record of a run."""
+"""The one rule for what is a secret, and so is kept out of every record of a run.
+
+A secret is known by its name, as ``hf_token``, or by its form, as the password in a URL. Once one has been seen, the
+process remembers its text, and knows it again under any other name and inside any message.
+"""
 
 from __future__ import annotations
 
+import functools
+import logging
+import os
 import re
+from collections.abc import Sequence
 
-_SECRET = re.compile(r"(^|_)(token|secret|password|api_?key|access_?key)$", re.IGNORECASE)
+from brain_core.logs import logger
+
+#: What a record shows in place of a secret.
+WITHHELD = "**withheld**"
+
+# These match the end of a name whose words are in lower case and joined by underscores.
+_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential|authorization)s?$")
+_CREDENTIAL = re.compile(
+    r"(^|_)(api|access|secret|private|o?auth|bearer|refresh|license|signing|encryption|ssh|account|db|smtp"
+    r"|hf|hub|aws|github|wandb|comet|openai)_?(keys?(_id)?|tokens?|pass|pwd|pat)$"
+)
+_TOKEN = re.compile(r"token$")
+_VOCABULARY = re.compile(r"(^|_)(pad|bos|eos|sos|unk|sep|cls|mask|blank|start|end|stop|special|per)_?token$")
+_KEY = re.compile(r"(^|_)(key|pass|pwd|auth|sig|signature|webhook|webhook_url)$")
+
+# These match values.
+_NO_VALUE = re.compile(r"|~|null|none|true|false|\*\*withheld\*\*", re.IGNORECASE)
+_NO_TOKEN = re.compile(r".{,7}|<.*>|\[.*\]|[-+.\de]+")  # As `sil`, `<image>` and `3.25e-05`.
+_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)[A-Za-z0-9]{16}|[0-9a-f-]{32}")
+_URL_LOGIN = re.compile(r":/+(?P<user>[^\s/:@]*)(:(?P<password>(?!\d+/)[^\s/]+))?@")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=(?=["']?([^\s&;,"']+))""")
+_YAML_PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +(?=["']?([^\s,}"'!][^\s,}"']*))""")
+
+_secrets: set[str] = set()
+_readings: set[tuple[str, object]] = set()
 
 
 def is_secret(name: str, value: object) -> bool:
-    """Whether a setting's value must not be recorded."""
-    return isinstance(value, str) and bool(_SECRET.search(name))
+    """Whether a setting's value must not be recorded: it holds a secret, or a hparams file got it from the environment.
+
+    Args:
+        name: The value's own key. An item of a list goes by the list's key.
+    """
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    return isinstance(value, str | int | float) and ((name, value) in _readings or bool(secrets_in(name, value)))
+
+
+def secrets_in(name: str, value: object) -> list[str]:
+    """The parts of a value that are secret. If its name says so, that is all of it."""
+    if type(value) is int:
+        return [str(value)] if _PASSWORD.search(_words(name)) else []
+    if not isinstance(value, str):
+        return []
+    if _is_named_secret(name, value):
+        return [value]
+    by_form = [value[start:end] for start, end in _secret_spans(value)]
+    return by_form + [secret for secret in tuple(_secrets) if _is_distinctive(secret) and secret in value]
+
+
+def remember(name: str, value: object) -> None:
+    """Learn any secret in a setting, so that :func:`redact` knows it in any text."""
+    _secrets.update(secrets_in(name, value))
+
+
+def remember_environment() -> None:
+    """Learn the secrets among the environment's variables."""
+    for name, value in os.environ.items():
+        remember(name, value)
+
+
+def withhold(name: str, value: object) -> None:
+    """Make :func:`is_secret` true of a setting that was read from the environment, or was made from a secret.
+
+    Messages still show such a value, since it is mostly a folder or a job's number.
+    """
+    if isinstance(value, str | int | float | os.PathLike):
+        _readings.add((name, os.fspath(value) if isinstance(value, os.PathLike) else value))
+
+
+def quoted(name: str, text: str) -> str:
+    """A setting's text, for a message."""
+    return WITHHELD if secrets_in(name, text) else repr(text)
+
+
+def redact(text: str) -> str:
+    """Any text, without the secrets that are remembered or that show by their form."""
+    text = redact_remembered(text)
+    for start, end in reversed(_secret_spans(text)):
+        text = text[:start] + WITHHELD + text[end:]
+    return text
+
+
+def redact_remembered(text: str) -> str:
+    """Any text, without the secrets that are remembered. One that could be a plain word goes only if it is quoted."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        if _is_distinctive(secret):
+            for spelling in (secret, repr(secret)[1:-1]):
+                text = text.replace(spelling, WITHHELD)
+        elif len(secret) > 3:
+            text = text.replace(repr(secret), repr(WITHHELD))
+    return text
+
+
+def remember_flag(name: str, value: str) -> None:
+    """Learn a flag's whole value, if a part of it is secret."""
+    if _is_secret_argument(name, value):
+        _secrets.add(value)
+
+
+def redact_arguments(arguments: Sequence[str]) -> list[str]:
+    """A command line in which each value that holds a secret is withheld whole, so that it can be given again."""
+    shown: list[str] = []
+    rest = list(arguments)
+    while rest:
+        flag, equals, value = rest[0].partition("=")
+        if equals and flag.startswith("--"):
+            prefix = flag + equals
+            rest[0] = value
+        else:
+            prefix = ""
+            flag = shown[-1] if shown and re.fullmatch(r"--[^=]+", shown[-1]) and not flag.startswith("--") else ""
+        # A value may be several words.
+        length = next((count for count in range(min(len(rest), 50), 1, -1) if " ".join(rest[:count]) in _secrets), 1)
+        value = " ".join(rest[:length])
+        shown.append(prefix + (WITHHELD if _is_secret_argument(flag, value) else value))
+        del rest[:length]
+    return shown
+
+
+def _is_secret_argument(flag: str, value: str) -> bool:
+    if re.match(r"!(ref|copy) <|!(apply|applyref|new|name):", value):  # The flag's name says nothing about a call.
+        flag = ""
+    pairs = [(re.sub(r"(\.\d+)+$", "", flag), value), *_YAML_PAIR.findall(value)]
+    return (value in _secrets and len(value) > 3) or any(secrets_in(*pair) for pair in pairs)
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    if _NO_VALUE.fullmatch(value):
+        return False
+    if _PASSWORD.search(words) or _CREDENTIAL.search(words):
+        return True
+    if _TOKEN.search(words):
+        return not (_VOCABULARY.search(words) or _NO_TOKEN.fullmatch(value))
+    return bool(_KEY.search(words) and _RANDOM.search(value))  # Most such names are like min_key.
+
+
+@functools.lru_cache(maxsize=4096)
+def _words(name: object) -> str:
+    """``hfToken2`` and ``--hf-token`` are both ``hf_token``."""
+    return "_".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))).lower()
+
+
+def _secret_spans(text: str) -> list[tuple[int, int]]:
+    """Where the text has a URL's password, or the value of a ``name=value`` whose name is a secret's. In order."""
+    spans = [found.span(2) for found in _ASSIGNMENT.finditer(text) if _is_named_secret(found[1], found[2])]
+    for found in _URL_LOGIN.finditer(text):
+        if found["password"]:
+            spans.append(found.span("password"))
+        elif _RANDOM.search(found["user"]):  # A token may stand for the user, but ssh://git@host has none.
+            spans.append(found.span("user"))
+    apart: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if apart and start < apart[-1][1]:
+            start, earlier_end = apart.pop()
+            end = max(end, earlier_end)
+        apart.append((start, end))
+    return [(start, end) for start, end in apart if text[start:end] != WITHHELD]
+
+
+def _is_distinctive(secret: str) -> bool:
+    """Whether a text that holds it cannot do so by chance, as it could hold ``postgres`` or ``1234``."""
+    return len(secret) >= (16 if secret.isalpha() or secret.isdigit() else 6)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    if (redacted := redact(message)) != message:
+        record.msg = redacted
+        record.args = ()
+    return True
+
+
+logger.addFilter(_redact_record)

@@ -75,3 +75,12 @@ def test_a_missing_input_is_one_line_and_status_2(tmp_path, capsys, command):
 def test_the_module_runs_as_the_command():
     done = subprocess.run([sys.executable, "-m", "brain_core"], capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and done.stderr.startswith("usage: brain-core")
+
+
+@pytest.mark.parametrize("command", ["new s3://bucket/x", "report run -o gs://bucket/x.html", "report s3://bucket/x"])
+def test_a_url_is_refused_as_a_place_on_disk(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text('{"step": 1}\n')
+    assert main(command.split()) == 2
+    assert "not a URL" in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -13,10 +13,12 @@ from typing import Any
 from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
 from brain_core.config.overrides import NO_VALUE
+from brain_core.config.withholding import blank_secrets
 from brain_core.config.writing import inline
 from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS
 from brain_core.parts import OBJECT_KEYS
+from brain_core.redaction import WITHHELD, redact, remember_flag
 
 
 @dataclasses.dataclass
@@ -50,6 +52,9 @@ def parse_command_line(argv: Sequence[str]) -> CommandLine:
     for key, words in flags:
         command.overrides.pop(key, None)
         command.overrides[key] = value = " ".join(filter(None, words)) if words else NO_VALUE
+        if value == WITHHELD:
+            raise HparamsError(f"--{key}: a run's record holds no secrets. Put the value in place of {WITHHELD}.")
+        remember_flag(key, value if isinstance(value, str) else "")
         if len(words) > 1 and not str(value).endswith(("]", ")", "}")):
             logger.warning("--%s takes the words %r as one value. If you mean that, put it in quotes.", key, value)
     return command
@@ -76,7 +81,9 @@ def _usage() -> str:
 
 
 def format_help(written: Node | None) -> str:
-    """The run options and the file's own keys, each with the value that it has now."""
+    """The run options and the file's own keys, each with the value that it has now. Secrets are blanked."""
+    if written:
+        blank_secrets(written)
     nodes = written.children if written else {}
     lines = [
         _usage(),
@@ -94,4 +101,4 @@ def format_help(written: Node | None) -> str:
         return "\n".join([*lines, "Name a hparams file to see its keys too.", ""])
     own = [name for name in nodes if name not in OPTION_FIELDS and not name.startswith("__")]
     lines += ["keys of the file:", *(f"  --{name} {inline(nodes[name], 100)}" for name in own), ""]
-    return "\n".join(lines)
+    return redact("\n".join(lines))

@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from brain_core.distributed.group import is_main, rank
+from brain_core.redaction import redact
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -66,7 +67,10 @@ def _is_wanted(record: logging.LogRecord) -> bool:
 
 
 class ConsoleCopy:
-    """Copies the lines of ``sys.stdout`` and ``sys.stderr``. They are held in memory until it has a file."""
+    """Copies the lines of ``sys.stdout`` and ``sys.stderr``. It holds them in memory until it has a file.
+
+    The copy leaves out secrets, whoever prints them.
+    """
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -93,7 +97,7 @@ class ConsoleCopy:
             return
         # One unbuffered append needs no lock, so forked workers and signal handlers can print too.
         with contextlib.suppress(OSError):  # A full disk must not turn every print into a crash.
-            os.write(self._descriptor, lines.encode("utf-8", "backslashreplace"))
+            os.write(self._descriptor, redact(lines).encode("utf-8", "backslashreplace"))
 
     def _finish_lines(self) -> None:
         for tee in self._tees:

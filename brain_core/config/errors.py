@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from brain_core.redaction import redact
+
 
 class HparamsError(ValueError):
     """A hparams file or an override cannot be used. The message gives the place and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 def nearest(name: object, known: Iterable[object], cutoff: float = 0.6) -> str | None:

@@ -24,6 +24,7 @@ from brain_core.config.record import folder_remover, write_record
 from brain_core.config.writing import dump
 from brain_core.distributed.group import ddp_init_group, is_main, launched
 from brain_core.parts import OBJECT_KEYS, read_parts
+from brain_core.redaction import redact_arguments
 
 _console_copy: ConsoleCopy | None = None
 
@@ -69,7 +70,8 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         # The record comes last, so that a start that fails leaves an earlier run's folder as it was.
         with exit_on_mistake(), _writing(document):
             if folder:
-                write_record(folder, document.root, arguments, lambda log: console.open(log, _heading(arguments)))
+                heading = _heading(arguments)
+                write_record(folder, document.withholding, arguments, lambda log: console.open(log, heading))
                 _console_copy = console
         on_failure.pop_all()
     return hparams
@@ -103,7 +105,7 @@ def _read(arguments: list[str]) -> Document:
     document = Document(written)
     document.run_options(build=False)
     if command.print_hparams:
-        _show(dump(document.root))
+        _show(dump(document.withholding.record()))
     return document
 
 
@@ -125,4 +127,5 @@ def _writing(document: Document) -> Iterator[None]:
 
 
 def _heading(arguments: list[str]) -> str:
-    return f"=== {datetime.datetime.now():%Y-%m-%d %H:%M:%S} {shlex.join([sys.argv[0], *arguments])}\n"
+    command = shlex.join(redact_arguments([sys.argv[0], *arguments]))
+    return f"=== {datetime.datetime.now():%Y-%m-%d %H:%M:%S} {command}\n"

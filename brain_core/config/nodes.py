@@ -11,6 +11,8 @@ from brain_core.config.errors import HparamsError
 YAML_TAG = "tag:yaml.org,2002:"
 TUPLE = YAML_TAG + "python/tuple"
 PLACEHOLDER = "!PLACEHOLDER"
+#: The text of a placeholder that stands, in a run's record, for a secret that was text.
+SECRET = "secret"
 REFERENCES = ("!ref", "!copy")
 CALLS = ("!new:", "!name:", "!apply:", "!applyref:")
 

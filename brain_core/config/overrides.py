@@ -11,13 +11,14 @@ from brain_core.config.callables import kind_of_argument, name_arguments, parame
 from brain_core.config.doubts import referred_keys
 from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.expressions import REFERENCE, is_arithmetic
-from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, Node
+from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, SECRET, TUPLE, Node
 from brain_core.config.references import Resolver, child_named
 from brain_core.config.values import YES_AND_NO, from_python, is_null, is_tagged, read_text
 from brain_core.config.writing import inline
 from brain_core.logs import logger
 from brain_core.options import BRAIN_KEYS, OPTION_FIELDS, from_speechbrain, scaler_advice
 from brain_core.parts import OBJECT_KEYS
+from brain_core.redaction import WITHHELD, quoted, secrets_in
 
 NO_VALUE = object()  # of a flag that stands alone
 _NOT_TEXT_IN_YAML = re.compile(r"""null|~|true|false|\[.*\]|\{.*\}|'.*'|".*\"""", re.IGNORECASE)
@@ -114,7 +115,7 @@ class _Override:
         if node.tag.startswith(CALLS) and not node.value:
             node.value = {}
         if not isinstance(node.value, list | dict):
-            raise self._error(f"{node.key} is {inline(node, 40)}, which has no keys. Set {node.key} as a whole.")
+            raise self._error(f"{node.key} is {_shown(node)}, which has no keys. Set {node.key} as a whole.")
         return node
 
     def _add(self, parent: Node, name: str) -> Node:
@@ -162,6 +163,8 @@ class _Override:
             return None
         if node.is_container:
             return tuple if node.tag == TUPLE else type(node.value)
+        if node.tag == PLACEHOLDER and node.value == SECRET:
+            return str
         if node.tag:
             return None if node.tag.startswith((PLACEHOLDER, "!apply")) else object
         if node.spelling and node.spelling.lower() in YES_AND_NO:
@@ -183,7 +186,9 @@ class _Override:
             if kind is str and (unsets_option or (is_tagged(text) and (old.tag or old.value is None))):
                 kind = None
             elif kind is str and (is_tagged(text) or _NOT_TEXT_IN_YAML.fullmatch(text)):
-                logger.warning("%s holds text, so %r is kept as text and not read as YAML.", old.key, text)
+                logger.warning(
+                    "%s holds text, so %s is kept as text and not read as YAML.", old.key, quoted(old.key, text)
+                )
             new, merges = read_text(text, kind, place, self._root), merges and not is_tagged(text)
         if merges and not new.tag and isinstance(new.value, dict) and (new.value or kind is object):
             for name, child in new.value.items():
@@ -203,6 +208,10 @@ class _Override:
             for item in new.children.values():
                 if item.spelling and item.value is not None:
                     item.become(read_text(item.spelling, next(iter(kinds)), item, self._root))
+
+
+def _shown(node: Node) -> str:
+    return WITHHELD if secrets_in(node.key, node.value) else inline(node, 40)
 
 
 def _first_step(parent: Node, path: str) -> tuple[str, str | None]:

@@ -18,6 +18,7 @@ from brain_core.config.errors import HparamsError, nearest, suggest
 from brain_core.config.files import read_text
 from brain_core.config.nodes import CALLS, PLACEHOLDER, REFERENCES, TUPLE, YAML_TAG, Node
 from brain_core.logs import logger
+from brain_core.redaction import quoted, remember
 
 _INCLUDE = "!include:"
 _PREFIXES = (*CALLS, "!module:", _INCLUDE)
@@ -174,6 +175,7 @@ class _Parser:
             raise HparamsError(f"{node.origin}: nesting is over the limit of {limits.MAX_DEPTH}. Flatten it.")
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
+                remember(key, event.anchor)  # A password may begin with * or !.
                 raise node.error(
                     f"no complete anchor &{event.anchor} comes before this alias. If it is text, put it in quotes."
                 )
@@ -203,6 +205,7 @@ class _Parser:
         if tag in _PREFIXES or f"{tag}:" in _PREFIXES:
             raise node.error(f"the name must follow with no space, as in `{tag.rstrip(':')}:NAME`.")
         if tag and tag not in _WORDS and not tag.startswith((*_PREFIXES, YAML_TAG)):
+            remember(node.key, tag)
             fix = suggest("".join(tag.partition(":")[:2]), TAGS)
             raise node.error(f"the tag {tag} is unknown. {fix} If it is text, put it in quotes.")
         return TUPLE if tag == "!tuple" else tag
@@ -212,8 +215,8 @@ class _Parser:
         plain = not event.style and not event.tag
         if not event.style and (odd := _LOOKALIKES.search(text)):
             raise node.error(
-                f"{text!r} has the character U+{ord(odd[0]):04X}, which only looks like a space, quote or "
-                "minus sign. Retype it, or put the text in plain quotes."
+                f"{quoted(node.key, text)} has the character U+{ord(odd[0]):04X}, which only looks like a space, "
+                "quote or minus sign. Retype it, or put the text in plain quotes."
             )
         if plain and in_flow and len(text) > 1 and text[0] == "(" and text.count("(") > text.count(")"):
             raise node.error("a (tuple) cannot stand inside [ ] or { }. Write it as `!tuple [1, 2]`.")
@@ -226,7 +229,7 @@ class _Parser:
             try:
                 node.become(node.holding(_read_tagged(node.tag, text)))
             except (ValueError, LookupError, YAMLError):
-                raise node.error(f"{text!r} does not fit its tag. Change one of the two.") from None
+                raise node.error(f"{quoted(node.key, text)} does not fit its tag. Change one of the two.") from None
 
     def _tuple(self, node: Node, depth: int) -> Node:
         if not _TUPLE_TEXT.fullmatch(node.value):

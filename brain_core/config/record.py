@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import importlib.metadata
-import itertools
 import os
 import platform
 import shlex
@@ -19,11 +18,16 @@ from brain_core.checkpoints.lock import METRICS_LOCK, is_held
 from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
 from brain_core.config.parsing import parse_file
+from brain_core.config.withholding import Withholding, blank_secrets
 from brain_core.config.writing import dump, inline
+from brain_core.diversion import new_numbered_folder
 from brain_core.logs import logger
+from brain_core.redaction import redact_arguments, redact_remembered
 
 HPARAMS = "hyperparams.yaml"
+_COMMAND = "command.txt"
 _LOG = "log.txt"
+_ENCODING = ("utf-8", "surrogateescape")  # Any bytes come back as they were.
 
 
 def folder_remover(folder: Path) -> Callable[[], None]:
@@ -41,34 +45,64 @@ def folder_remover(folder: Path) -> Callable[[], None]:
     return remove
 
 
-def write_record(folder: Path, root: Node, argv: Sequence[str], open_log: Callable[[Path], int]) -> None:
+def write_record(folder: Path, withholding: Withholding, argv: Sequence[str], open_log: Callable[[Path], int]) -> None:
     """Write the record, and keep the one that it replaces under ``history``.
 
     Args:
         open_log: Opens a log, and returns its descriptor. A run locks the folder's for as long as it lives.
     """
     script = Path(sys.argv[0])
-    texts = {HPARAMS: dump(root), "command.txt": _command(argv), "environment.txt": _environment(script)}
-    files = {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()}
+    root = withholding.record()
+    texts = {HPARAMS: dump(root), _COMMAND: _command(argv), "environment.txt": _environment(script)}
     if script.is_file():
-        files[script.name] = script.read_bytes()
+        texts[script.name] = redact_remembered(script.read_bytes().decode(*_ENCODING))
+    files = {name: text.encode(*_ENCODING) for name, text in texts.items()}
     with (folder / _LOG).open("ab") as log:
         # A process loses the log's lock if it so much as reads the log, and a script may have no log.
         is_live = not _lock(log.fileno()) or is_held(folder / METRICS_LOCK)
-    folder = _new_history_entry(folder) if is_live else folder
+    folder = new_numbered_folder(folder / "history") if is_live else folder
     _lock(open_log(folder / _LOG))
     if is_live:
         logger.warning("Another run is live in this output folder. This start's record and log go to %s.", folder)
     elif earlier := [folder / name for name in files if (folder / name).exists()]:
-        entry = _new_history_entry(folder)
-        for path in earlier:
-            shutil.copy2(path, entry)
+        entry = new_numbered_folder(folder / "history")
+        keys = {place.parent.child_key(place.key) for place in withholding.withheld}
+        for path in earlier:  # The hparams come first, and show which other texts are secrets.
+            _archive(path, entry / path.name, keys)
         logger.info("The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root))
     for name, content in files.items():
         path, draft = folder / name, folder / f".{name}.{os.getpid()}"
         if not (path.exists() and path.read_bytes() == content):
             draft.write_bytes(content)
             draft.replace(path)
+
+
+def _archive(path: Path, target: Path, secret_keys: set[str]) -> None:
+    """Copy a file of an earlier record. One that a user has edited, or an older release wrote, may hold secrets."""
+    text = path.read_bytes().decode(*_ENCODING)
+    try:
+        if path.name == HPARAMS:
+            text = _hparams_without_secrets(path, secret_keys) or text
+        elif path.name == _COMMAND:
+            words = shlex.split(text)
+            if (shown := redact_arguments(words)) != words:
+                text = f"{shlex.join(shown[:2])}\n{shlex.join(shown[2:])}\n"  # The first line is a cd.
+        else:
+            text = redact_remembered(text)
+    except ValueError:  # Its secrets cannot be found in a file that cannot be parsed.
+        target.touch(0o600)
+    target.write_bytes(text.encode(*_ENCODING))
+
+
+def _hparams_without_secrets(path: Path, secret_keys: set[str]) -> str | None:
+    root = parse_file(path)
+    if not blank_secrets(root, secret_keys):
+        return None
+    for parent in root.walk():  # An alias becomes the node that it stands for, which `dump` writes as an alias.
+        for key, node in parent.children.items():
+            if isinstance(node.value, Node):
+                parent.value[key] = node.value
+    return dump(root)
 
 
 def _lock(descriptor: int) -> bool:
@@ -81,16 +115,6 @@ def _lock(descriptor: int) -> bool:
         except OSError as error:
             return error.errno not in (errno.EACCES, errno.EAGAIN)
     return True
-
-
-def _new_history_entry(folder: Path) -> Path:
-    (folder / "history").mkdir(exist_ok=True)
-    numbers = itertools.count(1)
-    while True:
-        entry = folder / "history" / str(next(numbers))
-        with contextlib.suppress(FileExistsError):
-            entry.mkdir()
-            return entry
 
 
 def _changes(earlier: Path, root: Node) -> str:
@@ -126,7 +150,7 @@ def _command(argv: Sequence[str]) -> str:
     # The original keeps the interpreter's own flags, such as the -m of `python -m package.train`.
     original = len(sys.orig_argv) > len(argv) and sys.orig_argv[-len(argv) :] == list(argv)
     words = sys.orig_argv[1:] if original else [sys.argv[0], *argv]
-    return f"cd {shlex.quote(os.getcwd())}\n{shlex.join([sys.executable, *words])}\n"
+    return f"cd {shlex.quote(os.getcwd())}\n{shlex.join([sys.executable, *redact_arguments(words)])}\n"
 
 
 def _environment(script: Path) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from brain_core.config import limits
 from brain_core.config.doubts import doubt_text
@@ -19,6 +20,7 @@ from brain_core.config.parsing import parse_value
 from brain_core.config.writing import inline
 from brain_core.logs import logger
 from brain_core.options import OPTION_FIELDS
+from brain_core.redaction import quoted
 
 
 def child_named(node: Node, name: str) -> Node | None:
@@ -31,17 +33,28 @@ def child_named(node: Node, name: str) -> Node | None:
     return next((child for key, child in node.children.items() if str(key) == name), None)
 
 
+class Source(NamedTuple):
+    """How a value was computed: by an ``!applyref:`` with resolved arguments, or by a ``!ref`` from its operands."""
+
+    formula: Node
+    operands: dict[str, Node]
+
+
 class Resolver:
     """Makes nodes without references, and leaves the given ones as they are.
 
     Args:
         root: The top of the main file, in which a run option with a default needs no key.
         apply: Gives the result of an ``!applyref:`` node. Without it nothing is called, and a doubt is an error.
+
+    Attributes:
+        sources: How each computed node came about, in the order in which they were computed.
     """
 
     def __init__(self, root: Node, apply: Callable[[Node], Node] | None = None) -> None:
         self._root = root
         self._apply = apply
+        self.sources: dict[Node, Source] = {}
         self._resolved: dict[Node, Node] = {}
         self._extents: dict[Node, tuple[int, int]] = {}
         self._copies: dict[Node | None, dict[Node, Node]] = {}
@@ -98,7 +111,11 @@ class Resolver:
             children = {name: self.resolve(child) for name, child in node.children.items()}
             node = node.with_children(children)
             self._measure(node)
-        return self._apply(node) if self._apply and node.tag.startswith("!applyref:") else node
+        if not (self._apply and node.tag.startswith("!applyref:")):
+            return node
+        result = self._apply(node)
+        self.sources[result] = Source(node, {})
+        return result
 
     def _measure(self, node: Node) -> tuple[int, int]:
         """How many values and levels the node has, were nothing in it shared."""
@@ -181,7 +198,8 @@ class Resolver:
         template, names = node.value, REFERENCE.findall(node.value)
         if template.startswith("(") and template.endswith(")") and (not names or "," in template):
             return self._tuple(node)
-        values = {name: _operand(node, name, self._referred(self._look_up(node, name))) for name in set(names)}
+        operands = {name: self._referred(self._look_up(node, name)) for name in set(names)}
+        values = {name: _operand(node, name, operand) for name, operand in operands.items()}
         for name in names:
             self._composed += len(str(values[name]))
             if self._composed > limits.MAX_BYTES:
@@ -193,8 +211,10 @@ class Resolver:
         if isinstance(result, str) and (advice := doubt_text(node, values)):
             if not self._apply:
                 raise node.error(advice)
-            logger.warning("%s: this gives the text %r. %s", node.where, result, advice)
-        return node.holding(result)
+            logger.warning("%s: this gives the text %s. %s", node.where, quoted(node.key, result), advice)
+        combined = node.holding(result)
+        self.sources[combined] = Source(node.holding(template, "!ref"), operands)
+        return combined
 
     def _tuple(self, node: Node) -> Node:
         """``!ref (<a>, <b>)``, in which each item is a reference of its own."""

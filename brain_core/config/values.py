@@ -17,6 +17,7 @@ from brain_core.config.parsing import TAGS, parse_value
 from brain_core.config.writing import inline
 from brain_core.logs import logger
 from brain_core.options import BRAIN_KEYS
+from brain_core.redaction import quoted, secrets_in
 
 YES_AND_NO = {"yes": True, "on": True, "no": False, "off": False}
 _TRUTHS = {"true": True, "false": False}
@@ -67,13 +68,14 @@ def read_text(text: str, kind: type | None, place: Node, scope: Node) -> Node:
             return node
     if kind is None:
         return Node(text, place.origin, place.key, spelling=text)
-    mistake = f"{text!r} is not {_WANTED[kind]}, which this key takes."
+    mistake = f"{quoted(place.key, text)} is not {_WANTED[kind]}, which this key takes."
     if place.key in BRAIN_KEYS:
         raise place.error(mistake)
     node = read_text(text or "null", None, place, scope)
     if isinstance(node.value, str) and not _PATH.fullmatch(text):  # A slip of the finger, as `flase` or `0,1`.
         raise place.error(mistake + " To change it to text, add inner quotes: '\"text\"'." * (kind is not object))
-    logger.warning("%s: %s It is set to %s all the same.", place.where, mistake, inline(node, 40))
+    shown = "that" if secrets_in(place.key, text) else inline(node, 40)
+    logger.warning("%s: %s It is set to %s all the same.", place.where, mistake, shown)
     return node
 
 

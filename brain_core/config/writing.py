@@ -14,6 +14,7 @@ from brain_core.config.parsing import read_plain
 
 _BARE = re.compile(r"(?:[A-Za-z_/]|\.+/)[\w./=+-]*", re.ASCII)
 _AMBIGUOUS = {"yes", "no", "on", "off", "none", "inf"}
+_BARE_TEMPLATE = re.compile(r"(?!.*(: |:$| #| $))[<(\w./][ -~]*")
 _ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
 
 
@@ -58,7 +59,8 @@ def _pieces(node: Node) -> Iterator[str]:
     elif node.is_scalar:
         yield _scalar(node.value)
     elif not isinstance(node.value, list | dict):
-        text = node.value if node.tag in ("!ref", "!copy") else node.value and _scalar(node.value)
+        is_bare = node.tag in ("!ref", "!copy") and _BARE_TEMPLATE.fullmatch(node.value)
+        text = node.value if is_bare else node.value and _scalar(node.value)
         yield f"{_tag(node)} {text}".rstrip()
     else:
         brackets = "[]" if isinstance(node.value, list) else "{}"

@@ -25,11 +25,13 @@ from brain_core.checkpoints.wrappers import plain_key, plain_state
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded, joined
+from brain_core.diversion import own_folder
 from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.rerun import FailedStep
 from brain_core.recovery.values import copy_of
+from brain_core.redaction import WITHHELD, redact, redact_arguments
 from brain_core.state.run import RunState
 from brain_core.state.snapshots import take_snapshot
 
@@ -67,7 +69,7 @@ class Incidents:
 
         The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
         """
-        if (folder := self._folder) is None:
+        if (folder := own_folder(self._folder)) is None:
             return ""
         state, mesh = self._scene.state, self._scene.mesh
         modules, writes = state.layout.modules, mesh.rank == diagnosis.rank
@@ -85,7 +87,7 @@ class Incidents:
                 "place": diagnosis.place,
                 "recent": [dataclasses.asdict(record) for record in state.updater.guards.recent],
             }
-            texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{message}\n"}
+            texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{redact(message)}\n"}
             with working_alone():
                 weights = {"state": whole, "hooked": take_snapshot(self_saving_modules(modules))}
                 objects = {STEP: _circumstances(state, step), WEIGHTS: weights}
@@ -107,6 +109,16 @@ def read_index(bundle: Path) -> dict[str, Any]:
     if not isinstance(index, dict) or index.get("format") != FORMAT:
         raise ValueError(f"{bundle} was written by another version of brain_core. Replay it with that version.")
     return index
+
+
+def withheld_flags(arguments: list[str]) -> dict[int, str]:
+    """The place of each secret in a recorded command line, with its flag. One that follows no flag has none."""
+    flags = {}
+    for place, word in enumerate(arguments):
+        if word.endswith(WITHHELD):
+            flag = arguments[place - 1] if word == WITHHELD else word.partition("=")[0]
+            flags[place] = flag if re.fullmatch(r"--[^=]+", flag) else ""
+    return flags
 
 
 def self_saving_modules(modules: Any) -> dict[str, Any]:
@@ -150,7 +162,10 @@ def _store(folder: Path, step: int, texts: dict[str, str], objects: dict[str, An
     draft = folder / ".draft"
     remove = functools.partial(shutil.rmtree, ignore_errors=True)
     try:
-        draft.mkdir(exist_ok=True)
+        remove(draft)
+        draft.mkdir(0o700)  # A bundle holds raw examples, so it is for its owner alone, wherever it is copied to.
+        for name in (*texts, *objects):
+            (draft / name).touch(0o600)
         for name, text in texts.items():
             (draft / name).write_text(text, encoding="utf-8", errors="backslashreplace")
         for name, value in objects.items():
@@ -168,14 +183,15 @@ def _arguments() -> list[str] | None:
     """What followed the interpreter on the command line, if that would lead a new process here."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     is_script = script and os.path.isfile(script) and multiprocessing.parent_process() is None
-    return sys.orig_argv[1:] if is_script and "ipykernel" not in sys.modules else None
+    return redact_arguments(sys.orig_argv[1:]) if is_script and "ipykernel" not in sys.modules else None
 
 
 def _instructions(bundle: Path) -> str:
     saved = f"Rank {rank()} has saved the incident." if rank() else "The incident is saved."
-    if _arguments() is None:
+    if (arguments := _arguments()) is None:
         return f"{saved} This run has no script to start, so to replay it, {how_to_replay_by_hand(bundle)}."
     # This interpreter has brain_core, whereas `brain-core` may not be on the path.
     command = [sys.executable, "-m", "brain_core", "replay", str(bundle)]
+    command += [word for flag in withheld_flags(arguments).values() if flag for word in (flag, "VALUE")]
     quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
     return f"{saved} Replay it with:\n    {quoted}"

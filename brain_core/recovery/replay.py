@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import atexit
 import contextlib
 import math
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,9 +21,18 @@ import torch
 from brain_core.checkpoints.manifest import PREFIX
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key
 from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
-from brain_core.recovery.incidents import BUNDLE, STEP, WEIGHTS, how_to_replay_by_hand, read_index, self_saving_modules
+from brain_core.recovery.incidents import (
+    BUNDLE,
+    STEP,
+    WEIGHTS,
+    how_to_replay_by_hand,
+    read_index,
+    self_saving_modules,
+    withheld_flags,
+)
 from brain_core.recovery.rehearsal import Scene
 from brain_core.recovery.rerun import FailedStep, rerun
+from brain_core.redaction import WITHHELD
 from brain_core.stage import Stage
 from brain_core.state.snapshots import restore_snapshot
 
@@ -37,8 +47,12 @@ def replaying() -> bool:
     return BUNDLE in os.environ
 
 
-def replay(bundle: Path) -> int:
-    """Replay an incident in a new process. Return 0 if it happened again, 1 if not, and 2 if it could not be run."""
+def replay(bundle: Path, secrets: Sequence[str] = ()) -> int:
+    """Replay an incident in a new process. Return 0 if it happened again, 1 if not, and 2 if it could not be run.
+
+    Args:
+        secrets: The flags whose values the incident has withheld, each with its value.
+    """
     bundle = bundle.absolute()
     index = read_index(bundle)
     if index["arguments"] is None:
@@ -48,11 +62,12 @@ def replay(bundle: Path) -> int:
             f"The run was started in {index['directory']}, which is not there. Start its script yourself, with the "
             f"environment variable {BUNDLE} set to the incident's folder."
         )
+    arguments = _with_secrets(index["arguments"], secrets)
     with tempfile.TemporaryDirectory() as scratch:
         outcome = Path(scratch, "outcome")
         environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER}
         environment |= {BUNDLE: str(bundle), _OUTCOME: str(outcome), "WORLD_SIZE": "1"}  # Alone, under srun too.
-        done = subprocess.run([sys.executable, *index["arguments"]], cwd=index["directory"], env=environment)
+        done = subprocess.run([sys.executable, *arguments], cwd=index["directory"], env=environment)
         if not outcome.exists():
             kind, number = index["fit"]
             raise ValueError(
@@ -61,6 +76,26 @@ def replay(bundle: Path) -> int:
                 f"environment variable {BUNDLE} set to the incident's folder."
             )
         return int(outcome.read_text())
+
+
+def _with_secrets(arguments: list[str], secrets: Sequence[str]) -> list[str]:
+    """The recorded arguments, with the given values in place of those that were withheld."""
+    flags = withheld_flags(arguments)
+    if not all(flags.values()):
+        raise ValueError(
+            "The run's command line held a secret, which an incident does not keep. Start its script yourself, with "
+            f"the environment variable {BUNDLE} set to the incident's folder."
+        )
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in set(flags.values()):
+        parser.add_argument(flag, dest=flag, nargs="?")
+    given, others = parser.parse_known_args(secrets)
+    values = vars(given)
+    if missing := [f"{flag} VALUE" for flag in sorted(values) if values[flag] is None]:
+        raise ValueError(f"An incident holds no secrets. Add {' '.join(missing)} to this command.")
+    if others:
+        raise ValueError("A replay takes the run's own arguments. After the incident, give only withheld secrets.")
+    return [word.replace(WITHHELD, values[flags[at]]) if at in flags else word for at, word in enumerate(arguments)]
 
 
 def take_over(scene: Scene, fit: tuple[str, int], start_fit: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from brain_core.callback import Callback
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.diversion import own_folder
 from brain_core.guards import settings
 from brain_core.guards.divergence import DivergenceGuard
 from brain_core.guards.guard import Alarm
@@ -158,7 +159,8 @@ class Rewinder(Callback):
         for each in self._shelf.snapshots:
             settings.fit_rates(each.notes["highest"], each.notes["built"])
             settings.fit_rates(each.notes["rates"], each.notes["built"])
-        self._shelf.open(self._folder and self._folder / "snapshots", self._counters.global_step)
+        folder = own_folder(self._folder)
+        self._shelf.open(folder and folder / "snapshots", self._counters.global_step)
         if not self._shelf.snapshots:
             self._take_snapshot()
 

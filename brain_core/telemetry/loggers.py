@@ -21,6 +21,8 @@ from typing import Any, ClassVar
 
 from brain_core.extras import check_extra, import_extra
 from brain_core.logs import logger
+from brain_core.paths import URL_ADVICE, is_url
+from brain_core.redaction import redact_arguments
 
 
 class _TrackerLogger(abc.ABC):
@@ -30,6 +32,8 @@ class _TrackerLogger(abc.ABC):
     _extra: ClassVar[str]
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        if folder is not None and is_url(folder):
+            raise ValueError(f"The folder of a {type(self).__name__} must be {URL_ADVICE}.")
         check_extra(self._package, self._extra)
         self._folder = None if folder is None else Path(folder).expanduser()
         self._output_folder: str | None = None
@@ -59,7 +63,8 @@ class _TrackerLogger(abc.ABC):
             self._run_id = id_file.read_text().strip() or None
         elif step == 0 and id_file is not None:
             id_file.unlink(missing_ok=True)  # Even if the client fails now, the old run is over.
-        self._run_id = self._start(folder.resolve(), self._run_id, step, dict(hparams))
+        with _command_line_without_secrets():
+            self._run_id = self._start(folder.resolve(), self._run_id, step, dict(hparams))
         if id_file is not None:
             id_file.parent.mkdir(parents=True, exist_ok=True)
             id_file.write_text(self._run_id)
@@ -239,6 +244,17 @@ class CometLogger(_TrackerLogger):
     def _finish(self, client: Any) -> None:
         client.log_other("exit_code", self._exit_code)
         client.end()
+
+
+@contextlib.contextmanager
+def _command_line_without_secrets() -> Iterator[None]:
+    """The clients of Weights & Biases and Comet read ``sys.argv`` as they start, and send it with the run."""
+    arguments = sys.argv
+    sys.argv = redact_arguments(arguments)
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 def _resumes_offline() -> bool:

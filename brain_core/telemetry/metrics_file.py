@@ -22,6 +22,9 @@ class MetricsFile:
         resumed_at: The step that training goes on from, beyond which earlier rows are void. ``None``, for
             evaluation, keeps every row.
         fresh: Whether a new run begins, so that an earlier file is set aside.
+
+    Attributes:
+        last_row: The file's last row. Without one, its step is -1.
     """
 
     def __init__(self, folder: Path, resumed_at: int | None, *, fresh: bool) -> None:
@@ -32,34 +35,50 @@ class MetricsFile:
             logger.info("The metrics of the earlier run in this folder are now in %s.", aside)
         path.touch()
         self._file: IO[bytes] = path.open("r+b", buffering=0)
-        self._last: dict[str, Any] = {"step": -1}
-        self._last_start = self._end = 0
+        self.last_row: dict[str, Any] = {"step": -1}
+        self._last_line = b""
+        self._last_start = 0
+        self._is_whole = True
         self._find_end(math.inf if resumed_at is None else resumed_at)
 
-    @property
-    def last_step(self) -> int:
-        """The step of the last row, or -1."""
-        return int(self._last["step"])
-
     def write(self, row: dict[str, Any]) -> None:
-        """Add the row. One that fails to be written is overwritten by the next."""
-        row, start = _strict(row), self._end
-        if row["step"] <= self.last_step:
-            events = [*self._last.get("events", ()), *row.get("events", ())]
-            row = {**self._last, **row, "step": self.last_step, **({"events": events} if events else {})}
+        """Add the row. If that fails, the file is left as it was."""
+        self._mend()
+        row = _strict(row)
+        start = self._last_start + len(self._last_line)
+        if row["step"] <= self.last_row["step"]:
+            events = [*self.last_row.get("events", ()), *row.get("events", ())]
+            row = {**self.last_row, **row, "step": self.last_row["step"], **({"events": events} if events else {})}
             start = self._last_start
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        try:
+            self._put(start, line)
+        finally:
+            with contextlib.suppress(OSError):
+                self._mend()
+        self.last_row = row
+        self._last_start = start
+        self._last_line = line
+
+    def close(self) -> None:
+        """Close the file."""
+        with self._file:
+            self._mend()
+
+    def _put(self, start: int, line: bytes) -> None:
+        """Make this the file's last line."""
+        self._is_whole = False
         self._file.seek(start)
         if self._file.write(line) != len(line):
             raise OSError(f"{self._file.name} could not be written in full")
-        if start + len(line) < self._end:
+        if start == self._last_start:
             self._file.truncate()
-        self._last, self._last_start, self._end = row, start, start + len(line)
+        self._is_whole = True
 
-    def close(self) -> None:
-        """Cut off any half-written row, and close the file."""
-        with self._file:
-            self._file.truncate(self._end)
+    def _mend(self) -> None:
+        """A failed write may have left half a row, or have overwritten a part of the last one."""
+        if not self._is_whole:
+            self._put(self._last_start, self._last_line)
 
     def _find_end(self, last_step: float) -> None:
         """Keep the whole rows up to ``last_step``. The search runs backwards, since the file may be large."""
@@ -72,11 +91,13 @@ class MetricsFile:
             for line in reversed(lines[1:] if begin else lines):
                 row = _parse(line)
                 if row is not None and row["step"] <= last_step:
-                    self._last, self._last_start, self._end = row, end - len(line), end
+                    self.last_row = row
+                    self._last_start = end - len(line)
+                    self._last_line = line
                     break
                 end -= len(line)
-            if self._end or not begin:
-                self._file.truncate(self._end)
+            if self._last_line or not begin:
+                self._file.truncate(self._last_start + len(self._last_line))
                 return
             reach *= 16
 
@@ -91,7 +112,7 @@ class SharedMetricsFile:
     def __init__(self, folder: Path, lock: Path, *, fresh: bool) -> None:
         self._folder, self._lock = folder, lock
         with self._opened(fresh=fresh) as file:
-            self.last_step = file.last_step
+            self.last_row = file.last_row
 
     def write(self, row: dict[str, Any]) -> None:
         """Add the row."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +13,16 @@ import torch
 
 from brain_core.checkpoints.lock import METRICS_LOCK, exclusively
 from brain_core.counters import Counters
+from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import is_main
+from brain_core.diversion import diverting, new_numbered_folder
 from brain_core.logs import logger
 from brain_core.options import RunOptions
+from brain_core.redaction import is_secret, redact, remember, remember_environment
 from brain_core.rng import preserved_rng
+from brain_core.telemetry.evaluations import Evaluations
 from brain_core.telemetry.metrics_file import MetricsFile, SharedMetricsFile
-
-_SECRET = re.compile(r"(^|_)(token|secret|password|api_?key|access_?key)$", re.IGNORECASE)
+from brain_core.trees import is_container, leaves
 
 
 def run_folder(options: RunOptions) -> Path | None:
@@ -36,7 +38,7 @@ class Outlets:
     """Hands each row to the metrics file and to every logger, on rank 0, at the run's step.
 
     Attributes:
-        folder: Where the run's files go, if anywhere.
+        folder: Where the run's files go, if anywhere. A fit that finds another one live there moves to a subfolder.
         is_open: Whether a fit or an evaluation is being recorded.
         has_readers: Whether there is anywhere to write.
     """
@@ -51,15 +53,18 @@ class Outlets:
     ) -> None:
         self.folder, self.is_open, self.has_readers = folder, False, folder is not None or bool(loggers)
         self._loggers, self._counters = list(loggers) if is_main() else [], counters
+        self._output_folder = folder
+        _remember_secrets(hparams)
         self._settings = {
             name: value
             for name, value in hparams.items()
-            if isinstance(value, int | float | None) or (isinstance(value, str) and not _SECRET.search(str(name)))
+            if isinstance(value, int | float | str | None) and not is_secret(name, value)
         }
         self._device = device
         self._file: MetricsFile | SharedMetricsFile | None = None
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
         self._last_step = -1
+        self._evaluations = Evaluations({"step": -1})
 
     @contextlib.contextmanager
     def recording(self, *, training: bool) -> Iterator[None]:
@@ -71,10 +76,17 @@ class Outlets:
         # An evaluation at step 0 begins a run as well, and the training that follows it is the same run.
         fresh = step == 0 and (self._last_step < 0 or (training and self._last_step > 0))
         self._last_step = step if training else max(step, self._last_step)
+        if fresh:
+            self._evaluations = Evaluations({"step": -1})
         with contextlib.ExitStack() as stack:
-            if self.folder is not None and is_main() and not self._open_file(self.folder, stack, training, fresh):
-                yield
-                return
+            if self.folder is not None and self._output_folder is not None:
+                may_write = not is_main() or self._open_file(self.folder, stack, training, fresh)
+                if training:  # Every rank writes snapshots and incidents.
+                    self.folder = gather_from_ranks(self.folder)[0]
+                stack.enter_context(diverting(self._output_folder, self.folder if may_write else None))
+                if not may_write:
+                    yield
+                    return
             self._tell_loggers("open", self._last_step, self.folder and str(self.folder), self._settings)
             stack.callback(self._tell_loggers, "close")
             self.is_open = True
@@ -91,6 +103,9 @@ class Outlets:
         if not self.is_open:
             return
         step = self._last_step = max(self._counters.global_step, self._last_step)
+        if step != self._evaluations.step:
+            self._evaluations = Evaluations({"step": step})
+        values = values | self._evaluations.numbered(values)
         if self._file is not None:
             with self._tolerating(self._file, "write"):
                 extra = {"events": list(events)} if events else {}
@@ -100,7 +115,7 @@ class Outlets:
 
     def event(self, kind: str, message: str, **details: Any) -> None:
         """Record something that has happened at this step."""
-        self.write({}, [{"kind": kind, "message": message, **details}])
+        self.write({}, [{"kind": kind, "message": redact(message), **details}])
 
     def _open_file(self, folder: Path, stack: contextlib.ExitStack, training: bool, fresh: bool) -> bool:
         """Training holds the file until it ends. An evaluation takes it for each row, and only if nobody holds it."""
@@ -109,8 +124,12 @@ class Outlets:
             folder.mkdir(parents=True, exist_ok=True)
             if training:
                 if not stack.enter_context(exclusively(folder / METRICS_LOCK, seconds=2.0)):
-                    logger.warning(f"Another run is writing its metrics in {folder}. Give each its own output_folder.")
-                    fresh = True  # Two writers would tear each other's rows.
+                    folder = self.folder = new_numbered_folder(folder / "concurrent")
+                    stack.enter_context(exclusively(folder / METRICS_LOCK))
+                    logger.warning(
+                        f"Another run is training in this output folder, so this one's files go to {folder}. "
+                        "Give each its own output_folder."
+                    )
                 file = self._file = MetricsFile(folder, self._last_step, fresh=fresh)
             else:
                 file = self._file = SharedMetricsFile(folder, folder / METRICS_LOCK, fresh=fresh)
@@ -119,7 +138,8 @@ class Outlets:
                 raise OSError(f"Cannot write to the output_folder {folder}: {error}. Choose another.") from error
             logger.warning(f"The results are not recorded in {folder}: {error}.")
             return False
-        self._last_step = max(self._last_step, file.last_step)
+        self._last_step = max(self._last_step, file.last_row["step"])
+        self._evaluations = Evaluations(file.last_row)
         stack.callback(self._close_file, file)
         return True
 
@@ -148,3 +168,10 @@ class Outlets:
             if str(count := self._failures[key]).rstrip("0") == "1":  # The 1st, 10th, 100th...
                 name = f"{type(outlet).__name__}.{method}"
                 logger.warning("%s failed (%d time(s) so far); the run goes on: %r", name, count, error)
+
+
+def _remember_secrets(hparams: Mapping[str, Any]) -> None:
+    """An error's message may quote one, and hparams need not have come from a file."""
+    remember_environment()
+    for address, value in leaves(hparams, lambda each: each is hparams or (is_container(each) and len(each) < 100), 4):
+        remember(next((key for key in reversed(address) if isinstance(key, str)), ""), value)

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from brain_core.paths import URL_ADVICE, is_url
 from speech.audio import DataError, read_audio
 from speech.download import digest_of, download_recordings
 from speech.utterances import Splits, Utterance
@@ -63,6 +64,8 @@ def _recordings(data_folder: Path, url: str) -> list[_Recording]:
     folder = data_folder / "recordings"
     found = _listed(folder) or _listed(data_folder)
     if not found:
+        if is_url(data_folder):
+            raise DataError(f"--data_folder must be {URL_ADVICE}.")
         if folder.is_dir() and any(folder.iterdir()):
             raise DataError(f"{folder} has no file named like 7_theo_12.wav. Choose another --data_folder.")
         logger.info(f"Downloading the Free Spoken Digit Dataset (CC BY-SA 4.0) to {folder}.")

@@ -119,4 +119,5 @@ def _locate(folder: Path, written: str) -> Path:
     slashed = written.replace("\\", "/")
     spellings = [written, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
     files = [folder / os.path.expanduser(spelling) for spelling in spellings]
+    files.append(folder / "clips" / written)  # Common Voice keeps its files there, and lists only their names.
     return next((file for file in files if os.path.exists(file)), files[0])

@@ -17,6 +17,7 @@ Row = tuple[int, list[tuple[str, Any]]]
 _JSON = re.compile(r'\s*(\{|\[\s*($|[\[\]{"]))')
 # A first row that has lost its start must not pass for a title.
 _PART_OF_JSON = re.compile(r'[{}]|"\s*:')
+_QUOTED = re.compile(r'"([^"]|"")*"')
 
 
 def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
@@ -79,7 +80,24 @@ def _flaw(line: str, outcome: object) -> str:
     return ""
 
 
+def _with_text_quotes_escaped(lines: list[str]) -> list[str]:
+    """A TSV such as Common Voice's has no quoting: a quote in it is text, even at the start of a cell.
+
+    That reading holds if each line has as many tabs as the header. Only quotes round a whole cell are then syntax.
+    """
+    rows = [line for line in lines if "\t" in line or (line.strip() and not _is_comment(line))]
+    if any(row.count("\t") != lines[0].count("\t") for row in rows):
+        return lines
+
+    def escaped(cell: str) -> str:
+        return cell if '"' not in cell or _QUOTED.fullmatch(cell) else '"{}"'.format(cell.replace('"', '""'))
+
+    return ["\t".join(escaped(cell.strip()) for cell in line.split("\t")) + "\n" for line in lines]
+
+
 def _csv_rows(path: Path, lines: list[str], offset: int, delimiter: str) -> Iterator[Row]:
+    if delimiter == "\t":
+        lines = _with_text_quotes_escaped(lines)
     # Blanks after a closing quote would be an error to the strict reader, which alone notices an open quote.
     padding = re.compile(rf'" +(?=[{delimiter}\n]|$)(?=(?:[^"]*"[^"]*")*[^"]*$)')
     reader = csv.reader(

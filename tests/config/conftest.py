@@ -38,6 +38,8 @@ opt_class: !name:torch.optim.Adam
 def in_own_folder(tmp_path, monkeypatch):
     """Run in an empty folder, and undo what start_experiment does to the process."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("brain_core.redaction._secrets", set())
+    monkeypatch.setattr("brain_core.redaction._readings", set())
     monkeypatch.setattr(sys, "argv", ["train.py"])
     monkeypatch.setattr(logging.root, "level", logging.root.level)
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pytest
@@ -163,3 +165,21 @@ def test_a_held_out_file_that_is_trained_on_is_reported_once(tmp_path, caplog):
     history.load_state_dict(history.state_dict())
     (message,) = caplog.messages
     assert message.startswith("1 test recording(s), such as ['copy.wav'], are in the training set too")
+
+
+SENTENCES = ['"Hamlet" is a play.', '"Never closed', 'He said "no"', '"Yes," she said, "go."', 'A 12" record']
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_tsv_of_common_voice_keeps_every_row_and_its_quotes(read, tmp_path, end):
+    rows = ["client_id\tpath\tsentence\tup_votes\tsegment", *(f"c\t1.wav\t{text}\t2\t" for text in SENTENCES)]
+    utterances = read(end.join(rows) + end)
+    assert [each.text for each in utterances] == SENTENCES
+    assert {each.audio for each in utterances} == {(tmp_path / "clips/1.wav",)}
+
+
+@pytest.mark.parametrize("extra", [[], ["two\nlines"], ["a\ttab"]])
+def test_a_tsv_that_a_spreadsheet_has_quoted_gives_the_same(read, extra):
+    file = io.StringIO()
+    csv.writer(file, "excel-tab").writerows([("path", "sentence"), *(("1.wav", text) for text in SENTENCES + extra)])
+    assert [each.text for each in read(file.getvalue())] == SENTENCES + [" ".join(text.split()) for text in extra]

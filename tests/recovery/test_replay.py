@@ -1,6 +1,7 @@
 import collections
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -151,3 +152,39 @@ def test_a_bundle_that_cannot_be_written_does_not_hide_the_alarm(tmp_path):
     (tmp_path / "incidents").touch()
     with pytest.raises(TrainingDiverged, match=r"the loss is inf.*\n.*in the loss.*\nThe incident could not be saved"):
         build("loss", output_folder=tmp_path).fit(range(1), data_for("loss"))
+
+
+def test_an_incident_is_for_its_owner_alone(tmp_path):
+    umask = os.umask(0o022)
+    try:
+        bundle = incident(build("loss", output_folder=tmp_path), data_for("loss"))
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o077 for path in (bundle, *bundle.iterdir())} == {0}
+
+
+NEEDS_SECRETS = """
+from brain_core import start_experiment
+from tests.recovery.faults import build, data_for
+
+hparams = start_experiment()
+assert hparams["hf_token"] == "made-up-" + "17" and hparams["hub"]["api_key"] == "made-up-" + "29"
+build("loss", output_folder="run").fit(range(1), data_for("loss"))
+"""
+
+
+def test_an_incident_holds_no_secret_and_replays_once_they_are_given(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("train.py").write_text(NEEDS_SECRETS)
+    Path("task.yaml").write_text("output_folder: run\nhf_token: null\nhub: {api_key: null}")
+    secrets = ["--hf_token", "made-up-17", "--hub.api_key=made-up-29"]
+    command = [sys.executable, "train.py", *secrets[:2], "task.yaml", secrets[2]]
+    printed = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr.splitlines()[-1]
+    (bundle,) = Path("run/incidents").absolute().iterdir()
+    assert printed.endswith(f"{bundle} --hf_token VALUE --hub.api_key VALUE")
+    assert not [path for path, (_, data) in contents(Path("run")).items() if data and re.search(rb"made-up-\d", data)]
+
+    assert main(["replay", str(bundle), *secrets[:2]]) == 2
+    assert "Add --hub.api_key VALUE" in capfd.readouterr().err
+    assert main(["replay", str(bundle), *secrets]) == 0

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,11 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Checkpointer, cli
+from brain_core import Checkpointer, Rollback, Salvage, TensorBoardLogger, cli
 from brain_core.checkpoints import loading
 from brain_core.checkpoints.manifest import Manifest
-from tests.tasks import Regressor, loader, make_batches, make_brain, train, warnings_in
+from tests.ranks import run_ranks
+from tests.tasks import AlarmAt, Regressor, loader, make_batches, make_brain, mlp, train, warnings_in, with_fault
 
 BATCHES = make_batches(4)
 
@@ -147,9 +149,59 @@ def test_two_fits_in_one_output_folder_never_share_a_file(tmp_path, caplog):
     settings = {"output_folder": tmp_path, "log_interval": 1}
     train(BATCHES[:1], checkpointer=Checkpointer(tmp_path / "other"))
     train(BATCHES, cls=Watched, visit=visit, **settings)
-    assert [row["step"] for row in rows_in(tmp_path, "metrics.1.jsonl")] == [1, 2, 3, 4]
-    assert [row["step"] for row in rows_in(tmp_path)] == [1, 2]
+    assert [row["step"] for row in rows_in(tmp_path)] == [1, 2, 3, 4]
+    assert [row["step"] for row in rows_in(tmp_path / "concurrent/1")] == [1, 2]
     assert any("its own output_folder" in warning for warning in warnings_in(caplog))
+
+
+def troubled_run(folder, visit):
+    """Four steps that leave a bad example, an incident, snapshots and a logger's id. ``visit`` comes in the last."""
+    parts = {
+        "recovery": Rollback(interval=1, on_disk=True),
+        "guards": [AlarmAt(2, since=2)],
+        "salvage": Salvage(),
+        "loggers": [TensorBoardLogger()],
+    }
+    batches = [with_fault(BATCHES[0], "nan input")[:2], *BATCHES[1:]]
+    return train(batches, mlp(norm=False), cls=Watched, visit=visit, output_folder=folder, log_interval=1, **parts)
+
+
+def test_a_second_fit_leaves_every_file_of_the_live_run_alone_and_keeps_its_own(tmp_path):
+    def kept():  # TensorBoard's writer has a thread of its own.
+        return {name: data for name, data in files_in(tmp_path).items() if not re.search("^concurrent|tfevents", name)}
+
+    def visit():
+        before = kept()
+        assert {name.split("/")[0] for name in before} == kinds
+        second.append(troubled_run(tmp_path, lambda: seen.update(os.listdir(tmp_path / "concurrent/1"))))
+        assert kept() == before
+
+    kinds = {".metrics.lock", "metrics.jsonl", "bad_examples.jsonl", "incidents", "snapshots", "tensorboard"}
+    second, seen = [], set()
+    troubled_run(tmp_path, visit)
+    assert seen == kinds
+    loss = second[0].evaluate(loader(BATCHES))
+    assert rows_in(tmp_path / "concurrent/1")[-1]["test/loss"] == loss and "test/loss" not in rows_in(tmp_path)[-1]
+
+
+def second_fit_on_rank(rank, folder):
+    def snapshots():
+        torch.distributed.barrier()
+        names = sorted(str(path.relative_to(folder)) for path in folder.rglob("step-0-*.pt"))
+        torch.distributed.barrier()
+        seen.append([re.sub(r"step-0-\w+\.", "", name) for name in names])
+
+    def fit(visit):
+        train(BATCHES, cls=Watched, visit=visit, output_folder=folder, recovery=Rollback(on_disk=True))
+
+    seen = []
+    fit(lambda: fit(snapshots))
+    return seen[0]
+
+
+def test_every_rank_of_a_second_fit_writes_to_its_folder(tmp_path):
+    names = [f"{folder}snapshots/rank-{rank}.pt" for folder in ("concurrent/1/", "") for rank in (0, 1)]
+    assert run_ranks(second_fit_on_rank, 2, tmp_path) == [names, names]
 
 
 # A reader while the live run deletes and replaces checkpoints

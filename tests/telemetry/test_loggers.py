@@ -73,6 +73,7 @@ def train(folder, attempt, crash_at=None, resumable=True):
 
 
 def first_process():
+    sys.argv += ["--hf_token", f"made-up-{8 * 8}", "--dialect", "northern"]
     with pytest.raises(Interruption):
         train("resumed", attempt=1, crash_at=7)
     train("restarted", attempt=1, resumable=False)
@@ -341,6 +342,15 @@ def test_a_logger_that_could_not_start_is_tried_again_only_when_opened_again(tmp
     logger.close()
     (run,) = read(tmp_path, "tensorboard").values()
     assert run.curves["loss"] == [(2, 2)]
+
+
+def test_no_client_takes_a_secret_from_the_command_line(root):
+    files = [path for path in root.rglob("*") if path.is_file()]
+    written = b"".join(path.read_bytes() for path in files)
+    for path in root.rglob("*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            written += b"".join(map(archive.read, archive.namelist()))
+    assert b"northern" in written and b"made-up-64" not in written
 
 
 if __name__ == "__main__":

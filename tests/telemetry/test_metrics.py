@@ -1,15 +1,17 @@
 """What is logged equals what a plain loop computes."""
 
+import contextlib
 import io
 import json
 import logging
 import random
 import statistics
+import types
 
 import pytest
 import torch
 
-from brain_core import Checkpointer, TrainingDiverged
+from brain_core import Checkpointer, Salvage, Stage, TrainingDiverged
 from tests.tasks import (
     DECAY,
     SGD,
@@ -236,3 +238,109 @@ def test_bars_show_loss_and_norm_and_redraw_only_on_a_terminal(terminal, monkeyp
     assert "3/3" in stream.getvalue()
     assert f"loss={statistics.mean(losses):.4g}, grad_norm={norms[-1]:.3g}" in stream.getvalue()
     assert ("\r" in stream.getvalue()) == terminal
+
+
+class Scored(Regressor):
+    def on_stage_end(self, stage, stage_loss, epoch=None):
+        if stage == Stage.TEST:
+            self.log("doubled", 2 * stage_loss)
+
+
+def results_in(row):
+    return {name: value for name, value in row.items() if name.startswith("test/")}
+
+
+def test_every_test_set_keeps_its_result_and_the_same_command_again_adds_none(tmp_path):
+    def command(*seeds):
+        brain = train(make_batches(2), cls=Scored, output_folder=tmp_path, checkpointer=Checkpointer(tmp_path / "s"))
+        return [brain.evaluate(loader(make_batches(2, seed))) for seed in seeds]
+
+    def expected(losses):
+        named = {f"test/eval_{number}/": loss for number, loss in enumerate(losses, 1)} | {"test/": losses[-1]}
+        return {prefix + name: k * loss for prefix, loss in named.items() for name, k in (("loss", 1), ("doubled", 2))}
+
+    command(2, 2)
+    assert results_in(rows_in(tmp_path)[2]).keys() == {"test/loss", "test/doubled"}
+    losses = command(2, 3)
+    command(2, 3)
+    assert results_in(rows_in(tmp_path)[2]) == expected(losses)
+    losses += command(4)
+    assert results_in(rows_in(tmp_path)[2]) == expected(losses)
+
+
+def test_two_test_sets_with_one_loss_keep_their_own_scores_and_a_logger_gets_both():
+    class Decoding(Regressor):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            self.log("wer", scores.pop(0))
+
+    scores, sent = [5.0, 9.0], {}
+    brain = make_brain(cls=Decoding, loggers=[types.SimpleNamespace(log_metrics=lambda row, step: sent.update(row))])
+    for _ in range(2):
+        brain.evaluate(loader(make_batches(1)))
+    assert (sent["test/eval_1/wer"], sent["test/eval_2/wer"]) == (5, 9)
+
+
+def test_two_test_sets_in_a_hook_keep_their_results(tmp_path):
+    class Probing(Regressor):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            if stage == Stage.TRAIN:
+                losses[self.global_step] = [self.evaluate(loader(make_batches(1, seed))) for seed in (2, 3)]
+
+    losses = {}
+    train(make_batches(2), cls=Probing, epochs=2, output_folder=tmp_path)
+    rows = rows_in(tmp_path)
+    assert {step: [rows[step][f"test/in_fit/eval_{n}/loss"] for n in (1, 2)] for step in (2, 4)} == losses
+
+
+@contextlib.contextmanager
+def room_for(path, more):
+    """The system cuts short any write that would make a file longer than this one by more than so many bytes."""
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + more, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("room", [0, 9])
+@pytest.mark.parametrize("failing", ["a new row", "an addition to the last row"])
+def test_a_full_disk_costs_one_write_and_leaves_every_line_valid(tmp_path, caplog, room, failing):
+    class Cramped(Regressor):
+        def on_fit_batch_start(self, batch, should_step):
+            if (self.global_step, failing) == (2, "a new row"):
+                full.enter_context(room_for(tmp_path / "metrics.jsonl", room))
+
+        def on_stage_start(self, stage, epoch=None):
+            if self.global_step == 3 and stage == Stage.VALID and failing != "a new row":
+                full.enter_context(room_for(tmp_path / "metrics.jsonl", room))
+
+        def compute_forward(self, batch, stage):
+            if stage == Stage.TRAIN and self.global_step > 2:
+                full.close()
+                rows_in(tmp_path)
+            return super().compute_forward(batch, stage)
+
+    data = loader(make_batches(3))
+    with contextlib.ExitStack() as full:
+        make_brain(cls=Cramped, output_folder=tmp_path, log_interval=1).fit(range(2), data, data)
+    steps = [step for step, row in rows_in(tmp_path).items() if "train/loss" in row]
+    assert steps == ([1, 3, 4, 5, 6] if failing == "a new row" else [1, 2, 3, 4, 5, 6])
+    assert "MetricsFile.write failed" in caplog.text
+
+
+def test_a_bad_example_that_a_full_disk_kept_out_of_the_list_is_added_later(tmp_path, caplog):
+    class Cramped(Regressor):
+        def on_fit_batch_end(self, *arguments):
+            if self.global_step == 2:
+                full.enter_context(room_for(path, 9))
+            elif self.global_step == 3:
+                full.close()
+
+    path = tmp_path / "bad_examples.jsonl"
+    batches = [with_fault(batch, "nan input")[:2] for batch in make_batches(2)] + make_batches(1)
+    with contextlib.ExitStack() as full:
+        train(batches, mlp(norm=False), cls=Cramped, output_folder=tmp_path, salvage=Salvage())
+    assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [1, 2]
+    assert "could not be added" in caplog.text

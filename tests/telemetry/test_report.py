@@ -17,6 +17,7 @@ from brain_core.telemetry.report.drawing import MARKS, thin
 from brain_core.telemetry.report.runs import Run, Series, read_runs
 from brain_core.telemetry.report.summary import summarize
 from tests.salvage.text import examples, fit, speller
+from tests.tasks import loader, make_batches, train
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -444,3 +445,16 @@ def test_bad_input_is_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=re.escape('pip install ".[report]"')):
         write_report([run])
+
+
+def test_each_test_set_has_its_figure_and_its_mark(tmp_path):
+    brain = train(make_batches(2), output_folder=tmp_path)
+    losses = [brain.evaluate(loader(make_batches(2, seed))) for seed in (2, 3)]
+    page = Page(tmp_path)
+    assert all(f"Test loss {number}{loss:.4g}" in page.text for number, loss in enumerate(losses, 1))
+    assert "test 1test 2" in "".join(page.charts["Loss"].itertext()) and "eval_" not in page.text
+
+
+def test_a_password_in_an_earlier_runs_message_is_left_out(tmp_path):
+    crash = event("crash", "OSError: cannot reach ftp://me:made-up-93@db/x")
+    assert "ftp://me:**withheld**@db/x" in Page(write_run(tmp_path, training(5, {5: [crash]}))).text

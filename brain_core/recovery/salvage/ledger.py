@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import itertools
-import json
 import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from brain_core.bad_examples import FILE, BadExample, read_bad_examples
+from brain_core.bad_examples import FILE, BadExample, append_bad_examples, read_bad_examples
 from brain_core.distributed.group import is_main
+from brain_core.diversion import own_folder
 from brain_core.guards.guard import Alarm
 from brain_core.logs import logger, some_of
 from brain_core.protocols import EventSink
@@ -31,10 +31,18 @@ class Ledger:
     """Writes each bad example down once. Every rank gives it the same, and rank 0 writes."""
 
     def __init__(self, folder: Path | None, max_share: float, event: EventSink) -> None:
-        self._path, self._max_share, self._event = folder and folder / FILE, max_share, event
+        self._folder = folder
+        self._max_share = max_share
+        self._event = event
+        self._unwritten: list[BadExample] = []
         self._known: set[object] | None = None
         self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=_RECENT)
         self._dropped = self._warnings = 0
+
+    @property
+    def _path(self) -> Path | None:
+        folder = own_folder(self._folder)
+        return folder and folder / FILE
 
     def start_afresh(self) -> None:
         """A new run's list must not name examples that have since been mended."""
@@ -60,8 +68,7 @@ class Ledger:
         self._warnings += new[0].stage == "train"
         if self._warnings <= _WARNINGS or new[0].stage != "train":
             logger.warning(message + " Later ones are not logged." * (self._warnings == _WARNINGS))
-        if self._path is not None and is_main():
-            self._append(self._path, new)
+        self._append(new)
 
     def count(self, step: int, dropped: Sequence[BadExample], kept: float) -> None:
         """Take in a step's examples, and raise the alarm if too many have been dropped of late."""
@@ -83,22 +90,24 @@ class Ledger:
 
     def sum_up(self) -> None:
         """Say how much the run has lost, if anything."""
+        self._append([])
         if self._dropped:
             logger.warning(f"This run dropped a bad example from a batch {self._dropped} time(s).{self._where()}")
 
     def _where(self) -> str:
         return f" The examples are listed in {self._path}." if self._path else " Set output_folder to get their list."
 
-    @staticmethod
-    def _append(path: Path, examples: Sequence[BadExample]) -> None:
-        lines = "".join(json.dumps(vars(each), ensure_ascii=False) + "\n" for each in examples)
+    def _append(self, new: Sequence[BadExample]) -> None:
+        """Write these examples, and any that a full disk has kept out of the file so far."""
+        if (path := self._path) is None or not is_main() or not (new or self._unwritten):
+            return
+        self._unwritten += new
         try:
-            with path.open("a+b") as file:
-                file.seek(max(file.tell() - 1, 0))
-                is_torn = file.read() not in (b"", b"\n")
-                file.write(b"\n" * is_torn + lines.encode("utf-8", "backslashreplace"))
+            append_bad_examples(path, self._unwritten)
+            self._unwritten.clear()
         except OSError as error:
-            logger.warning(f"{', '.join(each.name for each in examples)} could not be added to {path}: {error}.")
+            names = ", ".join(each.name for each in new or self._unwritten)
+            logger.warning(f"{names} could not be added to {path}: {error}.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"dropped": self._dropped, "recent": list(self._recent)}

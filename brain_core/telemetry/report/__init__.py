@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from brain_core.extras import check_extra
+from brain_core.paths import URL_ADVICE, is_url
 from brain_core.telemetry.report.runs import read_runs
 
 __all__ = ["write_report"]
@@ -21,6 +22,8 @@ def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
 
     if not runs:
         raise ValueError("Name at least one run: an output folder that holds a metrics.jsonl.")
+    if any(is_url(path) for path in (*runs, output or "")):
+        raise ValueError(f"Each run, and the report itself, must be in {URL_ADVICE}.")
     if output is not None and Path(output).suffix == ".jsonl":
         raise ValueError(f"The report would overwrite {output}. Give it a name that ends in .html.")
     loaded = read_runs([Path(run) for run in runs])

@@ -60,6 +60,9 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
 
     def by_stage(name: str) -> list[Curve]:
         training, test = curves(f"train/{name}", "training"), curves(f"test/{name}", "test", "star", 3)
+        numbered = {index: each for run in runs for index, each in run.numbered(f"test/{name}").items()}
+        for index, each in numbered.items():
+            test += curves(each, f"test {index}", "star", 3 + index)
         return training + curves(f"valid/{name}", "validation", "dots", 2) + test
 
     norms = curves("train/grad_norm_max", "largest applied", "faint") + curves("train/grad_norm", "mean")
@@ -89,7 +92,7 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         if family := _FAMILY.match(name):
             families.setdefault(family[0], []).append(name)
             left.discard(name)
-    names = sorted({re.sub("^(train|valid|test)/", "", name) for name in left})
+    names = sorted({re.sub(r"^(train|valid|test)/|(?<=/)eval_\d+/", "", name) for name in left})
     others = [
         Chart(name, (curves(name) if name in left else []) + by_stage(name)) for name in names[:_MOST_OTHER_CHARTS]
     ]

@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brain_core.bad_examples import FILE, BadExample, read_bad_examples
+from brain_core.redaction import redact
+from brain_core.telemetry.evaluations import TEST_NAME
 
 Array = NDArray[np.float64]
 # Rows with the same names form a table, which NumPy converts a chunk at a time.
@@ -44,7 +46,7 @@ class Event(NamedTuple):
 
     @property
     def message(self) -> str:
-        return str(self.fields.get("message", ""))
+        return redact(str(self.fields.get("message", "")))
 
 
 class EventLog:
@@ -93,6 +95,11 @@ class Run:
     @property
     def last_step(self) -> int:
         return int(self.series["step"].steps[-1]) if "step" in self.series else 0
+
+    def numbered(self, name: str) -> dict[int, str]:
+        """The names of a test metric in each of several evaluations at one step, by their numbers."""
+        found = (TEST_NAME.fullmatch(each) for each in self.series)
+        return dict(sorted((int(each[2]), each[0]) for each in found if each and each[2] and each[1] + each[3] == name))
 
     def finite(self, name: str) -> Series | None:
         """The finite points of a metric, or ``None`` if it has none."""

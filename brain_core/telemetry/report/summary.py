@@ -114,7 +114,10 @@ def _figures(run: Run) -> dict[str, str]:
     if valid := run.finite("valid/loss"):
         figures["Best validation loss"] = number(valid.values.min())
     if "test/loss" in run.series:
-        figures["Test loss"] = number(run.series["test/loss"].values[-1])
+        last = run.series["test/loss"]
+        each = {f"Test loss {index}": run.series[name] for index, name in run.numbered("test/loss").items()}
+        each = {label: series for label, series in each.items() if series.steps[-1] == last.steps[-1]}
+        figures |= {label: number(series.values[-1]) for label, series in (each or {"Test loss": last}).items()}
     if "train/skipped_steps" in run.series or _skipped(run):
         figures["Skipped steps"] = f"{_skipped(run):,}"
     if run.listing.examples:
