@@ -64,7 +64,8 @@ def secrets_in(name: str, value: object) -> list[str]:
 
 def remember(name: str, value: object) -> None:
     """Learn any secret in a setting, so that :func:`redact` knows it in any text."""
-    _secrets.update(secrets_in(name, value))
+    for secret in secrets_in(name, value):
+        _secrets.update(secret.splitlines(), [secret])  # A log takes a private key one line at a time.
 
 
 def remember_environment() -> None:

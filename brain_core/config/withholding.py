@@ -10,7 +10,7 @@ from typing import NamedTuple
 from brain_core.config.callables import parameters_of
 from brain_core.config.environment import VARIABLES_KEY, variables_read
 from brain_core.config.expressions import REFERENCE
-from brain_core.config.nodes import PLACEHOLDER, SECRET, Node
+from brain_core.config.nodes import CALLS, PLACEHOLDER, SECRET, Node
 from brain_core.config.references import Source
 from brain_core.redaction import remember, remember_environment, secrets_in
 
@@ -57,7 +57,8 @@ def _name_of(parent: Node, key: object, parent_name: str, *, may_import: bool) -
     if variables_read(parent):  # A default stands in for the reading.
         return parent_name if key in (1, "default") else ""
     if isinstance(key, int):
-        names = list(parameters_of(parent)) if may_import else []
+        parameters = parameters_of(parent) if may_import and parent.tag.startswith(CALLS) else {}
+        names = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
         return names[key] if key < len(names) else ""
     return str(key)
 

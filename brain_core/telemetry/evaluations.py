@@ -39,7 +39,7 @@ class Evaluations:
         for name, value in values.items():
             if parts := TEST_NAME.fullmatch(name):
                 by_stage.setdefault(parts[1], {})[name.removeprefix(parts[1])] = value
-        extra = {}
+        extra: dict[str, float] = {}
         for stage, new in by_stage.items():
             if "loss" in new:  # An evaluation writes its loss first, and then what on_stage_end has logged.
                 self._current[stage] = {}

@@ -85,7 +85,7 @@ def _with_text_quotes_escaped(lines: list[str]) -> list[str]:
 
     That reading holds if each line has as many tabs as the header. Only quotes round a whole cell are then syntax.
     """
-    rows = [line for line in lines if "\t" in line or (line.strip() and not _is_comment(line))]
+    rows = [line for line in lines if line.strip() and ("\t" in line or not _is_comment(line))]
     if any(row.count("\t") != lines[0].count("\t") for row in rows):
         return lines
 

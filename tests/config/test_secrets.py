@@ -119,6 +119,11 @@ def test_a_changed_secret_is_not_logged_and_nor_is_one_that_the_script_prints_or
     assert Path("out/train.py").read_text() == "login('**withheld**', token=args.token)\n"
 
 
+def test_a_printed_key_of_several_lines_is_not_logged(start):
+    print(start("--output_folder=out", text=f"private_key: |\n  {SECRET}\n  {OTHER}")["private_key"])
+    assert not files_with(SECRET) and not files_with(OTHER)
+
+
 def test_an_earlier_record_that_holds_secrets_is_kept_without_them(start, write, monkeypatch, caplog):
 
     earlier = 'hf_token: {}\nheader: "Bearer {}"\nendpoint: {}\nlr: 0.1\nnet: &net !new:torch.nn.ReLU\nsame: *net\n'

@@ -170,7 +170,7 @@ def test_a_held_out_file_that_is_trained_on_is_reported_once(tmp_path, caplog):
 SENTENCES = ['"Hamlet" is a play.', '"Never closed', 'He said "no"', '"Yes," she said, "go."', 'A 12" record']
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\n\t\n# Next\n"])
 def test_a_tsv_of_common_voice_keeps_every_row_and_its_quotes(read, tmp_path, end):
     rows = ["client_id\tpath\tsentence\tup_votes\tsegment", *(f"c\t1.wav\t{text}\t2\t" for text in SENTENCES)]
     utterances = read(end.join(rows) + end)

@@ -73,7 +73,7 @@ def train(folder, attempt, crash_at=None, resumable=True):
 
 
 def first_process():
-    sys.argv += ["--hf_token", f"made-up-{8 * 8}", "--dialect", "northern"]
+    sys.argv += ["--hf_token", f"made-up-{8 * 8}", "--dialect", f"northern-{3 * 3}"]
     with pytest.raises(Interruption):
         train("resumed", attempt=1, crash_at=7)
     train("restarted", attempt=1, resumable=False)
@@ -350,7 +350,9 @@ def test_no_client_takes_a_secret_from_the_command_line(root):
     for path in root.rglob("*.zip"):
         with zipfile.ZipFile(path) as archive:
             written += b"".join(map(archive.read, archive.namelist()))
-    assert b"northern" in written and b"made-up-64" not in written
+    # Comet also keeps this file's source, so neither text may stand in it as it is.
+    found = set(re.findall(rb"made-up-\d+|northern-\d+", written))
+    assert found == {b"northern-%d" % 9}
 
 
 if __name__ == "__main__":
