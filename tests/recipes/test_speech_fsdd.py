@@ -130,3 +130,10 @@ def test_strings_join_one_speakers_recordings_from_one_split(server, recordings)
             assert torch.equal(torch.cat(string.audio), torch.cat([read_audio(file, 8000) for file in files]))
             uses.update(files)
         assert uses == {file: 2 for take in takes for file in recordings.glob(f"*_{take}.wav")}
+
+
+def test_a_url_is_refused_as_the_data_folder(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DataError, match="not a URL"):
+        fsdd.isolated_digits("s3://bucket/digits", server.url, 8000)
+    assert not any(tmp_path.iterdir())
