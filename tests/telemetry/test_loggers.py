@@ -73,6 +73,7 @@ def train(folder, attempt, crash_at=None, resumable=True):
 
 
 def first_process():
+    sys.argv += ["--hf_token", f"made-up-{8 * 8}", "--dialect", f"northern-{3 * 3}"]
     with pytest.raises(Interruption):
         train("resumed", attempt=1, crash_at=7)
     train("restarted", attempt=1, resumable=False)
@@ -341,6 +342,17 @@ def test_a_logger_that_could_not_start_is_tried_again_only_when_opened_again(tmp
     logger.close()
     (run,) = read(tmp_path, "tensorboard").values()
     assert run.curves["loss"] == [(2, 2)]
+
+
+def test_no_client_takes_a_secret_from_the_command_line(root):
+    files = [path for path in root.rglob("*") if path.is_file()]
+    written = b"".join(path.read_bytes() for path in files)
+    for path in root.rglob("*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            written += b"".join(map(archive.read, archive.namelist()))
+    # Comet also keeps this file's source, so neither text may stand in it as it is.
+    found = set(re.findall(rb"made-up-\d+|northern-\d+", written))
+    assert found == {b"northern-%d" % 9}
 
 
 if __name__ == "__main__":
