@@ -16,6 +16,7 @@ import torch
 from brain_core.logs import logger
 from brain_core.parts import OBJECT_KEYS
 from brain_core.paths import URL_ADVICE, is_url
+from brain_core.redaction import redact
 
 _SCALER_SETTINGS = frozenset(
     {"init_scale", "growth_factor", "backoff_factor", "growth_interval", "loss_scale", "min_scale"}
@@ -205,7 +206,7 @@ def read_option(name: str, value: object) -> Any:
     try:
         return metadata["read"](value)
     except _Expected as expected:
-        raise OptionError(f"The run option {name} must be {expected}, but is {value!r}.") from None
+        raise OptionError(f"The run option {name} must be {expected}, but is {redact(repr(value))}.") from None
 
 
 def without_defaults(run_opts: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from brain_core.paths import URL_ADVICE, is_url
+from brain_core.redaction import redact
 
 
 class CheckpointError(RuntimeError):
@@ -22,7 +23,7 @@ class NonFiniteState(CheckpointError):
 def refuse_url(folder: str | os.PathLike[str]) -> None:
     """Raise if the checkpoints would land in a local folder with a name such as ``s3:``."""
     if is_url(folder):
-        raise CheckpointError(f"checkpoints_dir must be {URL_ADVICE}, but is {os.fspath(folder)!r}.")
+        raise CheckpointError(f"checkpoints_dir must be {URL_ADVICE}, but is {redact(os.fspath(folder))!r}.")
 
 
 def folder_error(folder: Path, cause: OSError) -> CheckpointError:

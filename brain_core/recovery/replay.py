@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import torch
 
 from brain_core.checkpoints.manifest import PREFIX
+from brain_core.checkpoints.modes import set_modes
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key
 from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
 from brain_core.recovery.incidents import (
@@ -161,10 +162,9 @@ def _prepare(scene: Scene, saved: dict[str, Any], weights: dict[str, Any]) -> No
     run.on_stage_start(Stage.TRAIN, saved["epoch"])
 
     modules = run.modules
+    set_modes((each, saved["training"].get(plain_key(modules, name), True)) for name, each in modules.named_modules())
     load_plain_state(modules, weights["state"])
     restore_snapshot(self_saving_modules(modules), weights["hooked"])
-    for name, module in modules.named_modules():
-        module.training = saved["training"].get(plain_key(modules, name), True)
     for name, parameter in modules.named_parameters():
         parameter.requires_grad_(saved["trainable"].get(plain_key(modules, name), parameter.requires_grad))
     scene.state.updater.buffers.expect_changes()

@@ -33,6 +33,7 @@ Described = dict[str, str | None]
 
 # The others do not change what is learnt, or are compared where they are restored.
 _OPTIONS = ("precision", "remove_vector_weight_decay")
+_NOT_DESCRIBED = BRAIN_KEYS | SPEECHBRAIN_OPTIONS
 _LONGEST_TEXT, _MOST_ITEMS, _DEPTH = 120, 100, 5
 _PATH = "the path "
 
@@ -151,7 +152,7 @@ class Identity:
         hparams: Described = {name: as_text(getattr(self._options, name)) for name in _OPTIONS}
         own = {id(unwrap(module)) for module in self._modules.modules()} | {id(self._modules)}
         for name, value in (self._hparams or {}).items():
-            if name not in BRAIN_KEYS and name not in SPEECHBRAIN_OPTIONS and not str(name).startswith("_"):
+            if isinstance(name, str) and name not in _NOT_DESCRIBED and not name.startswith("_"):
                 hparams.update([(name, None)] if was_computed(name, value) else self._flat(name, value, own))
         # The user's own callbacks have no line between settings and state.
         ours = {name: each for name, each in self._callbacks.items() if type(each).__module__.startswith("brain_core.")}

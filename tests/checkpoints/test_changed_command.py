@@ -49,11 +49,10 @@ def test_a_finished_run_refuses_another_rate_and_keeps_its_files(name, tmp_path)
 
 
 @pytest.mark.parametrize("epochs", [range(1), iter(range(2))], ids=["past the end", "no known end"])
-def test_a_run_that_may_have_a_later_phase_only_warns_of_another_rate(epochs, tmp_path, caplog):
-    first = epochs_of(tmp_path, range(2))
-    assert_same(epochs_of(tmp_path, epochs, SLOWER).modules, first.modules)
-    assert changes_in(caplog) == [LOWERED]
-    assert "No epoch is left to train" in caplog.text
+def test_another_rate_is_refused_wherever_no_epoch_is_left(epochs, tmp_path):
+    epochs_of(tmp_path, range(2))
+    with pytest.raises(CheckpointError, match=LOWERED):
+        epochs_of(tmp_path, epochs, SLOWER)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,13 @@ def test_a_url_is_no_folder(tmp_path, monkeypatch, url):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_error_does_not_show_a_urls_password():
+    for use in (Checkpointer, lambda url: make_brain(output_folder=url)):
+        with pytest.raises((CheckpointError, OptionError), match="not a URL") as error:
+            use("s3://me:hunter2hunter2@bucket/run")
+        assert "hunter2" not in str(error.value)
+
+
 @pytest.mark.parametrize("folder", ["C:/runs", "runs/12:30/x", "lr:0.1"])
 def test_a_folder_may_have_a_colon(folder):
     assert str(Checkpointer(folder).checkpoints_dir) == folder

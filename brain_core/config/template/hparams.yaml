@@ -27,7 +27,6 @@ epoch_counter: !new:brain_core.EpochCounter
 # The same command again resumes the run. To start afresh, choose another --output_folder or --seed.
 checkpointer: !new:brain_core.Checkpointer
     checkpoints_dir: !ref <output_folder>/checkpoints
-ckpt_interval_minutes: 30 # Besides the save after each epoch.
 
 # These leave a healthy run's numbers as they are. The guards skip a spike and notice a divergence, which Rollback
 # undoes. Salvage drops a batch's bad examples and lists them, and splits a batch that runs out of memory.
