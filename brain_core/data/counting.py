@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from brain_core.data.batches import could_be_examples, count_examples, leading_size, size_of_object
 from brain_core.data.loader import recent_indices
 from brain_core.trees import children
@@ -14,12 +12,6 @@ from brain_core.trees import children
 # A stage's first batches are looked at closely. Later ones have the same form.
 _INSPECTED = 16
 _WHOLE = object()
-
-_TOKENS = (
-    "The batches have labels of unequal lengths, but each counts by its number of examples, so means and accumulated "
-    "gradients are off. If the loss is a mean over tokens, override batch_weight. For a causal model of Hugging "
-    'Face\'s, which shifts its labels: return (batch["labels"][:, 1:] != -100).sum()'
-)
 
 
 class Counting:
@@ -68,8 +60,6 @@ class Counting:
                 f"A batch of at most {most} example(s) has {count} rows, and counts by those in means and in "
                 "accumulation. If the loss is not a mean over them, override batch_weight."
             )
-        elif _has_ragged_labels(batch):
-            self._doubt(_TOKENS)
         return count
 
 
@@ -80,11 +70,3 @@ def _lists_in(batch: Any) -> dict[Any, Any]:
 
 def _are_ragged(items: Any) -> bool:
     return len(set(map(leading_size, items))) > 1
-
-
-def _has_ragged_labels(batch: Any) -> bool:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not (isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point()):
-        return False
-    counted = labels.numpy() != -100
-    return not counted.all() and (len(labels) == 1 or len(set(counted.sum(1))) > 1)

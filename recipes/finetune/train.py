@@ -22,10 +22,6 @@ class FineTuner(Brain):
     def compute_objectives(self, predictions: Tensor, batch: blocks.Block, stage: Stage) -> Tensor:
         return predictions
 
-    def batch_weight(self, batch: blocks.Block) -> float:
-        # The model shifts the labels, so nothing predicts a block's first token.
-        return int((batch["labels"][:, 1:] != blocks.IGNORED).sum())
-
 
 def main() -> None:
     hparams = start_experiment()

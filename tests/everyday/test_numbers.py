@@ -167,39 +167,6 @@ def test_time_first_batches_get_a_warning(caplog):
     assert ["batch_weight" in line for line in warnings_in(caplog)] == [True]
 
 
-class Causal(Brain):
-    def compute_forward(self, batch, stage):
-        return self.modules.model(**batch)
-
-    def compute_objectives(self, predictions, batch, stage):
-        return predictions.loss
-
-
-class ByTokens(Causal):
-    def batch_weight(self, batch):
-        return (batch["labels"][:, 1:] != -100).sum()
-
-
-def test_token_weights_give_one_big_batchs_gradient_and_the_default_a_warning(caplog):
-    import transformers
-
-    def update(cls, size):
-        torch.manual_seed(0)
-        config = transformers.GPT2Config(vocab_size=20, n_positions=12, n_embd=8, n_layer=1, n_head=1)
-        config.update({"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0})
-        brain = make_brain(transformers.GPT2LMHeadModel(config), SGD, cls, grad_accumulation_factor=4 // size)
-        brain.fit(range(1), examples, train_loader_kwargs={"batch_size": size})
-        return brain.modules
-
-    ids = torch.randint(20, (4, 12), generator=torch.Generator().manual_seed(0))
-    labels = [row.masked_fill(torch.arange(12) >= length, -100) for row, length in zip(ids, (2, 3, 12, 9), strict=True)]
-    examples = [{"input_ids": row, "labels": wanted} for row, wanted in zip(ids, labels, strict=True)]
-    assert_same(update(ByTokens, 2), update(ByTokens, 4), tolerance=1e-6)
-    assert not any("batch_weight" in line for line in warnings_in(caplog))
-    update(Causal, 2)
-    assert sum('(batch["labels"][:, 1:] != -100).sum()' in line for line in warnings_in(caplog)) == 1
-
-
 def readable(examples):
     kept = [each for each in examples if not each[0].isnan().any()]
     return default_collate(kept) if kept else None

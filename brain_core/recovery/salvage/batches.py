@@ -184,7 +184,8 @@ class Cutter:
                 continue
             if [array.shape for _, array in arrays_in(whole)] == shapes and self._weigh(whole) == (weight, examples):
                 return count
-            if is_users(self._run, "batch_weight") and self._weigh(whole)[0] == weight > 1:  # It may trim padding.
+            counts_tokens = is_users(self._run, "batch_weight") or weight != examples
+            if counts_tokens and self._weigh(whole)[0] == weight > 1:  # It may trim padding.
                 return count
         raise ValueError(failure)
 
