@@ -1,6 +1,7 @@
 """Every private name of torch's that the package uses, with its reason. Check these on a new release of torch."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -164,6 +165,21 @@ class SteerableLoader(DataLoader[Any]):
 def has_started_workers(loader: Any) -> bool:
     """Whether persistent workers are running. Starting them draws a random number, and reusing them does not."""
     return getattr(loader, "_iterator", ()) is not None
+
+
+def stop_persistent_workers(loader: Any) -> None:
+    """Have the next iteration start new workers, if the loader would reuse its own."""
+    if getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None:
+        loader._iterator._shutdown_workers()
+        loader._iterator = None
+        loader._initial_iter_for_state_dict = False  # Else torchdata's loader would expect to find that iterator.
+
+
+def loader_with(loader: Any, **settings: Any) -> Any:
+    """A copy of the loader with other samplers, which torch lets nobody assign. It has no workers yet."""
+    duplicate = copy.copy(loader)
+    vars(duplicate).update(settings, _iterator=None, _initial_iter_for_state_dict=False)
+    return duplicate
 
 
 def run_through(ddp: nn.Module, forward: Callable[[], Tensor]) -> Any:

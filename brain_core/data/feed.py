@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import random
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
@@ -12,11 +13,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from brain_core.data.loader import ResumableLoader, datasets_of, samplers_of
+from brain_core.data.gaps import Gap
+from brain_core.data.loader import ResumableLoader, datasets_of, innermost, repeated_batch, samplers_of
+from brain_core.extras import imported
 from brain_core.logs import logger
 from brain_core.rng import capture_rng, preserved_rng, restore_rng
 from brain_core.signals import shielded_iterator
-from brain_core.torch_private import has_started_workers
+from brain_core.torch_private import has_started_workers, stop_persistent_workers
+from brain_core.trees import leaves
 
 
 def length_of(loader: Any) -> int | None:
@@ -41,8 +45,9 @@ def batches_of(loader: Any, *, used_before: bool) -> Iterator[Any]:
 class Feed:
     """Iterates over any loader, and can begin again at the batch that it had reached.
 
-    A loader with ``state_dict`` restores itself. Any other is started with the random state that it had at
-    the epoch's start, so that it shuffles as it did then, and is moved past the batches already taken.
+    A loader with ``state_dict`` restores itself, unless that is known to lose examples. Any other is started with
+    the random state that it had at the epoch's start, so that it shuffles as it did then, and is moved past the
+    batches already taken.
 
     Args:
         restored_elsewhere: Whether the checkpointer puts this loader back in its place.
@@ -59,7 +64,10 @@ class Feed:
         self._has_started = self._is_exhausted = self._may_be_spent = False
         self._finished: tuple[int, dict[str, Any] | None] = (0, None)
         self._order = _Order(None, iter(()), 0, {}, {})
-        self._stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._ended_at = math.inf  # How many batches the epoch had, once it has run out.
+        self._loses_examples = any(map(_has_shuffle_buffer, datasets_of(loader) or [loader]))
+        has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self._stateful = has_state and not self._loses_examples
 
     @property
     def resumes_exactly(self) -> bool:
@@ -71,9 +79,11 @@ class Feed:
         for part in (*samplers_of(self.loader), *datasets_of(self.loader)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
-        if not self._has_started:
-            self._warn_of_deaf_workers()
+        if any(map(_keeps_epoch_to_itself, datasets_of(self.loader))):
+            stop_persistent_workers(self.loader)  # New ones get copies that know the epoch.
         self._has_started = True
+        self._is_exhausted = False
+        self._ended_at = math.inf
         if saved is None or saved["epoch_start"] is None:
             self.taken = 0
             self._seek(0)
@@ -82,6 +92,7 @@ class Feed:
         self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
         if saved.get("exhausted"):
             self.restore_between_epochs(saved)
+            self._ended_at = self.taken
             return iter(())
         with preserved_rng():
             return self._count(self._catch_up(saved))
@@ -118,7 +129,11 @@ class Feed:
     def check_workers(self, saved: Mapping[str, Any]) -> None:
         """Warn if the loader's random draws, or a stream's order, will not be what they were."""
         then, now = saved.get("workers"), self._workers()
-        if then is not None and then != now and not (then and now and isinstance(self._innermost(), ResumableLoader)):
+        if (
+            then is not None
+            and then != now
+            and not (then and now and isinstance(innermost(self.loader), ResumableLoader))
+        ):
             logger.warning(
                 f"The training loader had {then} worker(s), and now has {now}. Random augmentation, and the order "
                 "of a stream, depend on that, so the resume may not be exact."
@@ -135,7 +150,7 @@ class Feed:
             "loader": self.loader.state_dict() if self._stateful and self._has_started else None,
             "datasets": self._dataset_states(),
             "workers": self._workers(),
-            "exhausted": self._is_exhausted,
+            "exhausted": self._is_exhausted or self.taken >= self._ended_at,
         }
 
     def restore_between_epochs(self, saved: Mapping[str, Any]) -> None:
@@ -149,25 +164,17 @@ class Feed:
             with preserved_rng():
                 self.loader.state_dict()
 
-    def _warn_of_deaf_workers(self) -> None:
-        """Persistent workers keep their copies of a data set, unless that has its epoch in shared memory."""
-        for dataset in datasets_of(self.loader) if getattr(self.loader, "persistent_workers", False) else ():
-            held = getattr(dataset, "__dict__", {}).items()
-            shares = any("epoch" in name and (hasattr(each, "value") or _is_shared(each)) for name, each in held)
-            if hasattr(dataset, "set_epoch") and not shares:
-                logger.warning(
-                    f"{type(dataset).__name__}.set_epoch does not reach persistent workers, whose copies stay at the "
-                    "first epoch. Turn persistent_workers off, or keep the epoch in a tensor in shared memory."
-                )
-
     def _seek(self, taken: int) -> bool:
         """Have the loader begin its next epoch after ``taken`` batches by a way of its own. Return whether it will."""
         return False
 
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
+        repeat = repeated_batch(self.loader)
         for batch in batches:
             self.taken += 1
-            yield batch
+            is_repeat = self.taken == repeat or getattr(self.loader, "is_at_repeat", False)
+            yield Gap(batch, is_filler=True) if is_repeat else batch
+        self._ended_at = self.taken
 
     def _catch_up(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         restore_rng(saved["epoch_start"]["rng"])
@@ -185,11 +192,15 @@ class Feed:
             batches = shielded_iterator(self.loader)
         else:
             skip = 0 if self._restored_elsewhere else self.taken
-            logger.warning(
-                "The training loader has no state_dict and was not built from a map-style data set by "
-                f"make_dataloader, so the resume may not be exact. {skip} batches of this epoch are loaded "
-                "again and thrown away, with the random state that the epoch began with."
-            )
+            replay = f"{skip} batches of this epoch are loaded again and thrown away"
+            if self._loses_examples:
+                logger.info(f"The stream's own state lacks the examples in its shuffle buffer, so {replay}.")
+            else:
+                logger.warning(
+                    "The training loader has no state_dict and was not built from a map-style data set by "
+                    f"make_dataloader, so the resume may not be exact. {replay}, with the random state that the "
+                    "epoch began with."
+                )
             batches = shielded_iterator(self.loader)
             collections.deque(itertools.islice(batches, skip), maxlen=0)
         self._restore_random_sources(_of_datasets(saved["sources"]))
@@ -209,15 +220,12 @@ class Feed:
                 batches = shielded_iterator(self.loader)
             yield from batches
 
-    def _innermost(self) -> Any:
-        return getattr(self.loader, "loader", self.loader)
-
     def _workers(self) -> int:
-        return int(getattr(self._innermost(), "num_workers", 0))
+        return int(getattr(innermost(self.loader), "num_workers", 0))
 
     def _stateful_datasets(self) -> dict[int, Any]:
         """Those that keep their own place. Workers move only their copies, and a stateful loader asks by itself."""
-        datasets = [] if self._stateful or self._workers() else datasets_of(self.loader)
+        datasets = [] if self._stateful or self._loses_examples or self._workers() else datasets_of(self.loader)
         methods = ("state_dict", "load_state_dict")
         return {at: each for at, each in enumerate(datasets) if all(hasattr(each, name) for name in methods)}
 
@@ -279,6 +287,27 @@ class Feed:
                         generator.setstate(state)
                     case int():
                         setattr(holders[role], name, state)
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """Whether the stream is or wraps a shuffled one of Hugging Face's ``datasets``, whose state omits its buffer."""
+    shuffling = imported("datasets.iterable_dataset", "BufferShuffledExamplesIterable")
+
+    def is_stage(value: Any) -> bool:
+        is_theirs = type(value).__module__ == "datasets.iterable_dataset" and not isinstance(value, shuffling)
+        is_short_list = type(value) in (list, tuple) and len(value) <= 1000
+        return value is stream or is_theirs or is_short_list or isinstance(value, IterableDataset)
+
+    if shuffling is None or not hasattr(stream, "state_dict"):
+        return False
+    return any(isinstance(leaf, shuffling) for _, leaf in leaves(stream, is_stage, depth=1000))
+
+
+def _keeps_epoch_to_itself(dataset: Any) -> bool:
+    """Whether it has ``set_epoch``, and no epoch in shared memory, through which running workers would learn of it."""
+    held = getattr(dataset, "__dict__", {}).items()
+    shares = any("epoch" in name and (hasattr(each, "value") or _is_shared(each)) for name, each in held)
+    return hasattr(dataset, "set_epoch") and not shares
 
 
 def _is_shared(value: object) -> bool:

@@ -6,15 +6,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
+from brain_core.data.gaps import Gap
+from brain_core.data.overlap import may_hide_overlap, refusing_shared_batches, row_checksums
 from brain_core.distributed.collectives import gather_from_ranks, polls
+from brain_core.distributed.group import world_size
 from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
 from brain_core.stage import Stage
-from brain_core.trees import tensors
 
 _END = object()
 _NAMES = {Stage.TRAIN: "training", Stage.VALID: "validation", Stage.TEST: "test"}
@@ -28,7 +29,9 @@ def checked_length(loader: Any, stage: Stage, mesh: Mesh) -> int | None:
         return None
     if not any(lengths):
         raise no_batches(stage)
-    if mesh.needs_every_rank(stage) and len(set(lengths)) > 1:
+    # An evaluation fills in for a rank that has fewer. Training cannot, since its schedules go by the length.
+    size = mesh.ranks if stage is Stage.TRAIN else mesh.ranks_per_batch
+    if any(each != lengths[rank - rank % size] for rank, each in enumerate(lengths)):
         raise ValueError(
             f"The ranks have unequal numbers of {_NAMES[stage]} batches ({', '.join(map(str, lengths))}), so some "
             "would wait for ever. Pass the same data set on every rank, or use a DistributedSampler."
@@ -51,27 +54,35 @@ def is_stream(loader: Any) -> bool:
 
 
 def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, mesh: Mesh) -> Iterator[Any]:
-    """The loader's batches, which end on all ranks together if they must."""
-    if mesh.needs_every_rank(stage) and any(gather_from_ranks(is_stream(loader))):
-        batches = _until_shortest(batches)
+    """The loader's batches. Where the ranks must keep in step, one that has run out gets gaps until all have."""
+    if world_size() == 1:  # As inside run_on_main.
+        return batches
+    watches = mesh.splits(stage) and any(gather_from_ranks(may_hide_overlap(loader)))
+    if watches or mesh.needs_every_rank(stage):
+        lengths = gather_from_ranks(None if is_stream(loader) else length_of(loader))
+        if None in lengths or len(set(lengths)) > 1:
+            batches = _until_longest(batches)
+    if watches:
+        batches = refusing_shared_batches(batches, stage, mesh)
     return _compared(batches, stage, mesh) if mesh.ranks_per_batch > 1 else batches
 
 
-def _until_shortest(batches: Iterator[Any]) -> Iterator[Any]:
-    has_any_ended = polls()
+def _until_longest(batches: Iterator[Any]) -> Iterator[Any]:
+    has_any_a_batch = polls()
+    batch = None
     while True:
-        batch = next(batches, _END)
-        if has_any_ended(batch is _END):
+        if batch is not _END:  # Some iterators begin again if they are asked after their end.
+            batch = next(batches, _END)
+        if not has_any_a_batch(batch is not _END):
             return
-        yield batch
+        yield Gap(is_filler=True) if batch is _END else batch
 
 
 def _compared(batches: Iterator[Any], stage: Stage, mesh: Mesh) -> Iterator[Any]:
     """Warn if the first batch is not that of the tensor-parallel neighbours."""
     size = mesh.ranks_per_batch
     for batch in itertools.islice(batches, 1):
-        dense = (each for _, each in tensors(batch) if each.layout == torch.strided and not each.is_nested)
-        marks = gather_from_ranks(repr([each.flatten()[:: each.numel() // 64 + 1].tolist() for each in dense]))
+        marks = gather_from_ranks(row_checksums(batch))
         if any(mark != marks[rank - rank % size] for rank, mark in enumerate(marks)):
             logger.warning(
                 f"Ranks that hold slices of one layer have different {_NAMES[stage]} batches, so their results "

@@ -12,9 +12,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.sharding import Shard
-from brain_core.logs import logger
 from brain_core.rng import derive_seed, seed_everything
-from brain_core.torch_private import SteerableLoader
+from brain_core.torch_private import SteerableLoader, loader_with
 
 
 class ResumableLoader(SteerableLoader):
@@ -49,6 +48,11 @@ class ResumableLoader(SteerableLoader):
         self._issued.extend(itertools.islice(numbered, skip))
         self.requests.pending = self._issue(numbered, seed + self.data_rank)
         return super().__iter__()
+
+    def reading(self, requests: Any) -> ResumableLoader:
+        """A copy of this loader that fetches these in place of what its sampler gives."""
+        duplicate: ResumableLoader = loader_with(self, requests=_Requests(requests), _issued=self._issued.copy())
+        return duplicate
 
     def request(self, number: int) -> Any:
         """What the sampler gave for a recent batch, counted from 1, or else ``None``."""
@@ -112,8 +116,6 @@ def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int]
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         if not isinstance(dataset, Iterable):
             raise TypeError(f"A data set must be a Dataset, a DataLoader or an iterable, but is {dataset!r}.")
-        if shard is not None and shard[1] > 1:
-            logger.warning("A stream cannot be split over ranks from outside: have each rank read its own part.")
         if isinstance(dataset, IterableDataset):
             return DataLoader(dataset, **arguments)
         return DataLoader(_Stream(dataset), **arguments) if arguments else dataset
@@ -138,6 +140,17 @@ def recent_indices(loader: Any, number: int) -> list[Any] | None:
     """The places in the data set of a recent batch's examples, if the loader is one that remembers them."""
     remembers = isinstance(loader, ResumableLoader) and loader.in_order
     return indices if remembers and isinstance(indices := loader.request(number), list) else None
+
+
+def repeated_batch(loader: Any) -> int | None:
+    """The number of the batch, from 1, that only repeats examples so that the ranks have equally many batches."""
+    repeats = any(isinstance(each, Shard) and each.ends_with_repeat for each in samplers_of(loader))
+    return len(loader) if repeats and loader.in_order else None
+
+
+def innermost(loader: Any) -> Any:
+    """The loader inside a looped one, or else the loader itself."""
+    return getattr(loader, "loader", loader)
 
 
 def samplers_of(loader: Any) -> list[Any]:

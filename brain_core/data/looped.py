@@ -6,15 +6,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from brain_core.data.feed import Feed
+from brain_core.data.gaps import Gap
 
 
 class LoopedLoader:
-    """Yields ``length`` batches an epoch, going on where the last epoch stopped and round again as needed."""
+    """Yields ``length`` batches an epoch, going on where the last epoch stopped and round again as needed.
+
+    Attributes:
+        is_at_repeat: Whether the latest batch only repeats examples, to keep the ranks in step.
+    """
 
     def __init__(self, loader: Any, length: int) -> None:
         if length < 1:
             raise ValueError(f"looped_nominal_epoch must be at least 1, but is {length!r}.")
         self.loader = loader
+        self.is_at_repeat = False
         self._length = length
         self._feed = Feed(loader)
         self._batches: Iterator[Any] = iter(())
@@ -45,7 +51,8 @@ class LoopedLoader:
                 self._batches = self._feed.start(self._passes)
                 continue
             self._yielded += 1
-            yield batch
+            self.is_at_repeat = type(batch) is Gap
+            yield batch.stand_in if self.is_at_repeat else batch
         self._yielded = 0
 
     def state_dict(self) -> Mapping[str, Any]:

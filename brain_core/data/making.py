@@ -7,9 +7,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from brain_core.data.lengths import checked_length, is_stream
-from brain_core.data.loader import build_loader, parts_of, samplers_of, splits_over_ranks
+from brain_core.data.coverage import check_coverage, unpadded, without_padding
+from brain_core.data.lengths import checked_length
+from brain_core.data.loader import build_loader, parts_of, samplers_of
 from brain_core.data.looped import LoopedLoader
+from brain_core.data.overlap import refuse_shared_data_set
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
@@ -25,19 +27,21 @@ def ready_loader(data: Any, stage: Stage, arguments: Mapping[str, Any] | None, m
     """The loader to use for data that is one already."""
     if arguments:
         logger.warning(f"The {stage.name} data is a loader already, so {', '.join(arguments)} is not applied to it.")
-    if mesh.splits(stage) and isinstance(data, DataLoader) and not is_stream(data) and not splits_over_ranks(data):
-        logger.warning(
-            f"The {stage.name} DataLoader is used as given and has no DistributedSampler. Unless each rank has "
-            "its own data set, all see the same examples. Pass the data set instead to have it split."
-        )
-    return data
+    return data if stage is Stage.TRAIN else without_padding(data)
 
 
 def check_loader(loader: Any, stage: Stage, mesh: Mesh) -> None:
-    """Refuse a loader that is empty, would hang the ranks, or would have them mix different batches."""
+    """Refuse a loader that is empty, would hang the ranks, or would not count each example once."""
     checked_length(loader, stage, mesh)
-    if mesh.ranks_per_batch == 1:
-        return
+    if mesh.ranks_per_batch > 1:
+        _check_neighbours(loader, stage, mesh)
+    if mesh.splits(stage):
+        refuse_shared_data_set(loader, stage, mesh)
+    if stage is not Stage.TRAIN:
+        check_coverage(loader, stage, mesh)
+
+
+def _check_neighbours(loader: Any, stage: Stage, mesh: Mesh) -> None:
     places = {getattr(sampler, "rank", mesh.data_rank) for sampler in samplers_of(loader)}
     parts = set(parts_of(loader))
     fits = parts <= {1, None} or (parts, places) == ({mesh.data_ranks}, {mesh.data_rank})
@@ -53,5 +57,10 @@ def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], mesh: 
     """Build this rank's loader. ``arguments`` are DataLoader's, and ``looped_nominal_epoch``."""
     settings = dict(arguments)
     nominal_epoch = settings.pop("looped_nominal_epoch", None)
+    if stage != Stage.TRAIN:
+        if settings.pop("drop_last", False):
+            logger.info(f"drop_last is not applied to the {stage.name} data, so that no example is left out.")
+        if "sampler" in settings:
+            settings["sampler"] = unpadded(settings["sampler"])
     loader = build_loader(dataset, settings, mesh.shard(stage), even=stage == Stage.TRAIN)
     return loader if nominal_epoch is None else LoopedLoader(loader, nominal_epoch)

@@ -21,7 +21,8 @@ class Shard:
     Args:
         sampler: Yields indices, or whole batches of them.
         group: How many items make one batch. Every rank then gets the same number of batches, by repeating
-            the first items where one would otherwise be a batch short. ``None`` never repeats or drops.
+            the first items where one would otherwise be a batch short. Such an item is a batch by itself.
+            ``None`` never repeats or drops.
         drop_last: Drop the items that do not go round, instead of repeating any.
     """
 
@@ -41,6 +42,11 @@ class Shard:
 
     def __len__(self) -> int:
         return len(range(self.rank, self._total(len(self.sampler)), self.ranks))  # type: ignore[arg-type]
+
+    @property
+    def ends_with_repeat(self) -> bool:
+        """Whether this rank's last batch is only there to make the numbers of batches equal."""
+        return isinstance(self.sampler, Sized) and len(self) > len(range(self.rank, len(self.sampler), self.ranks))
 
     def _in_chunks(self, items: Iterator[Any]) -> Iterator[Any]:
         """For a sampler that may be endless. Every rank comes to the end of a chunk at the same batch."""

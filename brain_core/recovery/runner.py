@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from brain_core.callback import Callback
+from brain_core.data.gaps import Gap, without_gradients
+from brain_core.protocols import Run
 from brain_core.records import StepRecord
+from brain_core.recovery.salvage.notes import Notes, put_back
+from brain_core.stage import Stage
 from brain_core.update.window import Window
 
 #: A loss, and its weight in the stage's mean.
@@ -38,10 +42,19 @@ class Runner(Callback):
 
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
+        self._run: Run | None = None
+
+    def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
+        self._run = run
 
     def train(self, window: Window) -> None:
         """Train on the window's latest batch."""
-        window.returned.append(self._passes.train(window.batches[-1]))
+        batch = window.batches[-1]
+        if type(batch) is Gap:
+            with without_gradients():
+                window.returned.append(self._passes.train(batch))
+        else:
+            window.returned.append(self._passes.train(batch))
 
     def finish(self, window: Window) -> None:
         """End a window that has had no update."""
@@ -49,7 +62,19 @@ class Runner(Callback):
 
     def evaluate(self, batch: Any, loader: Any) -> list[Score]:
         """Score a batch of the loader's."""
-        return [self._passes.evaluate(batch)]
+        if type(batch) is not Gap or batch.stand_in is None or self._run is None:
+            return [self._passes.evaluate(batch)]
+        # The stand-in's examples are scored elsewhere, so the user's own tallies must not count them again.
+        notes = Notes(self._run, self._passes.logged)
+        notes.survey([])
+        saved = notes.take()
+        score = self._passes.evaluate(batch)
+        put_back(saved)
+        return [score]
+
+    def predict(self, batch: Any, loader: Any, predict: Callable[[Any], Any]) -> list[tuple[list[int] | None, Any]]:
+        """What ``predict`` gives for the batch. Each result comes with its rows, or ``None`` if it is for all."""
+        return [(None, predict(batch))]
 
     def review(self, window: Window, record: StepRecord) -> None:
         """See an update before the guards do, if it is not finite or would ruin normalisation statistics."""

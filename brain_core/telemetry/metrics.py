@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from brain_core.callback import Batches, Callback
+from brain_core.data.gaps import Gap
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.guards.guard import TrainingDiverged
@@ -88,6 +89,7 @@ class Metrics(Callback):
         self.logged: list[tuple[str, float | Tensor, float]] = []
         self.weight, self.has_logged, self._any_has_logged = 1.0, False, True
         self._accumulators = Accumulators(mesh)
+        self._fillers: dict[Stage, int] = {}  # The batches that only kept this rank in step, which are no loss.
         self._renamed: set[str] = set()
         self._summary: dict[str, float] = {}
         self._last_norm: float | None = None
@@ -186,7 +188,8 @@ class Metrics(Callback):
             line += f", step {self._counters.global_step}, {self._counters.skipped_steps} skipped so far"
         elif stage is Stage.VALID and current.inside_fit:
             line += f", step {self._counters.global_step}"
-        if passed_over := round(self._mesh.counted_once(sum(gather_from_ranks(current.passed_over)))):
+        lost = max(current.passed_over - self._fillers.get(stage, 0), 0)
+        if passed_over := round(self._mesh.counted_once(sum(gather_from_ranks(lost)))):
             line += f", {passed_over} batch(es) passed over"
         say = logger.info if math.isfinite(loss) and not passed_over else logger.warning
         say("%s: %s (%.1f s)", current.title(whole_number(current.epoch)), line, current.seconds)
@@ -234,7 +237,8 @@ class Metrics(Callback):
             self._keep_logged()
             self._restart_clock()
         try:
-            yield batches
+            self._fillers[stage] = 0
+            yield self._counting_fillers(batches, stage) if self._mesh.ranks > 1 else batches
         except BaseException:
             if stage is not Stage.TRAIN:  # The next evaluation must not count this one's first part.
                 self.logged.clear()
@@ -297,6 +301,11 @@ class Metrics(Callback):
         """A test that a hook asks for is not the run's own."""
         is_inside = self._stage is Stage.TEST and self._progress.current.inside_fit
         return "test/in_fit/" if is_inside else _PREFIXES[self._stage]
+
+    def _counting_fillers(self, batches: Batches, stage: Stage) -> Batches:
+        for batch in batches:
+            self._fillers[stage] += type(batch) is Gap and batch.is_filler
+            yield batch
 
     def _by_own_names(self, values: Mapping[str, float]) -> dict[str, float]:
         return {name.split("/", self._prefix.count("/"))[-1]: value for name, value in values.items()}

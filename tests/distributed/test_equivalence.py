@@ -38,9 +38,9 @@ def fit_unequal(rank, plan, sized, extra):
 
 @pytest.mark.parametrize("plan", ["ddp", "fsdp"])
 @pytest.mark.parametrize(("sized", "extra"), [(True, 0), (False, 3)])
-def test_unequal_weights_give_the_big_batch_and_streams_stop_at_the_shortest(plan, sized, extra):
-    first, second = (make_batches(sizes, seed=rank) for rank, sizes in enumerate(SIZES))
-    big = [joined(first[start : start + 2] + second[start : start + 2]) for start in (0, 2, 4)]
+def test_unequal_weights_give_the_big_batch_and_streams_go_on_until_the_longest_ends(plan, sized, extra):
+    first, second = (make_batches(sizes + [4] * extra * rank, seed=rank) for rank, sizes in enumerate(SIZES))
+    big = [joined(first[start : start + 2] + second[start : start + 2]) for start in range(0, len(second), 2)]
     model, _, _, norms = plain_loop(big, Net(), SGD)
     for result in run_ranks(fit_unequal, 2, plan, sized, extra):
         assert_same(result, (list(model.parameters()), norms), 1e-5)
@@ -90,7 +90,7 @@ def count_traffic(rank):
         return all_reduce(tensor, *args, **kwargs)
 
     torch.distributed.all_reduce = counted
-    for data in (examples(12), iter(make_batches(6 + rank))):
+    for data in (examples(12), iter(make_batches(5 + rank, seed=rank))):
         brain_for("ddp", cls=Counting, grad_accumulation_factor=3).fit(range(1), data)
     return traffic
 

@@ -15,7 +15,6 @@ from tests.ranks import run_ranks
 from tests.tasks import (
     ADAM,
     NAN,
-    SGD,
     Regressor,
     assert_same,
     joined,

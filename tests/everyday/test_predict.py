@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from brain_core import EMA, Checkpointer, DataParallel, KeepBest
+from brain_core import EMA, BucketBatchSampler, Checkpointer, DataParallel, KeepBest, Stage
 from tests.distributed.tasks import Net, plan_for
 from tests.ranks import run_ranks
 from tests.tasks import Regressor, assert_same, joined, loader, make_batches, make_brain, mlp, plain_loop
@@ -67,6 +67,51 @@ def test_a_hook_may_predict_in_the_midst_of_training():
     assert_same(brain.modules.model, plain_loop(BATCHES, epochs=2)[0])
 
 
+LENGTHS = [1 + 7 * index % 5 for index in range(23)]
+ORDERS = {
+    "buckets": {"batch_sampler": BucketBatchSampler(LENGTHS, budget=12)},
+    "longest first": {"batch_sampler": BucketBatchSampler(LENGTHS, budget=12, shuffle=False), "num_workers": 1},
+    "shuffled": {"batch_size": 5, "shuffle": True},
+    "backwards": {"sampler": range(22, -1, -1)},
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("ready", [False, True])
+def test_they_come_in_the_datas_order_whatever_the_samplers(order, ready):
+    data = TensorDataset(INPUTS)
+    predictions = make_brain().predict(*([DataLoader(data, **ORDERS[order])] if ready else [data, ORDERS[order]]))
+    assert_same(list(predictions), list(mlp().eval()(INPUTS).detach().split(1)), tolerance=1e-6)
+
+
+def predict_shuffled(result, count=6):
+    brain = make_brain(cls=type("Returning", (Regressor,), {"predict_batch": lambda self, batch: result(batch)}))
+    return list(brain.predict(range(count), {"batch_size": 2, "sampler": range(count - 1, -1, -1)}))
+
+
+@pytest.mark.parametrize("count", [5, 6])
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda batch: [batch, -batch],
+        lambda batch: (batch, torch.tensor(0.5)),
+        lambda batch: [torch.full([index + 1], index) for index in batch.tolist()],
+        lambda batch: {"tokens": [[index, 9] for index in batch.tolist()], "scores": batch / 2, "beam": 4},
+    ],
+)
+def test_lists_of_fields_and_of_examples_are_told_apart_in_batches_of_two(result, count):
+    assert_same(predict_shuffled(result, count), [result(torch.tensor([index])) for index in range(count)])
+
+
+def test_texts_are_put_back_in_order():
+    assert predict_shuffled(lambda batch: list(map(str, batch.tolist()))) == [[text] for text in "012345"]
+
+
+def test_results_that_cannot_be_matched_to_their_examples_are_refused():
+    with pytest.raises(TypeError, match="one row for each example"):
+        predict_shuffled(lambda batch: batch.expand(3, -1))
+
+
 class Counting(Regressor):
     def predict_batch(self, batch):
         self.hparams.computed += len(batch[0])
@@ -79,6 +124,13 @@ def on_ranks(rank):
         plan = DataParallel(shard_evaluation=True) if " " in name else plan_for(name)
         brain = make_brain(Net(), cls=Counting, parallel=plan, computed=0)
         results[name] = torch.cat(list(brain.predict(TensorDataset(INPUTS), {"batch_size": 5}))), brain.hparams.computed
+        torch.manual_seed(0 if name == "tp" else rank)
+        assert_same(torch.cat(list(brain.predict(TensorDataset(INPUTS), ORDERS["buckets"]))), results[name][0], 1e-5)
+    brain = make_brain(Net())
+    reused = brain.make_dataloader(TensorDataset(INPUTS), Stage.TEST, batch_size=5)
+    assert [len(torch.cat(list(brain.predict(reused)))) for _ in range(2)] == [23, 23]
+    own = [(part,) for part in INPUTS[: 5 + 10 * rank].split(5)]
+    assert len(list(make_brain(Net(), parallel=plan_for("fsdp")).predict(iter(own)))) == len(own)
     with pytest.raises(ValueError, match="splits its data"):
         next(make_brain().predict(DataLoader(INPUTS, sampler=DistributedSampler(INPUTS))))
     return results

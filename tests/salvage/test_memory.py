@@ -128,7 +128,7 @@ def test_a_model_for_which_nothing_fits_stops_the_run(count, words):
     with pytest.raises(torch.OutOfMemoryError, match=words) as caught:
         fit(speller(net(0)), examples(count)[0], 8)
     assert "CUDA out of memory" in str(caught.value.__cause__)
-    with pytest.raises(torch.OutOfMemoryError, match=words):
+    with pytest.raises(torch.OutOfMemoryError, match="index 0 of test does not fit alone"):
         speller(net(0)).evaluate(examples(count)[0], test_loader_kwargs={"batch_size": 8})
 
 
@@ -175,13 +175,37 @@ class Scoring(Sized):
         return super().compute_forward(batch, stage)
 
 
-def test_evaluation_is_split_and_counts_each_example_once(tmp_path):
-    data, brain = with_long(40, {3: 5, 20: 17}), speller(net(16), Scoring, output_folder=tmp_path)
+def test_evaluation_is_split_and_counts_each_example_once():
+    data, brain = with_long(40, {3: 5, 20: 16}), speller(net(16), Scoring)
     loss = brain.evaluate(data, test_loader_kwargs={"batch_size": 16})
-    rest = data[[index for index in range(40) if index != 20]]
-    assert loss == pytest.approx(loss_of(net()(rest[0]), rest).item())
-    assert brain.letters == rest[1].tolist()
-    assert [(row["stage"], row["index"]) for row in listed(tmp_path)] == [("test", 20)]
+    assert loss == pytest.approx(loss_of(net()(data[:][0]), data[:]).item())
+    assert brain.letters == data.tensors[1].tolist()
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_an_example_that_does_not_fit_is_never_left_out_of_a_score_or_a_prediction(size):
+    data, brain, arguments = with_long(40, {20: 17}), speller(net(16), Sized), {"batch_size": size}
+    for work in (
+        lambda: brain.evaluate(data, test_loader_kwargs=arguments),
+        lambda: brain.fit(range(1), with_long(4, {}), data, valid_loader_kwargs=arguments),
+        lambda: list(brain.predict(data, arguments)),
+    ):
+        with pytest.raises(torch.OutOfMemoryError, match=r"the example at index 20 of .* does not fit alone") as caught:
+            work()
+        assert "CUDA out of memory" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_prediction_is_split_and_keeps_its_order(shuffle):
+    class Unlabelled(Scoring):
+        def batch_weight(self, batch):
+            raise KeyError("labels")
+
+    data, brain = with_long(40, {3: 5, 20: 16}), speller(net(16), Unlabelled)
+    brain.letters = []
+    predictions = torch.cat(list(brain.predict(data, {"batch_size": 16, "shuffle": shuffle})))
+    assert_same(predictions, net()(data[:][0]).detach(), tolerance=1e-6)
+    assert sorted(brain.letters) == sorted(data.tensors[1].tolist())
 
 
 def test_the_parts_of_a_padded_batch_lose_the_padding_that_made_it_too_big():

@@ -115,7 +115,7 @@ def short_of_memory(rank):
         brain = speller(net(8, when), Scheduled, grad_accumulation_factor=accumulation, updates=0, parallel=parallel)
         fit(brain, with_long(96, LONG), size)
         brain.modules.model.module[3].when = "forward"
-        loss = brain.evaluate(with_long(96, LONG), test_loader_kwargs={"batch_size": size})
+        loss = brain.evaluate(with_long(96, LONG | {37: 8}), test_loader_kwargs={"batch_size": size})
         results.append((weights(brain), brain.hparams.updates, loss))
     return results
 
@@ -127,12 +127,11 @@ def test_one_rank_runs_out_of_memory():
     first, second = run_ranks(short_of_memory, 2)
     assert_same(first, second)
     data = with_long(96, LONG)
-    rest = data[[index for index in range(96) if index != 37]]
     for (_, size, accumulation), (state, updates, loss) in zip(MEMORY, first, strict=True):
         expected = plain_loop(data, filtered(data, {37}, 2 * size), net(), accumulation=accumulation)
         assert_same(state, expected, tolerance=1e-5)
         assert updates == 96 // (2 * size * accumulation)
-        assert loss == pytest.approx(loss_of(expected(rest[0]), rest).item(), rel=1e-4)
+        assert loss == pytest.approx(loss_of(expected(data[:][0]), data[:]).item(), rel=1e-4)
 
 
 class Communicating(Speller):
@@ -208,3 +207,17 @@ def test_a_rank_that_cannot_split_without_leaving_another_waiting_stops(tmp_path
     assert "hung ranks: [0" not in str(caught.value) and "hung ranks: [1" not in str(caught.value)
     assert "its pass communicates with other ranks" in (tmp_path / "1").read_text()
     assert (tmp_path / "0").exists()
+
+
+def fill_in(rank):
+    """Rank 0's only batch must be split, and is then its stand-in for five steps."""
+    data = with_long(48, {0: 4})
+    batches = [data[start : start + 8] for start in (range(8, 48, 8) if rank else [0])]
+    brain = speller(net(8), Scheduled, updates=0)
+    brain.fit(range(1), iter(batches))
+    return weights(brain)
+
+
+def test_a_rank_whose_stream_has_ended_keeps_in_step_though_its_last_batch_does_not_fit():
+    batches = [list(range(16)), *(list(range(start, start + 8)) for start in range(16, 48, 8))]
+    assert_same(run_ranks(fill_in, 2), [state_of(plain_loop(with_long(48, {}), batches, net()))] * 2, tolerance=1e-5)

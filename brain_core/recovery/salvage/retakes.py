@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from brain_core.data.gaps import Gap
+from brain_core.data.gaps import Gap, without_gradients
 from brain_core.data.loader import recent_indices
 from brain_core.recovery.lockstep import Abandoned
 from brain_core.recovery.rehearsal import Scene
@@ -156,7 +156,10 @@ class Retakes:
         if kept.is_empty:
             window.add(kept.batch, 0.0, 0.0)
             stand_in = self.stand_in() if self._scene.mesh.ranks > 1 else None
-            return 0.0 if stand_in is None else train(Gap(part(*stand_in)))
+            if stand_in is None:
+                return 0.0
+            with without_gradients():
+                return train(Gap(part(*stand_in)))
         batch = self.cutter.part(kept)
         window.add(batch, *self._passes.weigh(batch))
         if kept.parts is None:

@@ -11,6 +11,7 @@ from typing import Any
 from brain_core.bad_examples import BadExample
 from brain_core.callback import Batches
 from brain_core.data.batches import example_ids
+from brain_core.data.gaps import Gap
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards import settings
 from brain_core.protocols import EventSink, Run
@@ -20,7 +21,7 @@ from brain_core.recovery.runner import Passes, Runner, Score
 from brain_core.recovery.salvage.dirt import Dirt, Findings
 from brain_core.recovery.salvage.ledger import Ledger, shows_in_data
 from brain_core.recovery.salvage.limits import Limits, find_limits
-from brain_core.recovery.salvage.memory import EvaluationShortage, TrainingShortage
+from brain_core.recovery.salvage.memory import EvaluationShortage, PredictionShortage, TrainingShortage
 from brain_core.recovery.salvage.retakes import Retakes
 from brain_core.recovery.salvage.trials import is_out_of_memory, release
 from brain_core.spans import Spans
@@ -65,7 +66,10 @@ class Salvager(Runner):
         self._ledger, self._spans, self._split = ledger, spans, split
         self._retakes = Retakes(scene, passes)
         self._dirt = Dirt(scene, self._retakes)
-        self._training, self._evaluation = TrainingShortage(scene, self._retakes), EvaluationShortage(scene, passes)
+        self._training = TrainingShortage(scene, passes.weigh, self._retakes)
+        self._evaluation = EvaluationShortage(scene, passes.weigh, passes.logged)
+        self._prediction = PredictionShortage(scene, passes.logged)
+        self._splits_evaluation = split and not (scene.mesh.ranks > 1 and scene.mesh.evaluates_together)
         self._limits = Limits()
         self._covered: Window | None = None  # The window, while a pass of the loop's is running.
         self._began_clean = True
@@ -81,10 +85,15 @@ class Salvager(Runner):
         self._see_through(window, super().finish, finishes=True)
 
     def evaluate(self, batch: Any, loader: Any) -> list[Score]:
-        mesh = self._scene.mesh
-        if self._split and not (mesh.ranks > 1 and mesh.evaluates_together):
-            return self._evaluation.evaluate(batch, loader)
+        if self._splits_evaluation and type(batch) is not Gap:
+            return self._evaluation.evaluate(batch, loader, self._passes.evaluate)
         return super().evaluate(batch, loader)
+
+    def predict(self, batch: Any, loader: Any, predict: Callable[[Any], Any]) -> list[tuple[list[int] | None, Any]]:
+        if not self._splits_evaluation:
+            return super().predict(batch, loader, predict)
+        kept, results = self._prediction.run(batch, loader, predict)
+        return [(None, results[0])] if kept.parts is None else list(zip(kept.parts, results, strict=True))
 
     def review(self, window: Window, record: StepRecord) -> None:
         if window is self._covered and record.optimizers and self._can_undo(window) and self._dirt.may_search(record):
@@ -100,15 +109,16 @@ class Salvager(Runner):
 
     @contextlib.contextmanager
     def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
-        shortage = self._training if stage is Stage.TRAIN else self._evaluation
-        shortage.start_stage()
         if stage is Stage.TRAIN:
+            self._training.start_stage()
             self._retakes.start_stage()
             yield self._admitted(batches) if self._limits.searches else batches
+            self._training.end_stage()
         else:
+            self._evaluation.start_stage()
+            if stage is Stage.TEST:
+                self._prediction.start_stage()
             yield batches
-            self._ledger.write(self._named({kept: kept.dropped for kept in self._evaluation.cut}))
-        shortage.end_stage()
 
     def on_step_end(self, run: Run, step: Step) -> None:
         batches = self._retakes.batches
@@ -206,7 +216,7 @@ class Salvager(Runner):
         """These, and what the other ranks have found. Every rank must call this."""
         bookmark, rank, own = self._scene.state.bookmark, self._scene.mesh.rank, []
         stage = bookmark.progress.current
-        feed = bookmark.feed if stage.stage is Stage.TRAIN else None
+        feed = bookmark.feed
         for kept, causes in findings.items():
             names = [example_ids(kept.batch), kept.indices or (causes and feed and feed.indices_of(kept.number))]
             ids, indices = (each if each and len(each) == kept.count else [None] * kept.count for each in names)
