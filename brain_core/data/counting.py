@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch.utils.data import default_collate
+
 from brain_core.data.batches import could_be_examples, count_examples, leading_size, size_of_object
 from brain_core.data.loader import recent_indices
 from brain_core.trees import children
@@ -38,13 +40,19 @@ class Counting:
         return self._inspect(batch, size)
 
     def _inspect(self, batch: Any, size: int) -> int:
-        asked = len(recent_indices(self._loader, self._number()) or ())
-        most, exact = self._batch_size or asked, asked or (self._number() == 1 and self._batch_size)
-        for key, items in _lists_in(batch).items():
+        # In training a batch is weighed just before it is numbered, so it may be either of these two.
+        number = self._number()
+        asked = {len(recent_indices(self._loader, each) or ()) for each in (number, number + 1)} - {0}
+        most = self._batch_size or max(asked, default=0)
+        if not asked and self._batch_size and number <= 1 and self._inspections == _INSPECTED - 1:
+            asked = {self._batch_size}  # A stage's first batch is full, as a rule.
+        # torch's own collator stacks the examples, so its lists hold fields.
+        lists = {} if getattr(self._loader, "collate_fn", None) is default_collate else _lists_in(batch)
+        for key, items in lists.items():
             # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
             if could_be_examples(items, most or len(items)):
                 are_ragged = _are_ragged(items) and (size in (0, len(items)) or size > (most or size))
-                if are_ragged or 1 < len(items) == exact != size:
+                if are_ragged or (len(items) > 1 and len(items) in asked and size not in asked):
                     self._examples_at = key
                     return len(items)
                 if most and not 0 < size <= most:

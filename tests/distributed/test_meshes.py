@@ -214,9 +214,11 @@ def test_training_validation_metrics_and_predictions_match_one_process(ranks, la
         assert_same(results[layout]["shuffled"][:-1], expected, 1e-5)
 
 
-def test_streams_of_unequal_batches_give_the_big_batch_until_the_shortest_ends(ranks, layout):
-    batches = global_batches(layout, SIZES)
-    model, _, _, norms = plain_loop([joined(batches[start : start + 2]) for start in (0, 2, 4)], Net(), SGD)
+def test_streams_of_unequal_batches_give_the_big_batch_until_the_longest_ends(ranks, layout):
+    streams = [make_batches(SIZES[place] + [4] * place, seed=place) for place in range(LAYOUTS[layout])]
+    starts = range(0, len(streams[-1]), 2)
+    windows = [joined([batch for stream in streams for batch in stream[start : start + 2]]) for start in starts]
+    model, _, _, norms = plain_loop(windows, Net(), SGD)
     for results in ranks:
         assert_same(results[layout]["streams"][0], (list(model.parameters()), norms), 1e-5)
 
