@@ -65,14 +65,15 @@ class Feed:
         self._finished: tuple[int, dict[str, Any] | None] = (0, None)
         self._order = _Order(None, iter(()), 0, {}, {})
         self._ended_at = math.inf  # How many batches the epoch had, once it has run out.
-        self._loses_examples = any(map(_has_shuffle_buffer, datasets_of(loader) or [loader]))
+        self._loses_examples = not restored_elsewhere and any(map(_has_shuffle_buffer, datasets_of(loader) or [loader]))
         has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self._stateful = has_state and not self._loses_examples
 
     @property
     def resumes_exactly(self) -> bool:
-        """Whether a resume in mid-epoch is sure to yield the same batches, without loading the earlier ones."""
-        return self._stateful or isinstance(self.loader, ResumableLoader) or self._has_stateful_stream()
+        """Whether a resume in mid-epoch is sure to yield the same batches, or no other loader would do better."""
+        is_ours = isinstance(self.loader, ResumableLoader)
+        return self._stateful or is_ours or self._loses_examples or self._has_stateful_stream()
 
     def start(self, epoch: int, saved: Mapping[str, Any] | None = None) -> Iterator[Any]:
         """Begin an epoch, or go on with the one that ``saved`` was taken in."""

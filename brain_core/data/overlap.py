@@ -117,7 +117,7 @@ def _are_varied(checksums: list[int]) -> bool:
 
 def _indices_read(loader: Any) -> Any:
     """Those that an epoch reads, in rising order, if torch's own samplers choose them."""
-    if not isinstance(loader, DataLoader):
+    if getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:  # A subclass may split by itself.
         return None
     samplers = samplers_of(loader)
     kinds = {type(each) for each in samplers}

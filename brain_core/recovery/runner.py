@@ -50,10 +50,11 @@ class Runner(Callback):
     def train(self, window: Window) -> None:
         """Train on the window's latest batch."""
         batch = window.batches[-1]
-        if type(batch) is Gap:
-            with without_gradients():
-                window.returned.append(self._passes.train(batch))
-        else:
+        if type(batch) is not Gap or batch.stand_in is None:
+            window.returned.append(self._passes.train(batch))
+            return
+        window.batches[-1] = batch.stand_in  # Callbacks and the diagnosis see the batch that ran, with a weight of 0.
+        with without_gradients():
             window.returned.append(self._passes.train(batch))
 
     def finish(self, window: Window) -> None:

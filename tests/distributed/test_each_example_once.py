@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
 
-from brain_core import Checkpointer, PaddedBatch, gather_from_ranks, run_on_main
+from brain_core import Checkpointer, FlopsMonitor, PaddedBatch, TrainingDiverged, gather_from_ranks, run_on_main
 from tests.distributed.tasks import SGD, Net, Recording, brain_for, examples, listen, plan_for, refusal, weights
 from tests.ranks import run_ranks
 from tests.tasks import assert_same, faulty_loss, mlp, plain_loop
@@ -198,6 +198,19 @@ def test_an_example_that_is_repeated_to_keep_the_ranks_in_step_counts_once():
             mean = sum(loss * len(rows) for loss, rows in zip(losses, steps, strict=True)) / sum(map(len, steps))
             assert_same(results[name], (list(model.parameters()), mean), 1e-5)
         assert lines == []
+
+
+def watched_and_diagnosed(rank):
+    flops = FlopsMonitor(formula=lambda batch: len(batch[0]))
+    data = examples(9)
+    brain_for("ddp", monitors=[flops]).fit(range(1), data, train_loader_kwargs={"batch_size": 2})
+    data.tensors[0][8] = torch.nan
+    with pytest.raises(TrainingDiverged, match="first appear in the input"):
+        brain_for("ddp", nonfinite_patience=0).fit(range(1), data, train_loader_kwargs={"batch_size": 2})
+
+
+def test_a_monitor_and_the_diagnosis_get_a_real_batch_from_a_rank_that_only_keeps_in_step():
+    run_ranks(watched_and_diagnosed, 2)
 
 
 class Tallying(Recording):

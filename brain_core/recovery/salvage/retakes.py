@@ -158,6 +158,8 @@ class Retakes:
             stand_in = self.stand_in() if self._scene.mesh.ranks > 1 else None
             if stand_in is None:
                 return 0.0
+            if type(kept.batch) is Gap:
+                window.batches[-1] = part(*stand_in)
             with without_gradients():
                 return train(Gap(part(*stand_in)))
         batch = self.cutter.part(kept)
