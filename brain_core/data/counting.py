@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch.utils.data import default_collate
 
 from brain_core.data.batches import could_be_examples, count_examples, leading_size, size_of_object
 from brain_core.data.loader import recent_indices
@@ -14,12 +14,6 @@ from brain_core.trees import children
 # A stage's first batches are looked at closely. Later ones have the same form.
 _INSPECTED = 16
 _WHOLE = object()
-
-_TOKENS = (
-    "The batches have labels of unequal lengths, but each counts by its number of examples, so means and accumulated "
-    "gradients are off. If the loss is a mean over tokens, override batch_weight. For a causal model of Hugging "
-    'Face\'s, which shifts its labels: return (batch["labels"][:, 1:] != -100).sum()'
-)
 
 
 class Counting:
@@ -46,13 +40,19 @@ class Counting:
         return self._inspect(batch, size)
 
     def _inspect(self, batch: Any, size: int) -> int:
-        asked = len(recent_indices(self._loader, self._number()) or ())
-        most, exact = self._batch_size or asked, asked or (self._number() == 1 and self._batch_size)
-        for key, items in _lists_in(batch).items():
+        # In training a batch is weighed just before it is numbered, so it may be either of these two.
+        number = self._number()
+        asked = {len(recent_indices(self._loader, each) or ()) for each in (number, number + 1)} - {0}
+        most = self._batch_size or max(asked, default=0)
+        if not asked and self._batch_size and number <= 1 and self._inspections == _INSPECTED - 1:
+            asked = {self._batch_size}  # A stage's first batch is full, as a rule.
+        # torch's own collator stacks the examples, so its lists hold fields.
+        lists = {} if getattr(self._loader, "collate_fn", None) is default_collate else _lists_in(batch)
+        for key, items in lists.items():
             # Examples of unequal lengths have no size in common, and one alone has a size that is too large.
             if could_be_examples(items, most or len(items)):
                 are_ragged = _are_ragged(items) and (size in (0, len(items)) or size > (most or size))
-                if are_ragged or 1 < len(items) == exact != size:
+                if are_ragged or (len(items) > 1 and len(items) in asked and size not in asked):
                     self._examples_at = key
                     return len(items)
                 if most and not 0 < size <= most:
@@ -68,8 +68,6 @@ class Counting:
                 f"A batch of at most {most} example(s) has {count} rows, and counts by those in means and in "
                 "accumulation. If the loss is not a mean over them, override batch_weight."
             )
-        elif _has_ragged_labels(batch):
-            self._doubt(_TOKENS)
         return count
 
 
@@ -80,11 +78,3 @@ def _lists_in(batch: Any) -> dict[Any, Any]:
 
 def _are_ragged(items: Any) -> bool:
     return len(set(map(leading_size, items))) > 1
-
-
-def _has_ragged_labels(batch: Any) -> bool:
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not (isinstance(labels, Tensor) and labels.is_cpu and labels.ndim == 2 and not labels.is_floating_point()):
-        return False
-    counted = labels.numpy() != -100
-    return not counted.all() and (len(labels) == 1 or len(set(counted.sum(1))) > 1)
