@@ -410,6 +410,7 @@ class Brain(SpeechBrainNames):
     ) -> Iterator[Any]:
         """Yield what :meth:`predict_batch` gives for each batch, on the CPU and in the data's order.
 
+        After a sampler that reorders the examples, each comes as a batch of its own.
         The checkpoint is chosen as in :meth:`evaluate`. Ranks share the work of a data set, and each yields it all.
         """
         return self.__predictions.stream(self.__predicting(data, loader_kwargs, max_key, min_key, progressbar))

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from brain_core import Brain, Guard, Verdict
 
@@ -84,7 +84,9 @@ def joined(batches):
 
 
 def loader(batches):
-    return DataLoader(batches, batch_size=None)
+    """Under ranks, the sampler says that each is meant to read all that it is given."""
+    is_indexed = torch.distributed.is_initialized() and not isinstance(batches, IterableDataset)
+    return DataLoader(batches, None, sampler=DistributedSampler(batches, 1, 0, shuffle=False) if is_indexed else None)
 
 
 def make_brain(model=None, opt_class=ADAM, cls=Regressor, checkpointer=None, **hparams):

@@ -64,3 +64,10 @@ class LoopedLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved = state
+
+
+def looped_without_states(state: Any) -> Any:
+    """Of a looped loader's state, the counts, which are the same on every rank. Of another loader's, ``None``."""
+    if not (isinstance(state, Mapping) and state.keys() == {"passes", "yielded", "feed"}):
+        return None
+    return {**state, "feed": {**state["feed"], "fingerprint": None, "loader": None, "datasets": None}}

@@ -18,7 +18,7 @@ from brain_core.torch_private import collectives_begun
 
 T = TypeVar("T")
 
-_votes_cast = 0
+_votes_cast = _gathers_asked = 0
 
 
 def gather_from_ranks(value: T) -> list[T]:
@@ -26,11 +26,21 @@ def gather_from_ranks(value: T) -> list[T]:
 
     The value is pickled, and a tensor on an accelerator arrives on the receiver's. One process gets ``[value]``.
     """
+    global _gathers_asked
+    _gathers_asked += 1
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, _packed(value))
     return [pickle.loads(each) for each in values]
+
+
+def needs_other_ranks(func: Callable[[], object]) -> bool:
+    """Whether ``func`` calls :func:`gather_from_ranks`. It is tried on this rank alone."""
+    before = _gathers_asked
+    with working_alone():
+        func()
+    return _gathers_asked != before
 
 
 def broadcast(value: T) -> T:

@@ -12,6 +12,7 @@ from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.errors import NonFiniteState
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.wrappers import plain_state
+from brain_core.data.gaps import Gap
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.guards.guard import Alarm, TrainingDiverged
 from brain_core.logs import logger
@@ -177,7 +178,7 @@ class AlarmResponse(Callback):
                 self._armed_steps = _ARMED_STEPS if follows_skip else self._armed_steps - 1
                 self._rng, self._copies = [], []
             if follows_skip:  # On the CPU the transfer makes no copy, and the step may write to its batch.
-                self._copies.append(copy_of(batch))
+                self._copies.append(copy_of(batch.stand_in if type(batch) is Gap else batch))
             if self._armed_steps > 0 or not self._options.nonfinite_patience:
                 self._rng.append(capture_rng(self._scene.mesh.device))
             yield batch

@@ -11,6 +11,7 @@ from brain_core.checkpoints.errors import CheckpointError
 from brain_core.counters import EpochCounter
 from brain_core.data.feed import Feed, batches_of, length_of
 from brain_core.data.lengths import kept_in_step, no_batches
+from brain_core.data.looped import looped_without_states
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.layout import Layout
 from brain_core.logs import logger
@@ -300,9 +301,10 @@ class Bookmark:
         restore_rng(place["rng"], self._mesh.device)
         if place["reseed"]:
             self._mesh.reseed()
-            # The batch size may have changed with the number of ranks, so go by the share of the epoch if it is known.
-            if saved is not None and saved.get("share") and (length := length_of(feed.loader)):
-                self._move(saved, int(saved["share"] * length + 1e-9))
+        length = length_of(feed.loader)
+        if saved is not None and length and saved.get("length") and (saved.get("share") or length != saved["length"]):
+            # The batch size or the number of ranks has changed, so go by the share of the epoch.
+            self._move(saved, int((saved.get("share") or saved["taken"] / saved["length"]) * length + 1e-9))
         self._metrics.load_state_dict(place["metrics"])
         self._optimizers.load_state_dict(place["metrics"])
         self._layout.load_own_buffers(place["buffers"])
@@ -333,7 +335,7 @@ def stepped_back(state: Mapping[str, Any], batches: int) -> dict[str, Any]:
     """A bookmark's state from inside a window, changed so that a resume trains on that window's batches again."""
 
     def back(place: Mapping[str, Any]) -> dict[str, Any]:
-        feed = {**place["feed"], "taken": place["feed"]["taken"] - batches, "fingerprint": None}
+        feed = {**place["feed"], "taken": place["feed"]["taken"] - batches, "fingerprint": None, "exhausted": False}
         return {**place, "feed": feed}
 
     counts = state["counters"]
@@ -349,7 +351,7 @@ def _estimated(own: Mapping[str, Any], hook_rng: Any, epoch_start: Any) -> dict[
     hook_rng = hook_rng if is_in_epoch else own["hook_rng"]
     return {
         **own,
-        "feed": {**feed, "loader": None},
+        "feed": {**feed, "loader": looped_without_states(feed["loader"])},
         "hook_rng": hook_rng,
         "buffers": {},
         "reseed": True,

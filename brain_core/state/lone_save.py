@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.hooks import find_save_hook
+from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.optimizers import is_partitioned
-from brain_core.distributed.collectives import broadcast
+from brain_core.distributed.collectives import broadcast, needs_other_ranks
 from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded
 from brain_core.state.run import RunState
@@ -42,7 +43,8 @@ class LoneSave:
         if is_split or any(map(is_partitioned, state.optimizers.named.values())):
             return "No rank has all of the run's state"
         for name, part in checkpointer.recoverables.items():
-            if name in checkpointer.custom_save_hooks or find_save_hook(part):
+            has_hook = name in checkpointer.custom_save_hooks or find_save_hook(part)
+            if has_hook or (name != BRAIN and needs_other_ranks(part.state_dict)):
                 return f"Saving {name!r} may need every rank"
         return None
 

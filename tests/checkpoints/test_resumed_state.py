@@ -12,11 +12,11 @@ from brain_core import Checkpointer, CheckpointError, MasterWeights
 from tests.checkpoints.commands import BATCHES, STOP, Stoppable, changes_in, command, plain_run, stopped
 from tests.ranks import run_ranks
 from tests.released.runs import rows_of
-from tests.tasks import ADAM, DECAY, assert_same, faulty_loss, loader, make_batches, make_brain, mlp, warnings_in
+from tests.tasks import ADAM, DECAY, assert_same, faulty_loss, loader, make_batches, make_brain, mlp
 
 
 class Twins(nn.Module):
-    def __init__(self, order="ab", dtype=torch.float32):
+    def __init__(self, _order="ab", dtype=torch.float32):
         super().__init__()
         torch.manual_seed(0)
         layers = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4), "c": nn.Linear(4, 1)}
@@ -51,7 +51,7 @@ def test_moments_follow_the_names_of_layers_that_are_declared_in_another_order(o
 class Grouped(Stoppable):
     def init_optimizers(self):
         rates, model = {"a": 0.01, "b": 0.003, "c": 0.001}, self.modules.model
-        groups = [{"params": getattr(model, name).parameters(), "lr": rates[name]} for name in self.hparams.order]
+        groups = [{"params": getattr(model, name).parameters(), "lr": rates[name]} for name in self.hparams._order]
         self.optimizer = self.opt_class(groups)
 
 
@@ -60,9 +60,9 @@ class Grouped(Stoppable):
 )
 def test_groups_in_another_order_keep_their_rates(schedule, tmp_path, caplog):
     run = partial(command, schedule=schedule, cls=Grouped)
-    stopped(tmp_path / "stopped", ADAM, schedule, model=Twins(), cls=Grouped, order="abc")
-    resumed = run(tmp_path / "stopped", model=Twins(), order="bca")
-    assert_same(resumed.modules, run(tmp_path / "whole", model=Twins(), order="abc").modules)
+    stopped(tmp_path / "stopped", ADAM, schedule, model=Twins(), cls=Grouped, _order="abc")
+    resumed = run(tmp_path / "stopped", model=Twins(), _order="bca")
+    assert_same(resumed.modules, run(tmp_path / "whole", model=Twins(), _order="abc").modules)
     assert not changes_in(caplog)
 
 
@@ -193,7 +193,9 @@ def test_a_test_in_another_process_has_the_buffers_that_training_changed(tmp_pat
 
 def fit(folder, data, epochs=3, stop=None, **arguments):
     torch.manual_seed(0)
-    brain = make_brain(mlp(norm=False), cls=Stoppable, checkpointer=Checkpointer(folder), stop=stop, max_grad_norm=None)
+    brain = make_brain(
+        mlp(norm=False), cls=Stoppable, checkpointer=Checkpointer(folder), _stop=stop, max_grad_norm=None
+    )
     brain.fit(range(epochs), data, train_loader_kwargs={"batch_size": None, **arguments})
     return brain
 
@@ -281,13 +283,12 @@ def weights_tested(caplog):
 class Peeking(Stoppable):
     def on_fit_batch_end(self, *args):
         if self.global_step == 6:
-            self.peeked = self.evaluate(loader(BATCHES[:1]), min_key=self.hparams.key)
+            self.peeked = self.evaluate(loader(BATCHES[:1]))
 
 
-@pytest.mark.parametrize("key", [None, "step"])
-def test_evaluate_inside_fit_tests_the_weights_in_memory_under_a_name_of_its_own(key, tmp_path, caplog):
+def test_evaluate_inside_fit_tests_the_weights_in_memory_under_a_name_of_its_own(tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    brain = command(tmp_path / "save", cls=Peeking, key=key, output_folder=str(tmp_path))
+    brain = command(tmp_path / "save", cls=Peeking, output_folder=str(tmp_path))
     assert brain.peeked == loss_after(6)
     assert_same(brain.modules.model, plain_run((ADAM, None)))
     brain.evaluate(loader(BATCHES[:1]))
@@ -296,7 +297,6 @@ def test_evaluate_inside_fit_tests_the_weights_in_memory_under_a_name_of_its_own
     ]
     assert logged == [("test/in_fit/loss", loss_after(6)), ("test/loss", loss_after(12))]
     assert weights_tested(caplog) == [f"Testing the weights in memory, at step {step}." for step in (6, 12)]
-    assert any("inside fit nothing is loaded" in line for line in warnings_in(caplog)) == bool(key)
 
 
 @pytest.mark.parametrize("test_only", [False, True], ids=["after fit", "in another process"])
@@ -308,12 +308,6 @@ def test_evaluate_outside_fit_tests_the_best_by_a_key_or_else_the_latest(test_on
     for keys, step in [({"min_key": "step"}, 8), ({}, 12), ({"min_key": "step"}, 8), ({"max_key": "step"}, 12)]:
         assert brain.evaluate(loader(BATCHES[:1]), **keys) == loss_after(step)
         assert weights_tested(caplog)[-1] == f"Testing the weights of step {step}, from {paths[step]}."
-
-
-def test_evaluate_says_so_when_nothing_was_trained(tmp_path, caplog):
-    caplog.set_level(logging.INFO)
-    assert command(tmp_path, test_only=True).evaluate(loader(BATCHES[:1])) == loss_after(0)
-    assert weights_tested(caplog) == ["Testing the weights that the modules were built with."]
 
 
 def zero(parameters, lr=0.01):

@@ -1,5 +1,6 @@
 """Work is saved without being asked: by the clock, with a checkpoint to fall back on, and when one rank fails."""
 
+import contextlib
 import os
 import signal
 import types
@@ -8,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from brain_core import Checkpointer, FullyShard, KeepBest, Rollback, Stage
+from brain_core import Callback, Checkpointer, FullyShard, KeepBest, Rollback, Stage, gather_from_ranks
 from brain_core.callbacks import autosave
 from tests.ranks import run_ranks
 from tests.tasks import (
@@ -115,8 +116,52 @@ def test_the_steps_before_a_rank_fails_are_saved_and_each_example_comes_once(tmp
         assert_same(weights, straight)
 
 
-def test_no_rank_saves_a_sharded_model_alone(tmp_path):
-    assert [each.meta["step"] for each in crash(tmp_path, (Stage.TRAIN, 18, [1]), parallel=FullyShard())] == [10]
+class Gathering(Callback):
+    def state_dict(self):
+        return {"ranks": gather_from_ranks(torch.distributed.get_rank())}
+
+    def load_state_dict(self, state):
+        assert state["ranks"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "hparams", [{"parallel": FullyShard()}, {"callbacks": [Gathering()]}], ids=["shards", "gathers"]
+)
+def test_no_rank_saves_alone_what_needs_the_others(tmp_path, hparams):
+    assert [each.meta["step"] for each in crash(tmp_path, (Stage.TRAIN, 18, [1]), **hparams)] == [10]
+
+
+def test_a_resume_with_another_batch_size_has_the_rest_of_the_epoch(tmp_path):
+    def rows(size, stop=None):
+        hparams = {"_fault": (Stage.TRAIN, stop, [0]), "_seen": (seen := [])}
+        brain = make_brain(mlp(norm=False), ADAM, Failing, Checkpointer(tmp_path), **hparams)
+        with pytest.raises(torch.OutOfMemoryError) if stop else contextlib.nullcontext():
+            brain.fit(range(1), data, train_loader_kwargs={"batch_size": size, "shuffle": True})
+        return [row for _, batch in seen for row in batch]
+
+    data = TensorDataset(*joined(make_batches(8)))
+    assert sorted(rows(6, stop=3) + rows(3)) == sorted(data.tensors[0][:, 0].tolist())
+
+
+@pytest.mark.parametrize("saves_at", [4, 5, 6])
+def test_a_hooks_save_inside_a_window_loses_none_of_its_batches(tmp_path, saves_at):
+    class Impatient(Regressor):
+        def on_fit_batch_end(self, batch, outputs, loss, should_step):
+            if self.step == self.hparams._saves_at:
+                self.checkpointer.save_checkpoint()
+                raise KeyboardInterrupt
+
+    def run(folder, saves_at=None):
+        settings = {"grad_accumulation_factor": 3, "_saves_at": saves_at}
+        brain = make_brain(mlp(norm=False), ADAM, Impatient, Checkpointer(folder), **settings)
+        brain.fit(range(1), make_batches(9), train_loader_kwargs={"batch_size": None})
+        return brain.modules, brain.global_step
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, saves_at)
+    (resumed, steps), (straight, _) = run(tmp_path), run(tmp_path / "straight")
+    assert steps == 3
+    assert_same(resumed, straight)
 
 
 class Growing(Regressor):

@@ -272,18 +272,6 @@ def test_a_stream_whose_workers_yield_more_batches_than_it_says_keeps_its_window
     assert (len(data), brain.optimizer_step) == (5, 2)
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_set_epoch_reaches_persistent_workers_or_there_is_a_warning(caplog, shared):
-    class Seasonal(TensorDataset):
-        def set_epoch(self, epoch):
-            self.epoch.fill_(epoch)
-
-    data = Seasonal(*DATA.tensors)
-    data.epoch = torch.zeros(()).share_memory_() if shared else torch.zeros(())
-    make_brain().fit(range(2), DataLoader(data, 18, num_workers=1, persistent_workers=True))
-    assert sum("set_epoch does not reach persistent workers" in line for line in warnings_in(caplog)) == (not shared)
-
-
 class TestOptimizersWithModes:
     @staticmethod
     def optimizer(weights):

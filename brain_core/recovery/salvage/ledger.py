@@ -63,10 +63,9 @@ class Ledger:
             return
         self._known.update(each.key for each in new)
         shown = some_of([f"{each.name} ({each.cause})" for each in new], _NAMES_SHOWN, "; ")
-        place = f"step {new[0].step}" if new[0].stage == "train" else f"the {new[0].stage} stage"
-        self._event("salvage", message := f"Left out of {place}: {shown}.")
-        self._warnings += new[0].stage == "train"
-        if self._warnings <= _WARNINGS or new[0].stage != "train":
+        self._event("salvage", message := f"Left out of step {new[0].step}: {shown}.")
+        self._warnings += 1
+        if self._warnings <= _WARNINGS:
             logger.warning(message + " Later ones are not logged." * (self._warnings == _WARNINGS))
         self._append(new)
 
