@@ -54,6 +54,7 @@ from brain_core.state.bookmark import Bookmark
 from brain_core.state.brain_file import BrainFile
 from brain_core.state.eval_mode import hearing_eval_calls, note_frozen_since, note_pause
 from brain_core.state.holdings import Holdings, named_modules
+from brain_core.state.loads import Loads
 from brain_core.state.plan import Plan
 from brain_core.state.progress import Progress
 from brain_core.state.resumption import Resumption
@@ -396,7 +397,8 @@ class Brain(SpeechBrainNames):
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
         with self.__testing(progressbar):
             loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
-            self.__choose_weights(max_key, min_key, "Testing")
+            with self.__loads.starting_test("Testing"):
+                self.on_evaluate_start(max_key=max_key, min_key=min_key)
             with self.__outlets.recording(training=False):
                 return self.__evaluate(loader, Stage.TEST, None)
 
@@ -636,9 +638,12 @@ class Brain(SpeechBrainNames):
 
         bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
         state = self.__state = RunState(updater, bookmark, options, statistics.hooked_modules(modules, hparams), users)
-        self.__saves: Saves = Saves(state, BrainFile(state, driver), options, spans, Adapter, self.__note_load)
-        self.__resumption = Resumption(self, state, self.__saves, users, functools.partial(is_stop_lifted, users))
-        self.__holdings: Holdings = Holdings(self, state, driver, self.__saves, options, statistics.normalizers_in)
+        file = BrainFile(state, driver)
+        saves = Saves(state, file, options, spans, Adapter)
+        self.__saves: Saves = saves
+        loads = self.__loads = Loads(saves, state, file, options, self.__note_load)
+        self.__resumption = Resumption(self, state, saves, loads, users, functools.partial(is_stop_lifted, users))
+        self.__holdings: Holdings = Holdings(self, state, driver, saves, loads, options, statistics.normalizers_in)
         self.__autosave: Autosave = Autosave(self.__saves, state, driver, options, outlets.event)
         rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
         scene = Scene(self, state, driver, self.__driven_by)
@@ -669,7 +674,7 @@ class Brain(SpeechBrainNames):
             enter(self.__resumption.prepare(loader, valid))
             self.__start_fit()
             self.__holdings.warn_if_forgotten()
-            self.__saves.catch_up()
+            self.__loads.catch_up()
             self.__resumption.start()
             enter(callbacks.fitting(self.__users_callbacks))  # What they set up is part of what the command builds.
             feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
@@ -705,7 +710,7 @@ class Brain(SpeechBrainNames):
         self.__predictions.end()
         inside_fit = self.__bookmark.feed is not None
         with (
-            self.__saves.testing(),
+            self.__loads.testing(),
             all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
             self.__progress.interlude(Stage.TEST, inside_fit=inside_fit),
             self.__callbacks.testing(self.__watchers(bar, [])),
@@ -719,7 +724,8 @@ class Brain(SpeechBrainNames):
         with self.__testing(bar):
             with working_alone():  # Its batches are dealt out whole, so that their order is kept.
                 loader = self.__loader(data, Stage.TEST, arguments)
-            self.__choose_weights(max_key, min_key, "Predicting with")
+            with self.__loads.starting_test("Predicting with"):
+                self.on_evaluate_start(max_key=max_key, min_key=min_key)
             note_pause(self.modules)
             yield loader
 
@@ -760,16 +766,11 @@ class Brain(SpeechBrainNames):
         self.__layout.spread(self.find_unused_parameters, self.init_weights)
 
     def __start_fit(self) -> None:
-        with self.__saves.before_each_load(self.__holdings.adopt_optimizers):
+        with self.__loads.starting_fit(self.__holdings.adopt_optimizers):
             self.on_fit_start()
         self.__layout.blanks.check()
         self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
         self.__holdings.watch_modules()
-
-    def __choose_weights(self, max_key: str | None, min_key: str | None, use: str) -> None:
-        with self.__saves.choosing_for_test():
-            self.on_evaluate_start(max_key=max_key, min_key=min_key)
-        self.__saves.announce_weights(use)
 
     def __note_load(self) -> None:
         for callback in self.__users_callbacks:

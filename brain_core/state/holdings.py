@@ -13,6 +13,7 @@ from brain_core.interception import is_users
 from brain_core.logs import logger
 from brain_core.optim import sparing_vectors
 from brain_core.options import RunOptions
+from brain_core.state.loads import Loads
 from brain_core.state.replacement import SOLE, rebuilt
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
@@ -43,10 +44,12 @@ class Holdings:
         state: RunState,
         driver: Driver,
         saves: Saves,
+        loads: Loads,
         options: RunOptions,
         normalizers_in: Callable[[nn.Module], Sequence[nn.Module]],
     ) -> None:
         self._holder, self._state, self._driver, self._saves, self._options = holder, state, driver, saves, options
+        self._loads = loads
         self._modules, self._normalizers_in = state.layout.modules, normalizers_in
         self._watched: nn.Module = self._modules
         self._origin: object = None
@@ -132,15 +135,15 @@ class Holdings:
         self.adopt_optimizers()
         if self._state.bookmark.progress.is_nested:
             return
-        self._rebuild(self._saves.record().get("replacement"))
-        self._saves.resume()
+        self._rebuild(self._loads.record().get("replacement"))
+        self._loads.resume()
 
     def choose_for_test(self, max_key: str | None, min_key: str | None) -> None:
         """Load a checkpoint, which may be from before or after a hook has changed the optimizer."""
         if self._state.bookmark.feed is None and SOLE in self._state.optimizers.named:
-            record = self._saves.record(max_key, min_key)
+            record = self._loads.record(max_key, min_key)
             self._rebuild(record.get("replacement") or (record.get("built") or {}).get(f"optimizer {SOLE}"))
-        self._saves.choose_for_test(vars(self._holder.hparams), max_key, min_key)
+        self._loads.choose_for_test(vars(self._holder.hparams), max_key, min_key)
 
     # Without an optimizer
 

@@ -18,6 +18,7 @@ from brain_core.logs import announce, logger, some_of
 from brain_core.protocols import Run
 from brain_core.state.fits import Epochs
 from brain_core.state.identity import Difference, as_text
+from brain_core.state.loads import Loads
 from brain_core.state.progress import is_counter
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
@@ -31,11 +32,18 @@ class Resumption:
     """
 
     def __init__(
-        self, run: Run, state: RunState, saves: Saves, callbacks: Sequence[Callback], is_lifted: Callable[[str], bool]
+        self,
+        run: Run,
+        state: RunState,
+        saves: Saves,
+        loads: Loads,
+        callbacks: Sequence[Callback],
+        is_lifted: Callable[[str], bool],
     ) -> None:
         self._run = run
         self._state = state
         self._saves = saves
+        self._loads = loads
         self._callbacks = callbacks
         self._is_lifted = is_lifted
         self._fits = state.fits
@@ -55,7 +63,7 @@ class Resumption:
         if checkpointer is not None or self._state.callbacks:
             self._earlier_data = identity.note_data(train, valid, self._state.layout.mesh.ranks)
         counter = min(self._saves.names_of(plan.epochs), default=None)
-        self._saves.choose_fit(Epochs.of(plan.epochs, counter, plan.options.optimizer_step_limit))
+        self._loads.choose_fit(Epochs.of(plan.epochs, counter, plan.options.optimizer_step_limit))
         try:
             yield
         finally:
@@ -65,7 +73,7 @@ class Resumption:
         """Record the fit, and tell the callbacks if it follows another."""
         for counter, current in self._counters:  # A load inside an epoch takes each of SpeechBrain's one back.
             counter.current = max(counter.current, current)
-        earlier = self._earlier_data or self._saves.loaded_identity.get("data", {})
+        earlier = self._earlier_data or self._loads.loaded_identity.get("data", {})
         has_other_model = self._shapes not in (None, self._present_shapes())
         has_other_scores = has_other_model or broadcast(self._state.identity.has_other_validation_data(earlier))
         self._fits.start(self._progress.plan.epochs, self._progress.position, has_other_scores=has_other_scores)
@@ -76,7 +84,7 @@ class Resumption:
     def going_on(self, feed: Feed) -> Iterator[None]:
         """Go to the run's place, and refuse a command that would get another experiment's results for its own."""
         fits, bookmark, epochs = self._fits, self._state.bookmark, self._progress.plan.epochs
-        with self._saves.fitting() as resumes:
+        with self._loads.fitting() as resumes:
             stopped = self._progress.position.stopped
             if not resumes or fits.starts_over:
                 bookmark.start_over()
@@ -109,7 +117,7 @@ class Resumption:
         if differences:
             logger.warning(f"{name} had finished, so it is not made again with the changes: {_listed(differences)}.")
         announce(f"{name} had finished, and is passed over.")
-        if not self._saves.has_loaded_this_fit:
+        if not self._loads.has_loaded_this_fit:
             logger.warning(
                 f"{name} has no checkpoint left, so the code between it and the next fit does not find its weights."
             )
@@ -137,7 +145,7 @@ class Resumption:
             )
         elif differences:
             logger.warning(f"The run goes on with the command's changes: {_listed(differences)}.")
-        if self._saves.is_resuming and (kept := self._saves.kept_from_checkpoint):
+        if self._saves.is_resuming and (kept := self._loads.kept_from_checkpoint):
             values = "; ".join(f"{key} of {owner} is {old}, not {new}" for owner, key, old, new in kept)
             logger.warning(
                 f"The checkpoint does not say what its command had built, so its values win: {values}. From the "
@@ -146,11 +154,11 @@ class Resumption:
 
     def _differences(self) -> list[Difference]:
         """Those that rank 0 finds. A key of hparams is left out if it only repeats a setting that it has gone into."""
-        saves, fits = self._saves, self._fits
-        found = [Difference(str(each), (as_text(each.old), as_text(each.new))) for each in saves.changes]
+        loads, fits = self._loads, self._fits
+        found = [Difference(str(each), (as_text(each.old), as_text(each.new))) for each in loads.changes]
         goes_on_from_other_brain = fits.is_new and not (fits.starts_over or (fits.is_next and self._shapes is not None))
-        if saves.is_resuming and saves.loaded_identity and (saves.has_loaded_this_fit or goes_on_from_other_brain):
-            others = self._state.identity.differences(saves.loaded_identity, of_fit=True)
+        if loads.loaded_identity and (loads.has_loaded_this_fit or goes_on_from_other_brain):
+            others = self._state.identity.differences(loads.loaded_identity, of_fit=True)
             known = [*(each.values for each in found), *fits.changed_values]
             found += [each for each in others if each.values is None or each.values not in known]
         return broadcast(found)

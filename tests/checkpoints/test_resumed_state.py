@@ -16,7 +16,7 @@ from tests.tasks import ADAM, DECAY, assert_same, faulty_loss, loader, make_batc
 
 
 class Twins(nn.Module):
-    def __init__(self, _order="ab", dtype=torch.float32):
+    def __init__(self, order="ab", dtype=torch.float32):
         super().__init__()
         torch.manual_seed(0)
         layers = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4), "c": nn.Linear(4, 1)}

@@ -123,6 +123,15 @@ def test_a_checkpoint_that_the_user_loads_is_the_one_tested_and_trained_on(tmp_p
     assert_same(brain.modules.model, plain_loop(BATCHES + TEST)[0])
 
 
+def test_what_the_user_does_to_a_tested_checkpoints_weights_is_tested_next(tmp_path):
+    trained(tmp_path)
+    brain = build(tmp_path)
+    whole = brain.evaluate(loader(TEST))
+    nn.init.zeros_(brain.modules.model[4].weight)
+    expected = loss_of(brain.modules.model)
+    assert [brain.evaluate(loader(TEST)) for _ in range(2)] == [expected] * 2 != [whole] * 2
+
+
 class TestEMA:
     @pytest.mark.parametrize("key", ["gain", None])
     def test_what_a_hook_loads_is_tested(self, tmp_path, key):

@@ -159,6 +159,21 @@ def test_a_new_process_counts_on_after_the_last_of_several_fits(tmp_path):
     assert_same(later.modules.model, plain_loop(A + 3 * B)[0])
 
 
+def test_a_second_fit_in_a_folder_of_its_own_resumes(tmp_path):
+    def run(stop=None):
+        brain = build(tmp_path, stop)
+        brain.fit(range(1), loader(A))
+        brain.checkpointer = Checkpointer(tmp_path / "second")
+        brain.fit(range(2), loader(B))
+        return brain
+
+    with pytest.raises(SystemExit):
+        run(stop=9)
+    resumed = run()
+    assert resumed.hparams._steps == list(range(10, 19))
+    assert_same(resumed.modules.model, plain_loop(A + 2 * B)[0])
+
+
 def test_a_fit_that_was_interrupted_goes_on_when_it_is_called_again(tmp_path):
     brain = build(tmp_path, stop=6)
     brain.fit(range(1), loader(A))

@@ -1,0 +1,307 @@
+"""Which checkpoint a fit goes on from, and which one a test uses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from brain_core.checkpoints.checkpointer import Checkpointer
+from brain_core.checkpoints.encoding import decode, read_state
+from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.retention import Predicate
+from brain_core.checkpoints.speechbrain import own_file, read_text_state
+from brain_core.checkpoints.wrappers import write_marks
+from brain_core.distributed.collectives import gather_from_ranks, run_on_main
+from brain_core.logs import announce, logger, some_of
+from brain_core.options import RunOptions
+from brain_core.state.brain_file import BrainFile
+from brain_core.state.built import Change, changes_between
+from brain_core.state.fits import Epochs
+from brain_core.state.good import check_direction
+from brain_core.state.migrations import migrated
+from brain_core.state.run import RunState
+from brain_core.state.saves import Saves
+
+# What must be known of a checkpoint before it is loaded.
+_READ_AHEAD = ("built", "replacement", "fits", "position", "counters", "ranked_by")
+
+
+class Loads:
+    """Loads the checkpoint that is asked for, unless memory holds the weights to use. It hears the user's loads too.
+
+    Args:
+        on_load: Is called after each load.
+
+    Attributes:
+        changes: The settings of optimizers and schedulers that differ from those of the loaded checkpoint's command.
+        kept_from_checkpoint: Those in which a checkpoint without a record of its command has won.
+    """
+
+    def __init__(
+        self, saves: Saves, state: RunState, file: BrainFile, options: RunOptions, on_load: Callable[[], None]
+    ) -> None:
+        self._saves = saves
+        self._state = state
+        self._fits = state.fits
+        self._file = file
+        self._options = options
+        self._on_load = on_load
+        self.changes: list[Change] = []
+        self.kept_from_checkpoint: list[Change] = []
+        self._source: Path | None = None
+        self._is_current = False  # Memory holds what the last fit has left, or what the user has put there since.
+        self._is_testing = False
+        self._prepare: Callable[[], None] | None = None
+        self._marks_after_test: object = None
+        self._end_of_fit: Mapping[str, Any] | None = None  # The progress of the last fit, if it has finished.
+        self._folder_of_fits: Path | None = None
+        saves.around_load = self._loading
+
+    @property
+    def loaded_identity(self) -> Mapping[str, Any]:
+        """What the checkpoint that the fit goes on from says of its experiment."""
+        return self._file.identity if self._file.was_loaded else {}
+
+    @property
+    def has_loaded_this_fit(self) -> bool:
+        """Whether that checkpoint was saved in the fit that the Brain is now making again."""
+        return self._file.was_loaded and self._file.fit == self._fits.number
+
+    def record(self, max_key: str | None = None, min_key: str | None = None) -> dict[str, Any]:
+        """Some of the Brain's state in the checkpoint that is about to be loaded, and that checkpoint's ``meta``."""
+        self._saves.wait()  # A failed save must not be among the errors that are passed over.
+        self._saves.register()  # What the command has built is noted first.
+        if not self._would_load(max_key, min_key):
+            return {}
+        if self._fits.number < 0:
+            self._read_fits()
+        return self._read(max_key, min_key, self._choice(max_key, min_key))
+
+    # For a fit
+
+    def choose_fit(self, epochs: Epochs) -> None:
+        """Find which of the run's fits a call with these epochs is, and so which checkpoint it goes on from."""
+        if self._end_of_fit is None or self._folder_of_fits != self._folder:
+            self._read_fits()
+        self._fits.choose(epochs)
+        self._keep_alterations()
+        self._is_current = self._is_current and self._fits.is_next and self._end_of_fit is not None
+        if self._is_current and self._file.was_loaded and self._end_of_fit is not None:
+            # The user has chosen or altered a checkpoint's weights. The run goes on with them, from where it had come.
+            self._state.bookmark.go_on_from(self._end_of_fit)
+            self._file.was_loaded = False
+
+    @contextlib.contextmanager
+    def starting_fit(self, prepare: Callable[[], None]) -> Iterator[None]:
+        """For ``on_fit_start``, which may load by itself. ``prepare`` first makes known what it has built."""
+        outer = self._prepare
+        self._prepare = prepare
+        try:
+            yield
+        finally:
+            self._prepare = outer
+
+    def resume(self) -> None:
+        """Load the fit's latest checkpoint. A lower rate for a run that has diverged is tried on its last good one."""
+        self._recover()
+        rates = [(old, new) for _, setting, old, new in self.changes if setting == "lr" and None not in (old, new)]
+        is_lowered = any(new < old for old, new in rates)
+        health = self._state.health
+        if not (self._file.was_loaded and is_lowered and health.is_wrecked()) or self._fits.is_passed_over:
+            return
+        if self._saves.describe_good():
+            logger.warning(
+                f"By the latest checkpoint {health.findings()[0]}. {self._saves.retreat(since_best=True)} If that was "
+                "meant to happen, put them back and move the good one away."
+            )
+            self._read_fits()
+            self._fits.choose(self._fits.epochs)
+            self._recover()
+
+    def catch_up(self) -> None:
+        """An ``on_fit_start`` of the user's may have loaded a checkpoint before all that it holds was registered."""
+        if self._saves.register() and self._file.was_loaded:
+            self._recover()
+
+    @contextlib.contextmanager
+    def fitting(self) -> Iterator[bool]:
+        """Yield whether the fit goes on from an earlier one."""
+        resumes = self._saves.checkpointer is not None and (self._file.was_loaded or self._end_of_fit is not None)
+        self.changes = (self.changes if self._file.was_loaded else []) + self._state.switches.start()
+        if not self._file.was_loaded:
+            self._state.health.begin()
+        self._saves.has_fitted = True
+        self._is_current = False
+        self._end_of_fit = self._marks_after_test = None
+        try:
+            yield resumes
+            progress = self._state.bookmark.progress
+            self._end_of_fit = progress.state_dict()
+            self._is_current = self.has_loaded_this_fit or not self._fits.is_passed_over
+            self._fits.finish(progress.position.epoch, self._saves.latest_time())
+        finally:
+            self._file.was_loaded = False
+            self._source = None
+
+    # For a test
+
+    @contextlib.contextmanager
+    def testing(self) -> Iterator[None]:
+        """For a whole test, after which the user may alter the weights that it has left."""
+        try:
+            yield
+        finally:
+            if self._saves.checkpointer is not None and self._state.bookmark.feed is None:
+                self._marks_after_test = write_marks(self._state.layout.modules)
+
+    @contextlib.contextmanager
+    def starting_test(self, use: str) -> Iterator[None]:
+        """For ``on_evaluate_start``, whose loads are for the test alone. Then say which weights are put to that use."""
+        self._keep_alterations()
+        self._is_testing = True
+        try:
+            yield
+        finally:
+            self._is_testing = False
+        step = self._state.counters.global_step
+        is_outside_fit = self._state.bookmark.feed is None
+        if self._source is not None and is_outside_fit:
+            weights = f"the weights of step {step}, from {self._source}"
+        elif step:
+            weights = f"the weights in memory, at step {step}"
+        else:
+            weights = "the weights that the modules were built with"
+        is_news = self._saves.checkpointer is not None and is_outside_fit and not self._is_current
+        (announce if is_news else logger.info)(f"{use} {weights}.")
+
+    def choose_for_test(self, hparams: Mapping[str, Any], max_key: str | None, min_key: str | None) -> None:
+        """Load the best checkpoint by a key, or else the run's latest weights, unless memory holds those to use.
+
+        Raises:
+            CheckpointError: If the weights that are asked for cannot be had.
+        """
+        key = min_key if max_key is None else max_key
+        if self._folder is None or self._state.bookmark.feed is not None:
+            if key is not None:
+                reason = "the Brain has no checkpointer" if self._folder is None else "inside fit nothing is loaded"
+                raise CheckpointError(
+                    f"There is no checkpoint to choose by {key!r}, since {reason}. To test the weights in memory, give "
+                    "no key."
+                )
+            return
+        if self._saves.register() and self._is_current and self._source is not None:
+            self._load_again()
+        if self._would_load(max_key, min_key):
+            self._state.identity.note_settings(hparams, self._folder)
+            check_direction(self.record(max_key, min_key), max_key, min_key)
+            if (found := self._recover(max_key, min_key)) is not None:
+                self._check_found(found, max_key, min_key)
+            elif (key is not None or self._options.test_only) and not self._options.is_throwaway:
+                wish = "test_only is set" if key is None else f"The best checkpoint by {key!r} is asked for"
+                raise CheckpointError(
+                    f"{wish}, but there is no {'such ' * (key is not None)}checkpoint in {self._folder}. Check that "
+                    "path. To test the weights in memory, use no checkpointer, or neither a key nor test_only."
+                )
+        if self._source is not None and self._state.health.is_wrecked() and (good := self._saves.describe_good()):
+            logger.warning(f"The weights being tested are from after the run had diverged. {good}")
+
+    def _check_found(self, found: Any, max_key: str | None, min_key: str | None) -> None:
+        checkpointer = self._saves.checkpointer
+        if isinstance(checkpointer, Checkpointer):
+            run_on_main(checkpointer._refuse_second_best, [found, max_key, min_key, self._choice(max_key, min_key)])
+        self._fits.note_test(found.meta["unixtime"])
+        differences = (
+            [] if self._saves.has_fitted else self._state.identity.differences(self._file.identity, of_fit=False)
+        )
+        if differences:
+            listed = some_of(differences, 8, separator="; ")
+            logger.warning(f"The command differs from the one that trained these weights: {listed}.")
+
+    def _load_again(self) -> None:
+        """The user has loaded a checkpoint before the modules were among the recoverables."""
+        self._is_current = False
+        for checkpoint in self._saves.checkpointer.list_checkpoints():
+            if checkpoint.path == self._source:
+                self._saves.checkpointer.load_checkpoint(checkpoint)
+                self._is_current = True
+
+    # For both
+
+    @property
+    def _folder(self) -> Path | None:
+        checkpointer = self._saves.checkpointer
+        return None if checkpointer is None else Path(checkpointer.checkpoints_dir)
+
+    def _keep_alterations(self) -> None:
+        """No load may undo what the user has done to the weights since a test, such as pruning them."""
+        marks = self._marks_after_test
+        if marks is not None and any(gather_from_ranks(marks != write_marks(self._state.layout.modules))):
+            self._is_current = True
+            self._source = None
+
+    @contextlib.contextmanager
+    def _loading(self, path: Path) -> Iterator[None]:
+        if self._prepare is not None:
+            self._prepare()
+        settings = self._state.settings
+        settings.note()
+        self._file.built = None
+        self._file.identity = {}
+        yield
+        if self._state.bookmark.feed is None:  # What the user loads by hand is what they ask for.
+            self._is_current = not (self._is_testing or self._prepare)
+        self._marks_after_test = None
+        self._on_load()
+        self._source = path
+        built = self._file.built
+        self.changes = [] if built is None else changes_between(built, settings.built)
+        self.kept_from_checkpoint = settings.discrepancies() if built is None and self._file.was_loaded else []
+        settings.apply(built)
+
+    def _would_load(self, max_key: str | None, min_key: str | None) -> bool:
+        return self._folder is not None and not (self._is_current and max_key is None and min_key is None)
+
+    def _choice(self, max_key: str | None, min_key: str | None) -> Predicate | None:
+        """Which checkpoints a load may choose among."""
+        fits = self._fits
+        if not self._is_testing:
+            return fits.holds_state
+        if fits.is_passed_over and not fits.keeps_checkpoints:
+            return None
+        if max_key is None and min_key is None:
+            return fits.holds_state if fits.is_passed_over else None
+        return fits.is_rival
+
+    def _recover(self, max_key: str | None = None, min_key: str | None = None) -> Any:
+        self._saves.register()
+        if not self._would_load(max_key, min_key):
+            return None
+        choice = self._choice(max_key, min_key)
+        if not self._is_testing and self._fits.is_passed_over and not self._read(None, None, choice):
+            return None
+        found = self._saves.checkpointer.recover_if_possible(max_key=max_key, min_key=min_key, ckpt_predicate=choice)
+        self._is_current = False
+        return found
+
+    def _read_fits(self) -> None:
+        """A Brain that moves on to an empty folder keeps the fits that it knows."""
+        if self._folder is not None:
+            self._saves.wait()
+            if (latest := self._read(None, None, None)) or self._end_of_fit is None:
+                self._fits.read(latest)
+            self._folder_of_fits = self._folder
+
+    def _read(self, max_key: str | None, min_key: str | None, choice: Predicate | None) -> dict[str, Any]:
+        def read() -> dict[str, Any]:
+            with contextlib.suppress(CheckpointError, OSError, LookupError):  # The load will say what is wrong.
+                for found in self._saves.checkpointer.find_checkpoints(None, max_key, min_key, choice, 1):
+                    path = own_file(Path(found.paramfiles[BRAIN]))
+                    state = read_text_state(None, path, found.meta.get("end-of-epoch", True)) or read_state(path)
+                    saved = migrated(state, self._state.layout.mesh)
+                    return {key: decode(saved.get(key)) for key in _READ_AHEAD} | {"meta": found.meta}
+            return {}
+
+        return run_on_main(read)
