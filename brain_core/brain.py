@@ -22,7 +22,7 @@ from brain_core.callbacks.keep_best import KeepBest
 from brain_core.callbacks.modes import Modes
 from brain_core.data.batches import to_device
 from brain_core.data.feed import Feed, length_of
-from brain_core.data.gaps import Gap
+from brain_core.data.gaps import Gap, sparing_statistics
 from brain_core.data.making import check_loader, is_loader, make_loader, ready_loader
 from brain_core.data.selection import select_examples
 from brain_core.data.targets import TargetTokens
@@ -36,7 +36,7 @@ from brain_core.interop import loaders, statistics
 from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts, precision_flags
 from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
-from brain_core.logs import logger
+from brain_core.logs import announce, logger
 from brain_core.options import OPTION_FIELDS, RunOptions
 from brain_core.parts import read_parts
 from brain_core.prediction import Predictions
@@ -52,7 +52,7 @@ from brain_core.stage import Stage
 from brain_core.state.attributes import HookAttributes
 from brain_core.state.bookmark import Bookmark
 from brain_core.state.brain_file import BrainFile
-from brain_core.state.eval_mode import hearing_eval_calls, note_frozen_since, note_pause
+from brain_core.state.eval_mode import hearing_eval_calls, note_arrival, note_choices_between_calls, note_pause
 from brain_core.state.holdings import Holdings, named_modules
 from brain_core.state.loads import Loads
 from brain_core.state.plan import Plan
@@ -168,6 +168,7 @@ class Brain(SpeechBrainNames):
         self.train_sampler: Any = None
         self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
         self.__holdings.watch_modules()
+        note_arrival(self.modules)
 
     # The task
 
@@ -395,12 +396,18 @@ class Brain(SpeechBrainNames):
         test_loader_kwargs: Mapping[str, Any] | None = None,
     ) -> float:
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
+        fits = self.__state.fits
+        if (loss := fits.recorded_score()) is not None:
+            announce(f"The weights of fit {fits.number + 1} are no longer kept. Their test loss was {loss:.4g}.")
+            return loss
         with self.__testing(progressbar):
             loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
             with self.__loads.starting_test("Testing"):
                 self.on_evaluate_start(max_key=max_key, min_key=min_key)
             with self.__outlets.recording(training=False):
-                return self.__evaluate(loader, Stage.TEST, None)
+                loss = self.__evaluate(loader, Stage.TEST, None)
+        fits.note_score(loss)
+        return loss
 
     def predict(
         self,
@@ -665,7 +672,7 @@ class Brain(SpeechBrainNames):
     def __fitting(self, loader: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
         """Load any checkpoint, go to its place in the run, and start the callbacks unless the fit is passed over."""
         self.__predictions.end()
-        note_frozen_since(self.modules)
+        note_choices_between_calls(self.modules)
         with contextlib.ExitStack() as stack:
             enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
             enter(self.__autosave.standing_by())
@@ -766,7 +773,7 @@ class Brain(SpeechBrainNames):
         self.__layout.spread(self.find_unused_parameters, self.init_weights)
 
     def __start_fit(self) -> None:
-        with self.__loads.starting_fit(self.__holdings.adopt_optimizers):
+        with self.__loads.starting_fit(self.__holdings.adopt_optimizers), hearing_eval_calls():
             self.on_fit_start()
         self.__layout.blanks.check()
         self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
@@ -809,7 +816,7 @@ class Brain(SpeechBrainNames):
         self.__progress.current.passed_over += 1
         if stand_in is None:
             return 0.0
-        with self.__metrics.ignoring_logs():
+        with self.__metrics.ignoring_logs(), sparing_statistics(self.modules, self.__counters):
             return self.__driver.keep(run(self.transfer_batch_to_device(stand_in)))
 
     def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:

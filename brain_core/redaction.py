@@ -7,6 +7,7 @@ process remembers its text, and knows it again under any other name and inside a
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 import os
 import re
@@ -17,21 +18,28 @@ from brain_core.logs import logger
 #: What a record shows in place of a secret.
 WITHHELD = "**withheld**"
 
-# These match the end of a name whose words are in lower case and joined by underscores.
-_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential|authorization)s?$")
-_CREDENTIAL = re.compile(
-    r"(^|_)(api|access|secret|private|o?auth|bearer|refresh|license|signing|encryption|ssh|account|db|smtp"
-    r"|hf|hub|aws|github|wandb|comet|openai)_?(keys?(_id)?|tokens?|pass|pwd|pat)$"
+# These match a name whose words are in lower case and joined by underscores.
+_PASSWORD = r"(password|passwd|passphrase|secret|credential|authorization)s?"
+_CREDENTIAL = (
+    r"(^|_)(api|access|secret|private|o?auth|bearer|refresh|session|license|signing|encryption|ssh|account|db|smtp"
+    r"|bot|hf|hub|aws|github|gitlab|slack|wandb|comet|mlflow|openai)_?(keys?(_id)?|tokens?|pass|pwd|pat)"
 )
-_TOKEN = re.compile(r"token$")
-_VOCABULARY = re.compile(r"(^|_)(pad|bos|eos|sos|unk|sep|cls|mask|blank|start|end|stop|special|per)_?token$")
-_KEY = re.compile(r"(^|_)(key|pass|pwd|auth|sig|signature|webhook|webhook_url)$")
+_SURE = re.compile(rf"({_PASSWORD}|{_CREDENTIAL}|(^|_)pwd?)$")  # Any text under it is a secret.
+_LIKELY = re.compile(rf"({_PASSWORD}|{_CREDENTIAL})_|token$|(^|_)pass$")  # Any text but plain words is.
+_POSSIBLE = re.compile(r"(^|_)(key|auth|cookie|jwt|sig|signature|webhook|webhook_url)$")  # Random text is.
+_NO_SECRET = re.compile(
+    r"(^|_)(pad|bos|eos|sos|unk|sep|cls|mask|blank|start|end|stop|special|placeholder|per)_?token$"
+    r"|^(num|n|max|min)_|_(file|path|dir|folder)$|^(old)?pwd$"
+)
 
 # These match values.
 _NO_VALUE = re.compile(r"|~|null|none|true|false|\*\*withheld\*\*", re.IGNORECASE)
-_NO_TOKEN = re.compile(r".{,7}|<.*>|\[.*\]|[-+.\de]+")  # As `sil`, `<image>` and `3.25e-05`.
-_RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)[A-Za-z0-9]{16}|[0-9a-f-]{32}")
-_URL_LOGIN = re.compile(r":/+(?P<user>[^\s/:@]*)(:(?P<password>(?!\d+/)[^\s/]+))?@")
+_MEASUREMENT = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+|[a-z/%]*)|\w+\(.*")  # As `3.25e-05`, `12.5ms` and `tensor([5])`.
+_WORDS = re.compile(r".{,7}|<.*>|\[.*\]|[-+.\de]+|(([A-Z]?[a-z]{1,13}|[A-Z]{1,13})(_|$))+")  # As `<image>`, `eng_Latn`.
+_RUN = re.compile(r"[\w+/-]{16,}", re.ASCII)
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{32}|[0-9a-f-]{32}")
+_BY_FORM = re.compile(r"(?<=Bearer )[\w.~+/-]{16,}=*|\b(hf_|gh[pous]_|sk-)(?=[a-z-]*[A-Z])[A-Za-z0-9-]{30,}")
+_URL_LOGIN = re.compile(r":/+(?P<user>[^\s/:@]*)(:(?P<password>(?!\d+/)([^\s/]+|[^\s@]+)))?@")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=(?=["']?([^\s&;,"']+))""")
 _YAML_PAIR = re.compile(r"""(?<![\w.-])([\w.-]+)["']?: +(?=["']?([^\s,}"'!][^\s,}"']*))""")
 
@@ -53,7 +61,8 @@ def is_secret(name: str, value: object) -> bool:
 def secrets_in(name: str, value: object) -> list[str]:
     """The parts of a value that are secret. If its name says so, that is all of it."""
     if type(value) is int:
-        return [str(value)] if _PASSWORD.search(_words(name)) else []
+        words = _words(name)
+        return [str(value)] if value >= 1000 and _SURE.search(words) and not _NO_SECRET.search(words) else []
     if not isinstance(value, str):
         return []
     if _is_named_secret(name, value):
@@ -142,13 +151,22 @@ def _is_secret_argument(flag: str, value: str) -> bool:
 
 def _is_named_secret(name: str, value: str) -> bool:
     words = _words(name)
-    if _NO_VALUE.fullmatch(value):
+    if _NO_VALUE.fullmatch(value) or (_NO_SECRET.search(words) and (words != "pwd" or os.path.isabs(value))):
         return False
-    if _PASSWORD.search(words) or _CREDENTIAL.search(words):
+    if _SURE.search(words) or (words == "token" and len(value) >= 8):
         return True
-    if _TOKEN.search(words):
-        return not (_VOCABULARY.search(words) or _NO_TOKEN.fullmatch(value))
-    return bool(_KEY.search(words) and _RANDOM.search(value))  # Most such names are like min_key.
+    if _LIKELY.search(words):
+        return not _WORDS.fullmatch(value)
+    return bool(_POSSIBLE.search(words)) and _looks_random(value)
+
+
+def _looks_random(text: str) -> bool:
+    """A key is long, or changes between small letters, capitals and digits more often than a name such as wav2vec2."""
+    for run in _RUN.findall(text):
+        kinds = [(each.isdigit(), each.isupper()) for each in run if each.isalnum()]
+        if sum(before != after for before, after in itertools.pairwise(kinds)) > len(run) / 3:
+            return True
+    return bool(_LONG_RUN.search(text))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -158,12 +176,14 @@ def _words(name: object) -> str:
 
 
 def _secret_spans(text: str) -> list[tuple[int, int]]:
-    """Where the text has a URL's password, or the value of a ``name=value`` whose name is a secret's. In order."""
-    spans = [found.span(2) for found in _ASSIGNMENT.finditer(text) if _is_named_secret(found[1], found[2])]
+    """Where the text has a URL's password, a token in a known form, or a secret after ``name=``. In order."""
+    assigned = (found for found in _ASSIGNMENT.finditer(text) if not _MEASUREMENT.fullmatch(found[2]))
+    spans = [found.span(2) for found in assigned if _is_named_secret(found[1], found[2])]
+    spans += [found.span() for found in _BY_FORM.finditer(text)]
     for found in _URL_LOGIN.finditer(text):
         if found["password"]:
             spans.append(found.span("password"))
-        elif _RANDOM.search(found["user"]):  # A token may stand for the user, but ssh://git@host has none.
+        elif _looks_random(found["user"]):  # A token may stand for the user, but ssh://git@host has none.
             spans.append(found.span("user"))
     apart: list[tuple[int, int]] = []
     for start, end in sorted(spans):

@@ -1,4 +1,4 @@
-"""The global random number generators of Python, NumPy and torch, handled as one."""
+"""The random number generators of Python, NumPy and torch, handled as one: the global ones, and an object's own."""
 
 from __future__ import annotations
 
@@ -73,3 +73,36 @@ def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
         yield
     finally:
         restore_rng(state, device)
+
+
+def capture_own_rng(holder: object) -> dict[str, Any]:
+    """By attribute, the state of each generator that a data set or a sampler keeps for itself, and its epoch."""
+    states = {name: _state_of(name, value) for name, value in getattr(holder, "__dict__", {}).items()}
+    return {name: state for name, state in states.items() if state is not None}
+
+
+def restore_own_rng(holder: object, states: Mapping[str, Any]) -> None:
+    """Put back what :func:`capture_own_rng` returned."""
+    for name, state in states.items():
+        match getattr(holder, name, None):
+            case torch.Generator() | np.random.RandomState() as generator:
+                generator.set_state(state)
+            case np.random.Generator() as generator:
+                generator.bit_generator.state = state
+            case random.Random() as generator:
+                generator.setstate(state)
+            case int():
+                setattr(holder, name, state)
+
+
+def _state_of(name: str, value: Any) -> Any:
+    match value:
+        case torch.Generator() | np.random.RandomState():
+            return value.get_state()
+        case np.random.Generator():
+            return value.bit_generator.state
+        case random.Random() if not isinstance(value, random.SystemRandom):
+            return value.getstate()
+        case int() if name in ("epoch", "_epoch"):
+            return value
+    return None

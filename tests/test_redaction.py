@@ -10,6 +10,13 @@ SECRETS = {
     **dict.fromkeys(["aws_secret_key", "private_key", "db_passwd", "hfToken", "HF_TOKEN", "apikey"], "abc"),
     **dict.fromkeys(["AWS_SECRET_ACCESS_KEY", "clientSecret", "X-Api-Key", "Authorization", "db_pass"], "abc"),
     **dict.fromkeys(["token", "slack_token", "password2", "use_auth_token"], "made-up-value"),
+    **dict.fromkeys(["api_key_prod", "hf_token_write", "password_db", "secret_key_base", "redis_pass"], "hunter2!x"),
+    **dict.fromkeys(["mysql_pwd", "db_pw", "pwd"], "abc"),
+    "gemini_key": "AIzaSy-Ab1cD2eF3_gH4iJ5kL6mN-7oP8qR9s",
+    "headers": "Bearer Zq8vX2mK9pL4wR7tY1nB",
+    "login": "hf_" + "MadeUp" * 6,
+    "slashed": "postgres://me:pw/x1@db/x",
+    "numeric_api_key": 123456789012,
     "pin_password": 1234,
     "mistral_key": RANDOM,
     "db": "postgresql://me:p%40ss@db:5432/x",
@@ -23,6 +30,13 @@ PLAIN = {
     "eos_token": "end_of_text",
     "image_token": "<|image_pad|>",
     "silence_token": "sil",
+    "lang_token": "eng_Latn",
+    "task_token": "transcribe",
+    "pooling_token": "last_token",
+    "model_key": "wav2vec2largexlsr53",
+    "cache_key": "librispeech100clean",
+    "num_secrets": 10000,
+    "PWD": "/home/me/wav2vec2finetuning",
     "blank_token": 0,
     "min_key": "loss",
     "sort_key": "duration_in_seconds_v2",
@@ -51,6 +65,8 @@ def test_secrets_are_told_from_settings_that_look_like_them():
 
 def test_ordinary_messages_are_left_as_they_are():
     line = "step 1234: ms_per_token=3.25, key=loss, Unexpected token: x, see https://host:80/a@b or mail me@host"
+    assert redact(line) == line
+    line = "next_token=tensor([5]) loss_secret=0.0123 ms/token=12.5ms/tok pred_token=international"
     assert redact(line) == line
 
 

@@ -91,6 +91,10 @@ class Autosave(Callback):
         if self._saves.is_resuming:
             announce(message := f"Resuming after step {self._counters.global_step}.")
             self._event("resume", message)
+        if self._saves.checkpointer is not None and self._state.fits.starts_over:
+            # Until a checkpoint has this fit, the run looks finished, and would refuse a change that mends a crash.
+            with contextlib.suppress(CheckpointError):  # A new lazy layer has no state yet.
+                self._save()
         self._restart_intervals()
         self._note_weights()
 

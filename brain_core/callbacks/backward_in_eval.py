@@ -6,9 +6,10 @@ those layers alone get the training flag, and their dropout stays off.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -30,12 +31,12 @@ def needing_training_flag(root: nn.Module) -> list[nn.Module]:
 def without_dropout(layer: nn.Module) -> Context:
     """A context in which such a layer drops nothing, though it has the training flag."""
     if isinstance(layer, nn.RNNBase):
-        return intercepting(layer, "forward", functools.partial(_with_attribute, layer, "dropout", 0.0))
+        return _setting(layer, "dropout", 0.0)
     if _CHECKPOINTER not in vars(layer):
         return NOTHING
 
     def checkpoint_in_eval(checkpoint: Callable[..., Any], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(functools.partial(_with_attribute, layer, "training", False, forward), *args, **kwargs)
+        return checkpoint(functools.partial(_in_eval, layer, forward), *args, **kwargs)
 
     return intercepting(layer, _CHECKPOINTER, checkpoint_in_eval)
 
@@ -49,10 +50,16 @@ def _checkpoints(module: nn.Module) -> bool:
     return "training" in names and any("checkpoint" in name for name in names) and not drops_by_flag
 
 
-def _with_attribute(layer: nn.Module, name: str, value: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _in_eval(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _setting(layer, "training", False):
+        return forward(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _setting(layer: nn.Module, name: str, value: Any) -> Iterator[None]:
     before = getattr(layer, name)
     setattr(layer, name, value)
     try:
-        return call(*args, **kwargs)
+        yield
     finally:
         setattr(layer, name, before)

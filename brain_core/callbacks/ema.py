@@ -14,7 +14,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from brain_core.callback import Batches, Callback
 from brain_core.checkpoints.modes import in_modes, modes_of
 from brain_core.checkpoints.sharded import shard_like
-from brain_core.checkpoints.wrappers import plain_key, plain_names, write_marks
+from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.guards import settings
 from brain_core.logs import announce, some_of
@@ -22,6 +22,7 @@ from brain_core.optim import model_weight
 from brain_core.protocols import Run
 from brain_core.records import Action, Step
 from brain_core.stage import Stage
+from brain_core.state.marks import weight_marks
 from brain_core.torch_private import NormLayer
 
 
@@ -48,8 +49,8 @@ class EMA(Callback):
         self._weights: dict[str, Tensor] = {}
         self._statistics: dict[str, tuple[nn.Module, str]] = {}
         self._was_averaged: list[bool] = []
-        # Outside a fit, each weight's identity and count of writes when it was last known to go with its average.
-        self._marks: dict[str, tuple[int, int]] = {}
+        # Outside a fit, each weight's mark from when it was last known to go with its average.
+        self._marks: dict[str, object] = {}
         self._is_in_fit = False
 
     def on_fit_start(self, run: Run) -> None:
@@ -63,7 +64,8 @@ class EMA(Callback):
         self._drop_overwritten(run)
 
     def _on_load(self, run: Run) -> None:
-        self._marks = write_marks(run.modules)
+        if not self._is_in_fit:
+            self._marks = weight_marks(run.modules)
 
     def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
         if not self._is_in_fit:
@@ -103,12 +105,12 @@ class EMA(Callback):
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
         self._hold(run, averaged=self._was_averaged.pop())
         if not self._is_in_fit:
-            self._marks = write_marks(run.modules)
+            self._marks = weight_marks(run.modules)
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._hold(run, averaged=False)
         self._is_in_fit = False
-        self._marks = write_marks(run.modules)
+        self._marks = weight_marks(run.modules)
 
     def _moved_by(self, step: Step) -> dict[str, Tensor]:
         """The weights of the optimizers that have stepped, and the statistics that go with them, by name."""
@@ -149,7 +151,7 @@ class EMA(Callback):
 
     def _drop_overwritten(self, run: Run) -> None:
         """Forget the averages of each entry of ``modules`` into which the user has put other weights."""
-        now = write_marks(run.modules)
+        now = weight_marks(run.modules)
         entries = {_entry_of(name) for name in self._averages if self._marks.get(name) != now.get(name)}
         if entries:
             announce(f"{some_of(sorted(entries))} has been given other weights, so EMA drops its averages of them.")

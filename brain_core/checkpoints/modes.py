@@ -6,11 +6,15 @@ A layer's own ``train()`` may rewrite its weights, as one of LoRA's does when it
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
 from brain_core.checkpoints.wrappers import plain_key
+
+#: Whether the calls of ``train()`` that are being made are those of :func:`set_modes`, and not the user's.
+is_setting_modes = contextvars.ContextVar("is_setting_modes", default=False)
 
 
 def modes_of(module: object) -> dict[str, bool]:
@@ -35,9 +39,13 @@ def in_modes(module: object, modes: Mapping[str, bool]) -> Iterator[None]:
 
 def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
     """Switch each module through its ``train()``. Parents must come before their children."""
-    for module, training in modes:
-        if module.training != training:
-            module.train(training)
+    token = is_setting_modes.set(True)
+    try:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+    finally:
+        is_setting_modes.reset(token)
 
 
 def _with_own_train(module: object) -> dict[str, nn.Module]:

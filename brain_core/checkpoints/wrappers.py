@@ -18,7 +18,6 @@ from brain_core.torch_private import (
     BufferSlot,
     buffer_slots,
     child_of,
-    version_of,
     wrapped_child,
 )
 
@@ -52,12 +51,6 @@ def plain_key(module: nn.Module, key: str) -> str:
 def plain_names(module: nn.Module) -> dict[torch.Tensor, str]:
     """The first plain key of each of the module's parameters."""
     return {parameter: plain_key(module, key) for key, parameter in module.named_parameters()}
-
-
-def write_marks(module: nn.Module) -> dict[str, tuple[int, int]]:
-    """For each parameter by plain key, a value that changes when it is written to or replaced."""
-    weights = plain_names(module).items()
-    return {name: (id(each), 0 if nn.parameter.is_lazy(each) else version_of(each)) for each, name in weights}
 
 
 def parameter_keys(module: nn.Module) -> set[str]:

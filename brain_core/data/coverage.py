@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from brain_core.data.feed import length_of
 from brain_core.data.loader import parts_of, samplers_of
-from brain_core.data.sharding import Shard
+from brain_core.data.sharding import Shard, UnpaddedShard
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import world_size
 from brain_core.distributed.mesh import Mesh
@@ -23,7 +23,7 @@ def unpadded(sampler: Any) -> Any:
     if type(sampler) is not DistributedSampler or not (count := length_of(sampler.dataset) or 0) % sampler.num_replicas:
         return sampler
     order: Any = DistributedSampler(range(count), 1, 0, sampler.shuffle, sampler.seed)  # type: ignore[arg-type]
-    return Shard(order, sampler.rank, sampler.num_replicas, group=None)
+    return UnpaddedShard(order, sampler.rank, sampler.num_replicas, group=None)
 
 
 def without_padding(loader: Any) -> Any:

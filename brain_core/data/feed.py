@@ -5,11 +5,9 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-import random
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -17,7 +15,7 @@ from brain_core.data.gaps import Gap
 from brain_core.data.loader import ResumableLoader, datasets_of, innermost, repeated_batch, samplers_of
 from brain_core.extras import imported
 from brain_core.logs import logger
-from brain_core.rng import capture_rng, preserved_rng, restore_rng
+from brain_core.rng import capture_own_rng, capture_rng, preserved_rng, restore_own_rng, restore_rng
 from brain_core.signals import shielded_iterator
 from brain_core.torch_private import has_started_workers, stop_persistent_workers
 from brain_core.trees import leaves
@@ -266,28 +264,12 @@ class Feed:
 
     def _random_sources(self) -> dict[str, dict[str, Any]]:
         """The generators and epoch counts that the loader, its samplers and its data set keep for themselves."""
-        return {
-            role: {
-                name: state
-                for name, value in getattr(holder, "__dict__", {}).items()
-                if (state := _state_of(name, value)) is not None
-            }
-            for role, holder in self._holders().items()
-        }
+        return {role: capture_own_rng(holder) for role, holder in self._holders().items()}
 
     def _restore_random_sources(self, sources: Mapping[str, Mapping[str, Any]]) -> None:
         holders = self._holders()
         for role, states in sources.items():
-            for name, state in states.items():
-                match getattr(holders.get(role), name, None):
-                    case torch.Generator() | np.random.RandomState() as generator:
-                        generator.set_state(state)
-                    case np.random.Generator() as generator:
-                        generator.bit_generator.state = state
-                    case random.Random() as generator:
-                        generator.setstate(state)
-                    case int():
-                        setattr(holders[role], name, state)
+            restore_own_rng(holders.get(role), states)
 
 
 def _has_shuffle_buffer(stream: Any) -> bool:
@@ -332,16 +314,3 @@ class _Indices(Dataset[Any]):
 
 def _of_datasets(sources: Mapping[str, Any]) -> dict[str, Any]:
     return {role: states for role, states in sources.items() if role.startswith("dataset")}
-
-
-def _state_of(name: str, value: Any) -> Any:
-    match value:
-        case torch.Generator() | np.random.RandomState():
-            return value.get_state()
-        case np.random.Generator():
-            return value.bit_generator.state
-        case random.Random() if not isinstance(value, random.SystemRandom):
-            return value.getstate()
-        case int() if name in ("epoch", "_epoch"):
-            return value
-    return None

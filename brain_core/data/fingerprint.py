@@ -6,7 +6,9 @@ fingerprint comes from what the data set holds: its arrays, lists of files or in
 
 from __future__ import annotations
 
+import argparse
 import collections
+import contextlib
 import itertools
 import math
 import numbers
@@ -16,18 +18,20 @@ from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from brain_core.data.batches import is_record
 from brain_core.data.feed import length_of
-from brain_core.data.loader import samplers_of
+from brain_core.data.loader import innermost, samplers_of
+from brain_core.options import BRAIN_KEYS
 from brain_core.redaction import is_secret
 from brain_core.trees import children
 from brain_core.volatile import is_volatile
 
 # How much is looked at: the items of a list or the rows of an array, the numbers of one array, and levels of nesting.
 _ITEMS, _NUMBERS, _DEPTH = 256, 2**16, 6
+_FILES, _TABLE_ROWS = 8, 32
 # Another machine may round the user's preprocessing otherwise.
 _TOLERANCE = 1e-5
 
@@ -51,10 +55,10 @@ Fingerprint = dict[str, Any]
 
 
 def fingerprint(loader: Any) -> Fingerprint:
-    """That of the loader's data set, and of any list of indices that its samplers draw from."""
-    while hasattr(loader, "loader"):  # One that loops another.
-        loader = loader.loader
-    dataset = getattr(loader, "dataset", loader)
+    """That of a data set, or of a loader's with any list of indices that its samplers draw from."""
+    if isinstance(innermost(loader), DataLoader):  # It may loop another.
+        loader = innermost(loader)
+    dataset = loader.dataset if isinstance(loader, DataLoader) else loader
     seen: set[int] = set()
     parts = dict(_parts("data", dataset, seen))
     for sampler in samplers_of(loader):
@@ -86,31 +90,61 @@ def _parts(path: str, value: Any, seen: set[int], depth: int = 0) -> Iterable[tu
         seen.add(id(value))
         for name, child in _attributes(value):
             yield from _parts(f"{path}.{name}", child, seen, depth + 1)
-    elif isinstance(value, str | os.PathLike) and os.path.isfile(value):  # It may have been moved or copied.
-        with open(value, "rb") as file:
-            yield path, Summary(zlib.crc32(file.read(_NUMBERS), os.path.getsize(value) % 2**32))
-    elif not (isinstance(value, str | os.PathLike) and (os.path.isabs(value) or os.path.isdir(value))):
-        yield path, _summary(value, depth)
+    else:
+        with contextlib.suppress(Exception):  # What cannot be summed up tells no data apart, and must stop no run.
+            files = [*map(_of_file, _files_in(value))]
+            is_one_file = files and isinstance(value, str | os.PathLike)  # It may have been copied to another name.
+            yield path, _total(files if is_one_file else [_summary(value, depth), *files])
+
+
+def _is_folder(value: Any) -> bool:
+    is_path = isinstance(value, str | os.PathLike) and not os.path.isfile(value)
+    return is_path and (os.path.isabs(value) or os.path.isdir(value))
+
+
+def _files_in(value: Any) -> list[Any]:
+    """The file that the value names, or a few of those in a list. Folds may have files of the same names."""
+    names = value if isinstance(value, list | tuple) and len(value) <= _NUMBERS else [value]
+    if not (names and isinstance(names[0], str | os.PathLike) and os.path.isfile(names[0])):
+        return []
+    return sorted(names, key=str)[:: _spread(len(names), _FILES).step]
+
+
+def _of_file(path: Any) -> Summary:
+    with open(path, "rb") as file:
+        return Summary(zlib.crc32(file.read(_NUMBERS), os.path.getsize(path) % 2**32))
 
 
 def _is_holder(value: Any) -> bool:
     """Whether it is a data set or a record, as opposed to a collection of examples, a model or a tool."""
     if isinstance(value, nn.Module | Tensor | np.ndarray | Sequence | Mapping | Set) or _is_table(value):
         return False
-    return is_record(value) or any(hasattr(type(value), method) for method in ("__getitem__", "__iter__"))
+    return is_record(value) or isinstance(value, argparse.Namespace) or _is_data_set(value)
+
+
+def _is_data_set(value: Any) -> bool:
+    return not isinstance(value, Mapping) and any(hasattr(type(value), name) for name in ("__getitem__", "__iter__"))
 
 
 def _is_table(value: Any) -> bool:
     """Whether it is one of pandas or of Hugging Face's ``datasets``."""
-    return isinstance(value, Sized) and any(hasattr(type(value), name) for name in ("iloc", "with_format"))
+    is_rows = isinstance(value, Sized) and not isinstance(value, Mapping)
+    return is_rows and any(hasattr(type(value), name) for name in ("iloc", "with_format"))
 
 
-def _attributes(holder: Any) -> Iterable[tuple[str, Any]]:
-    for name, value in children(holder):
-        is_setting = isinstance(value, str | numbers.Number)
-        may_vary = is_setting and (name.startswith("_") or "epoch" in name or is_volatile(value))
-        if not (may_vary or is_secret(name, value)):
-            yield name, value
+def _attributes(holder: Any) -> list[tuple[Any, Any]]:
+    """Those of an object or a small dict, less what the same command may give another value."""
+    pairs = children(holder)
+    if any(name in BRAIN_KEYS for name, _ in pairs if isinstance(name, str)) and not _is_data_set(holder):
+        return []  # These are the run's hparams, which are compared by rules of their own.
+    return [(name, value) for name, value in pairs if not _may_vary(str(name), value)]
+
+
+def _may_vary(name: str, value: Any) -> bool:
+    if not isinstance(value, str | os.PathLike | numbers.Number):
+        return False
+    is_state = name.startswith("_") or "epoch" in name
+    return is_state or name in BRAIN_KEYS or is_volatile(value) or is_secret(name, value) or _is_folder(value)
 
 
 def _summary(value: Any, depth: int) -> Summary:
@@ -118,6 +152,8 @@ def _summary(value: Any, depth: int) -> Summary:
         return Summary()
     if isinstance(value, Tensor | np.ndarray):
         return _of_array(value, depth)
+    if hasattr(type(value), "iloc"):
+        return _of_array(value.iloc[:: _spread(len(value)).step].to_numpy(), depth)
     if isinstance(value, float | np.floating):
         return Summary(0, float(value), float(value) ** 2) if abs(float(value)) < 1e100 else Summary()
     if isinstance(value, str | os.PathLike):
@@ -133,23 +169,21 @@ def _summary(value: Any, depth: int) -> Summary:
 
 
 def _items(value: Any) -> Any:
-    if _is_table(value):
-        rows = list(_spread(len(value)))
-        return (
-            value.iloc[rows].to_numpy().tolist() if hasattr(value, "iloc") else value.with_format(None)[rows].values()
-        )
+    if _is_table(value):  # As Arrow has them, so that no image or sound is decoded.
+        return value.with_format("arrow")[list(_spread(len(value), _TABLE_ROWS))].to_pydict().values()
     if isinstance(value, list | tuple | collections.deque):
         is_cheap = 0 < len(value) <= _NUMBERS and isinstance(value[0], int | str)  # Indices, or the names of files.
         return value if is_cheap else (value[index] for index in _spread(len(value)))
     if isinstance(value, dict):
-        items = itertools.islice(value.items(), 0, None, _spread(len(value)).step)
-        return (item for item in items if not is_secret(str(item[0]), item[1]))
+        return (
+            _attributes(value)
+            if len(value) <= _ITEMS
+            else itertools.islice(value.items(), 0, None, _spread(len(value)).step)
+        )
     return (child for _, child in _attributes(value)) if _is_holder(value) else ()
 
 
 def _of_array(array: Any, depth: int) -> Summary:
-    if isinstance(array, Tensor) and (type(array) is not Tensor or array.layout != torch.strided or array.is_meta):
-        return Summary()
     if math.prod(array.shape) > _NUMBERS:
         rows = array[:: _spread(len(array)).step]
         array = rows.reshape(-1)[:: _spread(math.prod(rows.shape), _NUMBERS).step]
@@ -160,7 +194,7 @@ def _of_array(array: Any, depth: int) -> Summary:
         return Summary(zlib.crc32(array.tobytes()))
     if array.dtype.kind != "f":
         return _summary(array.ravel().tolist(), depth)
-    values = array.ravel().astype(np.float64)
+    values = np.array(array, dtype=np.float64).ravel()
     values[~(np.abs(values) < 1e100)] = 0
     return Summary(0, float(values @ np.cos(np.arange(len(values)))), float(values @ values))
 

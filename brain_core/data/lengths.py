@@ -10,7 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from brain_core.data.feed import length_of
 from brain_core.data.gaps import Gap
+from brain_core.data.loader import samplers_of
 from brain_core.data.overlap import may_hide_overlap, refusing_shared_batches, row_checksums
+from brain_core.data.sharding import UnpaddedShard
 from brain_core.distributed.collectives import gather_from_ranks, polls
 from brain_core.distributed.group import world_size
 from brain_core.distributed.mesh import Mesh
@@ -53,12 +55,18 @@ def is_stream(loader: Any) -> bool:
     return streams or length_of(loader) is None
 
 
+def runs_in_step(loader: Any, stage: Stage, mesh: Mesh) -> bool:
+    """Whether all ranks must run equally many batches. Code that was given a sampler which pads may count on that."""
+    was_padded = any(isinstance(each, UnpaddedShard) for each in samplers_of(loader))
+    return mesh.needs_every_rank(stage) or (was_padded and world_size() > 1)
+
+
 def kept_in_step(batches: Iterator[Any], loader: Any, stage: Stage, mesh: Mesh) -> Iterator[Any]:
     """The loader's batches. Where the ranks must keep in step, one that has run out gets gaps until all have."""
     if world_size() == 1:  # As inside run_on_main.
         return batches
     watches = mesh.splits(stage) and any(gather_from_ranks(may_hide_overlap(loader)))
-    if watches or mesh.needs_every_rank(stage):
+    if watches or runs_in_step(loader, stage, mesh):
         lengths = gather_from_ranks(None if is_stream(loader) else length_of(loader))
         if None in lengths or len(set(lengths)) > 1:
             batches = _until_longest(batches)

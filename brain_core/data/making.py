@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from brain_core.data.coverage import check_coverage, unpadded, without_padding
+from brain_core.data.fingerprint import differing_parts, fingerprint
 from brain_core.data.lengths import checked_length
-from brain_core.data.loader import build_loader, parts_of, samplers_of
+from brain_core.data.loader import ResumableLoader, build_loader, parts_of, samplers_of
 from brain_core.data.looped import LoopedLoader
 from brain_core.data.overlap import refuse_shared_data_set
 from brain_core.distributed.collectives import gather_from_ranks
@@ -63,4 +64,16 @@ def make_loader(dataset: Any, stage: Stage, arguments: Mapping[str, Any], mesh: 
         if "sampler" in settings:
             settings["sampler"] = unpadded(settings["sampler"])
     loader = build_loader(dataset, settings, mesh.shard(stage), even=stage == Stage.TRAIN)
+    if mesh.splits(stage) and isinstance(loader, ResumableLoader):
+        _doubt_own_data(loader, stage)
     return loader if nominal_epoch is None else LoopedLoader(loader, nominal_epoch)
+
+
+def _doubt_own_data(loader: Any, stage: Stage) -> None:
+    """Made-up data that each rank draws for itself looks the same, and is sound."""
+    first, *others = gather_from_ranks(fingerprint(loader.dataset))
+    if paths := next(filter(None, (differing_parts(first, each) for each in others)), None):
+        logger.warning(
+            f"The ranks' {stage.name} data sets differ in {paths[0]}, and each reads only its share of its own. Pass "
+            "every rank the same data set. If each is to read all of its own, pass a DataLoader."
+        )

@@ -5,6 +5,8 @@ A loader without a ``DistributedSampler`` is sound if each rank has data of its 
 
 from __future__ import annotations
 
+import contextlib
+import heapq
 import itertools
 import random
 import zlib
@@ -18,15 +20,17 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from brain_core.data.batches import leading_size, size_of_object
 from brain_core.data.gaps import Gap
-from brain_core.data.loader import innermost, samplers_of, splits_over_ranks
+from brain_core.data.loader import datasets_of, innermost, samplers_of, splits_over_ranks
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
-from brain_core.rng import preserved_rng
+from brain_core.rng import capture_own_rng, preserved_rng, restore_own_rng
 from brain_core.stage import Stage
 from brain_core.trees import is_container, leaves
 
 # Fewer equal batches than this may be a coincidence.
 _BATCHES = 8
+# At a stream's end: how many of its examples are compared, and the share of them that no two ranks have by chance.
+_SAMPLE, _SHARED = 128, 0.75
 _VALUES_PER_ROW = 64
 _PLAIN = (str, bytes, int, float, type(None))
 
@@ -57,21 +61,25 @@ def refusing_shared_batches(batches: Iterator[Any], stage: Stage, mesh: Mesh) ->
     Every rank must have equally many batches.
     """
     first: list[int] = []
-    total = 0
+    smallest: list[int] = []  # A sample of the examples that is the same whatever their order.
     for number, batch in enumerate(batches, 1):
         checksums = row_checksums(batch)
-        total += sum(checksums)
+        smallest = heapq.nsmallest(_SAMPLE, smallest + checksums)
         if number <= _BATCHES:
             first += checksums
         if number == _BATCHES:
-            _refuse_if_shared(_are_varied(first) and total, stage, mesh)
+            _refuse_if_shared(_are_varied(first) and sorted(first), stage, mesh)
         yield batch
-    _refuse_if_shared(_are_varied(first) and total, stage, mesh)
+    # With drop_last, ranks that read one stream in orders of their own each leave out a few other examples.
+    samples = gather_from_ranks(smallest if _are_varied(first) and _are_varied(smallest) else [])
+    alike = (each for each in samples if smallest and len({*each} & {*smallest}) > _SHARED * len({*smallest}))
+    _refuse_if_shared(next(alike, None), stage, mesh)
 
 
 def row_checksums(batch: Any) -> list[int]:
     """One for each example, from a sample of its values. There are none if some field cannot be read at once."""
-    if batch is None or isinstance(batch, int | Gap):  # A counter may drive a step that makes its own data.
+    is_index = isinstance(batch, Tensor) and batch.ndim <= 1 and not batch.is_floating_point()
+    if batch is None or is_index or isinstance(batch, int | Gap):  # The step may make or look up its own data.
         return []
     count = leading_size(batch) or size_of_object(batch) or 1
     checksums = [0] * count
@@ -154,7 +162,11 @@ def _load(loader: Any, requests: list[list[int]]) -> list[list[int]]:
         settings["num_workers"] = 1
         settings["worker_init_fn"] = loader.worker_init_fn
         settings["multiprocessing_context"] = loader.multiprocessing_context
-    with preserved_rng():
+    holders = [*datasets_of(loader), loader.collate_fn]
+    holders += [getattr(each, "transform", None) for each in holders]
+    with preserved_rng(), contextlib.ExitStack() as stack:
+        for holder in holders:
+            stack.callback(restore_own_rng, holder, capture_own_rng(holder))
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)  # torch.manual_seed would reach the accelerators too.
@@ -171,5 +183,6 @@ def _refuse_if_shared(summary: Any, stage: Stage, mesh: Mesh) -> None:
         raise ValueError(
             f"Ranks {ranks} have the same examples in their {stage.name} data, so each example would count more than "
             "once. Pass the data set in place of a DataLoader, or give the loader a DistributedSampler. A stream must "
-            "read only its own rank's part, as with itertools.islice or datasets' split_dataset_by_node."
+            "read only its own rank's part, as with itertools.islice or datasets' split_dataset_by_node. If every "
+            "rank is meant to read all of a data set, give its loader DistributedSampler(data, num_replicas=1, rank=0)."
         )

@@ -65,3 +65,7 @@ class Shard:
         if (count // self.ranks) % self._group:  # The last batches are merely unequal, which weights absorb.
             return count
         return math.ceil(count / self.ranks) * self.ranks
+
+
+class UnpaddedShard(Shard):
+    """Stands for a ``DistributedSampler`` in evaluation, without the examples that it would repeat or drop."""

@@ -76,7 +76,7 @@ class TargetTokens:
         loss = self._loss_by_form(batch, labels) if self._loss == "unknown" else self._loss
         if loss == "examples":
             return None
-        if loss == "shifted labels" and shifted is None and labels.ndim > 1:
+        if loss == "shifted labels" and shifted is None and _are_yet_to_be_shifted(labels, batch):
             labels = labels[..., 1:]
         self.has_counted = True
         return int(torch.count_nonzero(labels != _IGNORED))
@@ -105,6 +105,20 @@ class TargetTokens:
             f"A batch's labels {finding}, in means and in accumulation. If the loss is a mean over something else, "
             "override batch_weight."
         )
+
+
+def _are_yet_to_be_shifted(labels: Tensor, batch: Any) -> bool:
+    """A causal model may also be given the labels of a head of the user's, or ones that the collator has shifted."""
+    inputs = _integers(batch, "input_ids")
+    if labels.ndim < 2 or labels.shape[-1] < 2:
+        return False
+    if inputs is None or inputs.device != labels.device:
+        return True
+    if inputs.shape != labels.shape:
+        return labels.shape[-1] > inputs.shape[-1]  # An image or a prompt may stand in front of the inputs.
+    is_ignored = labels == _IGNORED
+    are_next_inputs = (is_ignored[..., :-1] | (labels[..., :-1] == inputs[..., 1:])).all()
+    return not are_next_inputs or bool((is_ignored | (labels == inputs)).all())
 
 
 def _integers(batch: Any, name: str) -> Tensor | None:

@@ -11,15 +11,18 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from brain_core.checkpoints.modes import is_setting_modes
 from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.interception import intercepting, patching
 from brain_core.spans import all_of
 from brain_core.torch_private import NormLayer
 
-# By id, the modules that are out of training mode only for a while, and those of them that had weights to train.
+# By id: the modules that are out of training mode only for a while, those of them that had weights to train, and
+# those that a fit has had in training mode.
 # Several Brains may take turns with one model, so the process has one record.
 _paused: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _was_trainable: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_has_trained: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 # The ids of the layers that stay in eval mode, and have the training flag all the same.
 _flagged: set[int] = set()
 
@@ -32,6 +35,9 @@ def chosen_for_eval(modules: nn.ModuleDict) -> dict[str, nn.Module]:
 def eval_choices(modules: nn.ModuleDict) -> dict[str, tuple[nn.Module, bool]]:
     """Each entry and each normalisation layer by plain key, with whether it is to stay in eval mode."""
     entries = {key: unwrap(entry) for key, entry in modules.items()}
+    for key, entry in list(entries.items()):
+        if isinstance(entry, nn.ModuleList | nn.ModuleDict):
+            entries |= {f"{key}.{name}": unwrap(member) for name, member in entry.named_children()}
     choices = {key: (entry, not _is_training(entry) and _is_frozen(entry)) for key, entry in entries.items()}
     for key, layer in modules.named_modules():
         if isinstance(layer, NormLayer):
@@ -58,10 +64,22 @@ def set_choice(module: nn.Module, *, stays_in_eval: bool) -> None:
         _paused.update({id(each): each for each in module.modules()})
 
 
-def note_frozen_since(modules: nn.ModuleDict) -> None:
-    """Between fits a call of ``eval()`` cannot be seen, so a module that was frozen there is taken to have had one."""
+def note_choices_between_calls(modules: nn.ModuleDict) -> None:
+    """Outside a fit, ``eval()`` on a module that a test has left in eval mode cannot be seen. Go by what can be.
+
+    That is a module which has been frozen since, or whose parent has been put back in training mode without it.
+    """
+    for key, module in modules.named_modules():
+        parent = modules.get_submodule(key.rpartition(".")[0])
+        is_left_behind = parent.training and id(parent) in _paused
+        if is_left_behind or (id(module) in _was_trainable and _is_frozen(module)):
+            _forget(module)
+
+
+def note_arrival(modules: nn.ModuleDict) -> None:
+    """A frozen module that an earlier Brain has only tested, such as a teacher, keeps its eval mode in a new one."""
     for module, _ in eval_choices(modules).values():
-        if id(module) in _was_trainable and _is_frozen(module):
+        if id(module) not in _has_trained and _is_frozen(module):
             _forget(module)
 
 
@@ -72,8 +90,8 @@ def hearing_eval_calls() -> Iterator[None]:
 
     def hear(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
         nonlocal depth
-        if not (mode or depth):
-            if isinstance(module, NormLayer) or _is_frozen(module):
+        if not (mode or depth or is_setting_modes.get()):
+            if _is_frozen(module) or _is_leaf(module):
                 _forget(module)
             else:  # The hook evaluates a model that trains, and counts on the loop to switch it back.
                 note_pause(module)
@@ -105,6 +123,7 @@ def resume_training(module: nn.Module, modules: nn.ModuleDict) -> None:
         module.train()
     for each in module.modules():
         if each.training:
+            _has_trained[id(each)] = each
             _paused.pop(id(each), None)
             _was_trainable.pop(id(each), None)
 
@@ -132,3 +151,7 @@ def _is_singled_out(modules: nn.ModuleDict, key: str) -> bool:
     """Whether the layers around this one are in training mode. Those of a pretrained model are not."""
     parent = modules.get_submodule(key.rpartition(".")[0])
     return all(_is_training(each) for each in (parent, *parent.children()) if not isinstance(each, NormLayer))
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from brain_core.state.progress import Position, is_counter, whole_number
 
-# For so many finished fits, the checkpoints that their ends and the tests after them need are kept.
-_KEPT_FITS = 2
+# The checkpoints of finished fits are kept: of the last few, and of more as far as they take little room.
+_FEWEST_KEPT, _MOST_KEPT, _ROOM = 2, 32, 2**30
 
 
 class Epochs(NamedTuple):
@@ -58,6 +58,7 @@ class Fit:
         reached: Its last epoch, once it has finished.
         end: Its last checkpoint, likewise.
         tested: The checkpoints that were tested after it.
+        scores: What each ``evaluate`` after it returned.
         scored_since: The checkpoints up to this one are of another model, or were scored on other validation data.
     """
 
@@ -66,6 +67,7 @@ class Fit:
     reached: int | None = None
     end: float | None = None
     tested: list[float] = dataclasses.field(default_factory=list)
+    scores: list[float] = dataclasses.field(default_factory=list)
     scored_since: float = -math.inf
 
 
@@ -78,13 +80,16 @@ class Fits:
         is_new: Whether that fit comes after all that the run had made.
         epochs: Those that it is given.
         has_run_finished: Whether the latest checkpoint is from the end of its fit.
+        lacks_weights: Whether the last fit was passed over with no checkpoint left to load.
+        has_gap: Whether any was, so that the program may have come to other data than the first time.
     """
 
     def __init__(self) -> None:
         self.records: list[Fit] = []
         self.number = -1
         self.is_new = True
-        self.has_run_finished = False
+        self.has_run_finished = self.lacks_weights = self.has_gap = False
+        self._scores: Iterator[float] = iter(())
         self._next = 0
         self.epochs = Epochs()
         self._recorded = Epochs()  # Those that the fit had when the run last made it.
@@ -97,18 +102,13 @@ class Fits:
         return 0 <= self.number < len(self.records) - 1
 
     @property
-    def keeps_checkpoints(self) -> bool:
-        """Whether the fit is among the last few, whose checkpoints are kept."""
-        return self.number >= len(self.records) - 1 - _KEPT_FITS and self.records[self.number].end is not None
-
-    @property
     def is_next(self) -> bool:
         """Whether this fit is the program's next after one that has finished."""
         return self.is_new and self.number > 0 and not self._extends
 
     @property
     def starts_over(self) -> bool:
-        """Whether it is, and has epochs of its own that do not count on."""
+        """Whether this is the program's next fit, and its epochs do not count on from the last one's."""
         return self.is_next and not self.records[-1].counts_on
 
     @property
@@ -151,24 +151,32 @@ class Fits:
             self._is_used_up = self.has_run_finished and position.stopped is None
 
     def choose(self, epochs: Epochs) -> None:
-        """Find the fit that a call with these epochs makes again. If none has them, the command has changed one's."""
-        records = self.records
-        ahead = range(self._next, len(records))
-        named = [at for at in ahead if epochs.counter is not None and records[at].epochs.counter == epochs.counter]
-        candidates = named or [at for at in ahead if at == self._next or records[at].counts_on]
-        has_new_counter = epochs.counter is not None and not named and all(records[at].epochs.counter for at in ahead)
-        if same := [at for at in candidates if records[at].epochs == epochs]:
-            self.number = same[0]
-        elif not ahead or has_new_counter or epochs.follow(records[-1].epochs.last):
-            self.number = len(records)
-        else:  # One longer fit may stand for several that count on.
-            self.number = next(at for at in candidates if at + 1 not in candidates)
+        """Find the fit that a call with these epochs makes again, or else the place for a new one."""
+        self.lacks_weights = False
         self.epochs = epochs
-        self._recorded = records[self.number].epochs if self.number < len(records) else epochs
-        # The shorter fit keeps its record, so that its command still gets its own weights.
-        self._extends = self.number == len(records) - 1 and self._is_used_up and epochs.exceed(self._recorded)
+        self.number = self._match(epochs)
+        self._recorded = self.records[self.number].epochs if self.number < len(self.records) else epochs
+        # More epochs for a finished fit make a new one, so that the shorter command still gets its own weights.
+        self._extends = self.number == len(self.records) - 1 and self._is_used_up and epochs.exceed(self._recorded)
         self.number += self._extends
-        self.is_new = self.number == len(records)
+        self.is_new = self.number == len(self.records)
+
+    def _match(self, epochs: Epochs) -> int:
+        records = self.records
+        ahead = range(self._next, len(records))  # The fits that this Brain has not come to yet.
+        with_counter = [
+            at for at in ahead if epochs.counter is not None and records[at].epochs.counter == epochs.counter
+        ]
+        # A new Brain may begin at any fit that counts on, since its epochs tell which that is.
+        candidates = with_counter or [at for at in ahead if at == self._next or records[at].counts_on]
+        for at in candidates:
+            if records[at].epochs == epochs:
+                return at
+        has_new_counter = epochs.counter and not with_counter and all(records[at].epochs.counter for at in ahead)
+        if not ahead or has_new_counter or epochs.follow(records[-1].epochs.last):
+            return len(records)
+        # The command has changed a fit's epochs. One longer fit may stand for several that count on.
+        return next(at for at in candidates if at + 1 not in candidates)
 
     def start(self, epochs: Any, position: Position, *, has_other_scores: bool) -> None:
         """Record the fit, once any checkpoint is loaded."""
@@ -189,17 +197,30 @@ class Fits:
                 follows = self.epochs.follow(position.epoch if before.epochs.last is None else before.epochs.last)
             fit.counts_on = follows or self._extends
 
-    def finish(self, epoch: int | None, unixtime: float | None) -> None:
-        """End the fit, given the run's epoch and its latest checkpoint."""
+    def finish(self, epoch: int | None, unixtime: float | None, *, was_loaded: bool) -> None:
+        """End the fit, given the run's epoch, its latest checkpoint, and whether the fit began by loading one."""
+        self.lacks_weights = self.is_passed_over and not was_loaded
+        self.has_gap |= self.lacks_weights
+        self._scores = iter(self.records[self.number].scores if self.lacks_weights else ())
         if not self.is_passed_over:
             self.records[-1].reached = epoch
             self.records[-1].end = unixtime
+            self.records[-1].scores = []
         self._next = self.number + 1
 
     def note_test(self, unixtime: float) -> None:
         """A resume that passes over the last fit will test this checkpoint again."""
         if self.number >= 0 and not self.is_passed_over and unixtime not in self.records[-1].tested:
             self.records[-1].tested.append(unixtime)
+
+    def note_score(self, loss: float) -> None:
+        """A resume that passes over the last fit may no longer have the weights that earned this."""
+        if self.number >= 0 and not self.is_passed_over:
+            self.records[-1].scores.append(loss)
+
+    def recorded_score(self) -> float | None:
+        """If the fit was passed over without its weights, what the next ``evaluate`` returned the first time."""
+        return next(self._scores, None)
 
     def holds_state(self, checkpoint: Any) -> bool:
         """Whether the checkpoint has a state of this fit that it can go on from."""
@@ -221,11 +242,13 @@ class Fits:
         end = fit.end if self.is_passed_over and fit.end else math.inf
         return bool(fit.scored_since < checkpoint.meta["unixtime"] <= max([end, *fit.tested]))
 
-    def needed(self) -> set[float | None]:
-        """The checkpoints that a resume would load for the finished fits."""
-        return {unixtime for fit in self.records[-1 - _KEPT_FITS : -1] for unixtime in (fit.end, *fit.tested)}
+    def needed(self, checkpoint_size: int) -> set[float | None]:
+        """The checkpoints that a resume would load for the finished fits, if each has about so many bytes."""
+        count = min(max(_ROOM // max(checkpoint_size, 1), _FEWEST_KEPT), _MOST_KEPT)
+        return {unixtime for fit in self.records[-1 - count : -1] for unixtime in (fit.end, *fit.tested)}
 
     def state_dict(self) -> dict[str, Any] | None:
-        records = [{**vars(fit), "epochs": tuple(fit.epochs), "tested": list(fit.tested)} for fit in self.records]
+        records = [{**vars(fit), "epochs": tuple(fit.epochs)} for fit in self.records]
+        records = [{**each, "tested": list(each["tested"]), "scores": list(each["scores"])} for each in records]
         number = len(records) - 1 if self.number < 0 else min(self.number, len(records) - 1)
         return {"records": records, "number": number} if records else None

@@ -9,13 +9,16 @@ from __future__ import annotations
 import argparse
 import enum
 import functools
+import inspect
 import numbers
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from brain_core.checkpoints.wrappers import plain_key, unwrap
@@ -24,7 +27,7 @@ from brain_core.data.batches import is_record
 from brain_core.data.fingerprint import Fingerprint, differing_parts, fingerprint
 from brain_core.logs import some_of
 from brain_core.options import BRAIN_KEYS, SPEECHBRAIN_OPTIONS, RunOptions
-from brain_core.redaction import is_secret
+from brain_core.redaction import is_secret, secrets_in
 from brain_core.trees import children
 from brain_core.volatile import is_volatile
 
@@ -34,16 +37,19 @@ Described = dict[str, str | None]
 # The others do not change what is learnt, or are compared where they are restored.
 _OPTIONS = ("precision", "remove_vector_weight_decay")
 _NOT_DESCRIBED = BRAIN_KEYS | SPEECHBRAIN_OPTIONS
+# A key that names the run, and so may be new at each start.
+_LABEL = re.compile(r"(^|[._])((run|job|exp|experiment|session)_?(id|name)|uu?id|time_?stamp)$", re.IGNORECASE)
 _LONGEST_TEXT, _MOST_ITEMS, _DEPTH = 120, 100, 5
-_PATH = "the path "
+# These begin the text of a value that the same command may give otherwise.
+_UNSURE, _COMPUTED = "perhaps ", "computed "
 
 
 class Difference(NamedTuple):
     """One thing that the command gives otherwise than the checkpoint's did.
 
     Attributes:
-        values: The old and the new one, as text.
-        is_sure: False for a path, which may name the same files in another place.
+        values: For a setting, the old and the new one as text.
+        is_sure: False where the same command may give another value, as with a path or a value from a call.
     """
 
     text: str
@@ -102,7 +108,7 @@ class Identity:
 
     def differences(self, then: Mapping[str, Any], *, of_fit: bool) -> list[Difference]:
         """How this command differs from that of a checkpoint. A test may lack hparams, and has data of its own."""
-        found = []
+        found: list[Difference] = []
         for kind, now in self._settings.items():
             old = then.get(kind, {})
             names = [*now, *(name for name in old if name not in now)] if of_fit else [n for n in now if n in old]
@@ -110,9 +116,7 @@ class Identity:
             unknown = tuple(f"{name}." for name, pair in pairs.items() if None in pair)
             for name, (before, after) in pairs.items():
                 if before is not None and after is not None and before != after and not name.startswith(unknown):
-                    is_sure = not (before.startswith(_PATH) or after.startswith(_PATH))
-                    text = f"{name} from {before.removeprefix(_PATH)} to {after.removeprefix(_PATH)}"
-                    found.append(Difference(text, (before, after), is_sure))
+                    found += filter(None, [_difference(kind, name, before, after)])
         # With another number of ranks, the data and the batches of one may differ while those of all do not.
         if of_fit and then.get("data") and then["batches"]["ranks"] == self._batches["ranks"]:
             sizes = str(then["batches"]["batch_size"]), str(self._batches["batch_size"])
@@ -152,8 +156,14 @@ class Identity:
         hparams: Described = {name: as_text(getattr(self._options, name)) for name in _OPTIONS}
         own = {id(unwrap(module)) for module in self._modules.modules()} | {id(self._modules)}
         for name, value in (self._hparams or {}).items():
-            if isinstance(name, str) and name not in _NOT_DESCRIBED and not name.startswith("_"):
-                hparams.update([(name, None)] if was_computed(name, value) else self._flat(name, value, own))
+            if not isinstance(name, str) or name in _NOT_DESCRIBED:
+                continue
+            if name.startswith("_"):  # An earlier command may have had the key without that mark.
+                hparams.setdefault(name.lstrip("_"), None)
+            elif was_computed(name, value):
+                hparams[name] = _computed(name, value)
+            else:
+                hparams.update(self._flat(name, value, own))
         # The user's own callbacks have no line between settings and state.
         ours = {name: each for name, each in self._callbacks.items() if type(each).__module__.startswith("brain_core.")}
         for name, callback in ours.items():
@@ -164,7 +174,7 @@ class Identity:
         """The plain values in one of the hparams, by dotted name. The ``own`` modules are described elsewhere."""
         if isinstance(value, functools.partial):
             yield name, getattr(value.func, "__name__", None)
-            inside: Any = value.keywords.items()
+            inside: Any = [*enumerate(value.args), *value.keywords.items()]
         elif isinstance(value, nn.Module) and id(value) not in own:
             yield from self._structure(name, value)
             return
@@ -186,20 +196,33 @@ class Identity:
             kind = type(module).__name__.removeprefix("FSDP")
             yield name, "BatchNorm" if "BatchNorm" in kind else kind
             for attribute, value in vars(module).items():
-                if isinstance(value, int | float | str) and attribute != "training" and attribute[0] != "_":
+                is_plain = isinstance(value, int | float | str | tuple) or _name_of(value) is not None
+                if (
+                    is_plain
+                    and attribute != "training"
+                    and attribute[0] != "_"
+                    and not hasattr(type(module), attribute)
+                ):
                     yield f"{name}.{attribute}", self._plain(attribute, value)
 
     def _plain(self, name: str, value: Any) -> str | None:
         if is_secret(name.rpartition(".")[2], value) or is_volatile(value):
             return None
-        if isinstance(value, str | os.PathLike) and self._may_have_moved(str(value)):
-            return f"{_PATH}{value}"
+        is_empty = isinstance(value, list) and not value  # It may be there to collect results.
+        if is_empty or (isinstance(value, str | os.PathLike) and self._may_have_moved(str(value))):
+            return f"{_UNSURE}{value}"
+        if isinstance(value, str | int) and _LABEL.search(name):
+            return f"{_UNSURE}{value}"
         if isinstance(value, list | tuple | Set) and value:
             items = [self._plain(name, item) for item in value] if len(value) <= _MOST_ITEMS else [None]
-            if any(item is None or item.startswith(_PATH) for item in items):
+            if any(item is None or item.startswith(_UNSURE) for item in items):
                 return None
             return _shortened(f"[{', '.join(sorted(map(str, items)) if isinstance(value, Set) else map(str, items))}]")
-        return as_text(value) if isinstance(value, str | os.PathLike | numbers.Real | enum.Enum | None) else None
+        return (
+            as_text(value)
+            if isinstance(value, str | os.PathLike | numbers.Real | enum.Enum | None)
+            else _name_of(value)
+        )
 
     def _may_have_moved(self, text: str) -> bool:
         """Whether it is an absolute path, or has to do with where the run's own folders are."""
@@ -208,6 +231,31 @@ class Identity:
         first = Path(text).parts[:1]
         is_near = any(folder.is_relative_to(Path(*first).absolute()) for folder in self._folders)
         return bool(first) and (is_near or any(text in folder.parts[-3:] for folder in self._folders))
+
+
+def _name_of(value: Any) -> str | None:
+    """That of a function, a class or a dtype."""
+    if isinstance(value, torch.dtype):
+        return str(value)
+    is_named = inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value)
+    return str(value.__name__) if is_named else None
+
+
+def _computed(name: str, value: Any) -> str | None:
+    """It may be a fold's number from the environment, or a job's. No record holds the value, so this is a checksum."""
+    if not isinstance(value, str | int | float) or is_volatile(value) or secrets_in(name, value):
+        return None
+    return f"{_COMPUTED}{zlib.crc32(repr(value).encode()) % 2**16}"
+
+
+def _difference(kind: str, name: str, before: str, after: str) -> Difference | None:
+    if before.startswith(_COMPUTED) != after.startswith(_COMPUTED):  # A run's record has the result of some calls.
+        return None
+    if before.startswith(_COMPUTED):
+        return Difference(f"{name}, which the file computes", (before, after), is_sure=False)
+    text = f"{name} from {before.removeprefix(_UNSURE)} to {after.removeprefix(_UNSURE)}"
+    is_unsure = (before.startswith(_UNSURE) and after.startswith(_UNSURE)) or before == f"{_UNSURE}[]"
+    return Difference(text, (before, after) if kind == "hparams" else None, is_sure=not is_unsure)
 
 
 def _has_plain_parts(value: Any) -> bool:

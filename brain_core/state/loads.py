@@ -13,7 +13,6 @@ from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.retention import Predicate
 from brain_core.checkpoints.speechbrain import own_file, read_text_state
-from brain_core.checkpoints.wrappers import write_marks
 from brain_core.distributed.collectives import gather_from_ranks, run_on_main
 from brain_core.logs import announce, logger, some_of
 from brain_core.options import RunOptions
@@ -21,6 +20,7 @@ from brain_core.state.brain_file import BrainFile
 from brain_core.state.built import Change, changes_between
 from brain_core.state.fits import Epochs
 from brain_core.state.good import check_direction
+from brain_core.state.marks import statistics_marks, weight_marks
 from brain_core.state.migrations import migrated
 from brain_core.state.run import RunState
 from brain_core.state.saves import Saves
@@ -140,8 +140,8 @@ class Loads:
             yield resumes
             progress = self._state.bookmark.progress
             self._end_of_fit = progress.state_dict()
-            self._is_current = self.has_loaded_this_fit or not self._fits.is_passed_over
-            self._fits.finish(progress.position.epoch, self._saves.latest_time())
+            self._fits.finish(progress.position.epoch, self._saves.latest_time(), was_loaded=self._file.was_loaded)
+            self._is_current = not self._fits.lacks_weights
         finally:
             self._file.was_loaded = False
             self._source = None
@@ -155,7 +155,7 @@ class Loads:
             yield
         finally:
             if self._saves.checkpointer is not None and self._state.bookmark.feed is None:
-                self._marks_after_test = write_marks(self._state.layout.modules)
+                self._marks_after_test = self._marks()
 
     @contextlib.contextmanager
     def starting_test(self, use: str) -> Iterator[None]:
@@ -192,6 +192,12 @@ class Loads:
                     "no key."
                 )
             return
+        if self._fits.lacks_weights:
+            raise CheckpointError(
+                f"The run in {self._folder} has gone on to later fits, and has no checkpoint left from the end of fit "
+                f"{self._fits.number + 1}, so those weights cannot be used. Have the program leave this call out when "
+                "it resumes, or use another folder."
+            )
         if self._saves.register() and self._is_current and self._source is not None:
             self._load_again()
         if self._would_load(max_key, min_key):
@@ -235,10 +241,13 @@ class Loads:
         checkpointer = self._saves.checkpointer
         return None if checkpointer is None else Path(checkpointer.checkpoints_dir)
 
+    def _marks(self) -> dict[str, object]:
+        return weight_marks(self._state.layout.modules) | statistics_marks(self._state.layout.modules)
+
     def _keep_alterations(self) -> None:
         """No load may undo what the user has done to the weights since a test, such as pruning them."""
         marks = self._marks_after_test
-        if marks is not None and any(gather_from_ranks(marks != write_marks(self._state.layout.modules))):
+        if marks is not None and any(gather_from_ranks(marks != self._marks())):
             self._is_current = True
             self._source = None
 
@@ -269,8 +278,6 @@ class Loads:
         fits = self._fits
         if not self._is_testing:
             return fits.holds_state
-        if fits.is_passed_over and not fits.keeps_checkpoints:
-            return None
         if max_key is None and min_key is None:
             return fits.holds_state if fits.is_passed_over else None
         return fits.is_rival

@@ -14,7 +14,7 @@ from brain_core.counters import Counters
 from brain_core.data.batches import count_examples
 from brain_core.data.counting import Counting
 from brain_core.data.gaps import with_gaps
-from brain_core.data.lengths import checked_length, is_stream
+from brain_core.data.lengths import checked_length, is_stream, runs_in_step
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.logs import logger
@@ -283,7 +283,7 @@ class Progress:
         current.length = checked_length(loader, current.stage, self._mesh)
         # Each worker of a stream ends on a short batch of its own, which the stream's length leaves out.
         current.last = None if is_stream(loader) and getattr(loader, "num_workers", 0) > 1 else current.length
-        batches = with_gaps(batches, loader, in_step=self._mesh.needs_every_rank(current.stage))
+        batches = with_gaps(batches, loader, self.counters, in_step=runs_in_step(loader, current.stage, self._mesh))
         if (most := self._options.most_batches) is None:
             return batches
         current.length = current.last = min(current.length or most, most)

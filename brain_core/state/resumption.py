@@ -109,15 +109,19 @@ class Resumption:
         fits, folder = self._fits, self._saves.checkpointer.checkpoints_dir
         record, name = fits.records[fits.number], f"Fit {fits.number + 1} of the run in {folder}"
         differences = self._differences()
-        if fits.changed_epochs:
-            differences.append(Difference(fits.changed_epochs, is_data=True))
+        if fits.changed_epochs and fits.has_run_finished:
+            raise CheckpointError(
+                f"{name} had finished, and the run has made later ones, so it cannot change {fits.changed_epochs}. "
+                "Give the command an output folder of its own."
+            )
+        differences += [Difference(fits.changed_epochs)] if fits.changed_epochs else []
         # Other hparams may be meant for a later fit, which has the last word on them.
-        if fits.has_run_finished and (own := [each for each in differences if each.is_data]):
+        if fits.has_run_finished and (own := [each for each in differences if each.is_data and each.is_sure]):
             raise self._finished_error(own)
         if differences:
             logger.warning(f"{name} had finished, so it is not made again with the changes: {_listed(differences)}.")
         announce(f"{name} had finished, and is passed over.")
-        if not self._loads.has_loaded_this_fit:
+        if not self._saves.is_resuming:
             logger.warning(
                 f"{name} has no checkpoint left, so the code between it and the next fit does not find its weights."
             )
@@ -140,8 +144,8 @@ class Resumption:
             raise self._finished_error(differences)
         if is_finished:
             logger.warning(
-                f"The run had finished with other paths: {_listed(differences)}. Unless those are the same files in "
-                "another place, give the command an output folder of its own."
+                f"The run had finished, and this may be another experiment: {_listed(differences)}. If so, give it an "
+                "output folder of its own."
             )
         elif differences:
             logger.warning(f"The run goes on with the command's changes: {_listed(differences)}.")
@@ -160,11 +164,12 @@ class Resumption:
         if loads.loaded_identity and (loads.has_loaded_this_fit or goes_on_from_other_brain):
             others = self._state.identity.differences(loads.loaded_identity, of_fit=True)
             known = [*(each.values for each in found), *fits.changed_values]
+            others = [each._replace(is_sure=False) if each.is_data and fits.has_gap else each for each in others]
             found += [each for each in others if each.values is None or each.values not in known]
         return broadcast(found)
 
     def _finished_error(self, differences: Sequence[Difference]) -> CheckpointError:
-        if any(each.values is None for each in differences):
+        if any(each.is_data and each.values is None for each in differences):
             hint = "If the data is drawn at random, seed it."
         else:
             hint = "A key of hparams that begins with _ is not compared."

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_of
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN
@@ -32,6 +34,7 @@ from brain_core.state.run import RunState
 
 # One more than the latest, to fall back on if that is damaged.
 _KEPT = 2
+_BYTES_PER_WEIGHT = 12  # In fp32, with Adam's two moments.
 
 
 class Saves(Client):
@@ -187,7 +190,9 @@ class Saves(Client):
         health = self._state.health
         found = [self._split(checkpoints, doubt, unwritten) for doubt in (health.doubt, health.doubt_since_best)]
         good = [good for good, later in found if good is not None and later]
-        needed = [each for each in checkpoints if each.meta["unixtime"] in self._state.fits.needed()]
+        weights = (each for each in self._state.layout.modules.parameters() if not is_lazy(each))
+        times = self._state.fits.needed(sum(each.numel() for each in weights) * _BYTES_PER_WEIGHT)
+        needed = [each for each in checkpoints if each.meta["unixtime"] in times]
         return {each.path for each in (*good, *needed, *kept_as_best([*filter(self.is_rival, checkpoints)]))}
 
     def is_rival(self, checkpoint: Any) -> bool:

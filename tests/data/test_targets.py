@@ -204,3 +204,13 @@ def test_with_a_loss_of_the_users_own_only_doubtful_labels_get_a_warning(batch, 
     brain = make_brain()
     assert [brain.batch_weight(batch), brain.batch_weight(batch)] == [weight] * 2
     assert len(warnings_in(caplog)) == warnings
+
+
+@pytest.mark.parametrize(
+    ("labels", "weight"),
+    [(lambda ids: ids[:, :1] % 2, 2), (lambda ids: ids.roll(-1, 1), 24), (lambda ids: ids, 22)],
+    ids=["a class for each row", "shifted by the collator", "copied"],
+)
+def test_a_causal_model_drops_a_first_label_only_where_its_own_loss_would(labels, weight):
+    ids = default_collate(examples()[:2])["input_ids"]
+    assert make_brain(gpt2()).batch_weight({"input_ids": ids, "labels": labels(ids)}) == weight

@@ -5,6 +5,7 @@ import itertools
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
@@ -88,6 +89,7 @@ def shared_and_own_data(rank):
         "padded batches": lambda: fit(DataLoader(records, 4, collate_fn=PaddedBatch)),
         "short stream": lambda: fit(Stream(range(8)), FOURS),
         "shuffled stream": lambda: fit(Stream(range(64), shuffle=True), FOURS),
+        "shuffled stream with drop_last": lambda: fit(Stream(range(63), shuffle=True), {**FOURS, "drop_last": True}),
         "endless stream": lambda: fit(Stream(itertools.cycle(range(64))), FOURS),
         "looped stream": lambda: fit(Stream(range(64)), {**FOURS, "looped_nominal_epoch": 9}),
         "sharded test": lambda: sharded.evaluate(Stream(range(64)), test_loader_kwargs=FOURS),
@@ -105,6 +107,7 @@ def shared_and_own_data(rank):
         "random data": lambda: fit(DataLoader(MadeUp(lambda _: (torch.randn(4),)), 6)),
         "constant data": lambda: fit(DataLoader(MadeUp(lambda _: (torch.ones(4),)), 6)),
         "one batch over and over": lambda: fit(iter([DATA[:4]] * 8)),
+        "indices into own data": lambda: fit(DataLoader(range(32), 4)),
         "own part": lambda: fit(Stream(own), FOURS),
         "equal first batches": lambda: fit(Stream([*range(12), *own[12:]]), FOURS),
         "endless": lambda: fit(Stream(itertools.cycle(own)), FOURS, optimizer_step_limit=8),
@@ -135,7 +138,7 @@ class ByHand(Recording):
 
 class Stopping(Recording):
     def on_fit_batch_end(self, batch, outputs, loss, should_step):
-        if self.global_step == self.hparams.stop:
+        if self.global_step == self.hparams._stop:
             signal.raise_signal(signal.SIGTERM)
 
 
@@ -147,7 +150,7 @@ def unequal_streams(rank, folder):
     for kind, stop in itertools.product([Stream, Resumable], [None, 2, 4]):
         for now in (stop, stop and stop + 1, None):
             checkpointer = Checkpointer(folder / f"{kind.__name__}{stop}")
-            brain = brain_for("ddp", cls=Stopping, checkpointer=checkpointer, stop=now, max_grad_norm=None)
+            brain = brain_for("ddp", cls=Stopping, checkpointer=checkpointer, _stop=now, max_grad_norm=None)
             with contextlib.suppress(SystemExit):
                 brain.fit(range(2), kind(PARTS[rank]), train_loader_kwargs={"batch_size": 8})
         results[kind.__name__, stop] = weights(brain)
@@ -198,6 +201,54 @@ def test_an_example_that_is_repeated_to_keep_the_ranks_in_step_counts_once():
             mean = sum(loss * len(rows) for loss, rows in zip(losses, steps, strict=True)) / sum(map(len, steps))
             assert_same(results[name], (list(model.parameters()), mean), 1e-5)
         assert lines == []
+
+
+class WithNaN(Stream):
+    def __iter__(self):
+        return (
+            (inputs * (torch.nan if index == 15 else 1), targets)
+            for index in self.indices
+            for inputs, targets in [DATA[index]]
+        )
+
+
+class OwnGenerator(Dataset):
+    def __init__(self, rank):
+        self.generator = np.random.default_rng(rank)
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return DATA[index][0] + self.generator.normal(), DATA[index][1]
+
+
+class Reducing(Recording):
+    def compute_objectives(self, predictions, batch, stage):
+        torch.distributed.all_reduce(torch.ones(1))
+        return super().compute_objectives(predictions, batch, stage)
+
+
+def sound_but_odd(rank):
+    (spoilt := brain_for("ddp")).fit(range(1), WithNaN(PARTS[rank]), train_loader_kwargs=FOURS)
+    brain_for("ddp", model := mlp()).fit(range(1), Stream(PARTS[rank]), train_loader_kwargs=FOURS)
+    brain_for("ddp").fit(range(1), DataLoader(data := OwnGenerator(rank), 4))
+    nine = Subset(DATA, range(9))
+    loss = brain_for("ddp", mlp(), Reducing).evaluate(DataLoader(nine, 4, sampler=DistributedSampler(nine)))
+    lines = listen()
+    fit(Subset(DATA, range(rank, 64, 2)), FOURS)
+    return spoilt.skipped_steps, model[1].running_var, data.generator.normal(), loss, lines
+
+
+def test_keeping_the_ranks_in_step_harms_no_sound_run():
+    plain = mlp()
+    for rank, (skips, variance, draw, loss, lines) in enumerate(run_ranks(sound_but_odd, 2, timeout=60)):
+        assert skips == 1
+        assert draw == np.random.default_rng(rank).normal(size=17)[-1]
+        assert loss == pytest.approx(faulty_loss(plain.eval()(DATA[:9][0]), DATA[:9]).item(), abs=1e-6)
+        if rank == 0:  # Its four batches have moved the variance from 1, and its eight stand-ins have not.
+            assert variance.min() >= 0.9**4
+            assert "TRAIN data sets differ in data.indices" in lines[0]
 
 
 def watched_and_diagnosed(rank):

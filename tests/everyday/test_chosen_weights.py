@@ -123,11 +123,20 @@ def test_a_checkpoint_that_the_user_loads_is_the_one_tested_and_trained_on(tmp_p
     assert_same(brain.modules.model, plain_loop(BATCHES + TEST)[0])
 
 
-def test_what_the_user_does_to_a_tested_checkpoints_weights_is_tested_next(tmp_path):
+@pytest.mark.parametrize(
+    "alter",
+    [
+        lambda model: nn.init.zeros_(model[4].weight),
+        lambda model: model[4].weight.data.mul_(0.5),
+        lambda model: torch.optim.swa_utils.update_bn(make_batches(2, seed=5), model),
+    ],
+    ids=["a write", "a write through data", "new statistics"],
+)
+def test_what_the_user_does_to_a_tested_checkpoints_weights_is_tested_next(tmp_path, alter):
     trained(tmp_path)
     brain = build(tmp_path)
     whole = brain.evaluate(loader(TEST))
-    nn.init.zeros_(brain.modules.model[4].weight)
+    alter(brain.modules.model)
     expected = loss_of(brain.modules.model)
     assert [brain.evaluate(loader(TEST)) for _ in range(2)] == [expected] * 2 != [whole] * 2
 

@@ -144,6 +144,30 @@ def test_a_hook_that_sets_the_mode_of_a_validation_chooses_nothing():
     assert modes_in(brain) == [(True,)] * 3
 
 
+def test_a_hook_that_evaluates_layer_by_layer_chooses_nothing():
+    class Sampling(Watching):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            for layer in model:
+                layer.eval()
+
+    model = mlp()
+    hparams = {**OPTIONS, "_watched": [model[1]], "_hook": lambda *_: None, "_seen": [], "_stop": None}
+    assert modes_in(Sampling({"model": model}, ADAM, hparams)) == [(True,)] * 3
+
+
+def test_a_batchnorm_that_is_singled_out_after_a_validation_stays_in_eval_mode():
+    brain = watching({"model": (model := mlp())}, [model[1], model[3]])
+    modes_in(brain, 1)
+    model.train()[1].eval()
+    assert modes_in(brain, 2) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("wrap", [lambda teacher: teacher, lambda teacher: nn.ModuleList([mlp(), teacher])])
+def test_a_teacher_that_another_brain_has_tested_stays_in_eval_mode(wrap):
+    make_brain(teacher := mlp().requires_grad_(False)).evaluate(loader(BATCHES))
+    assert modes_in(watching({"model": mlp(), "teachers": wrap(teacher.eval())}, [teacher[3]])) == [(False,)] * 3
+
+
 def test_a_choice_between_two_fits_counts_and_so_does_a_thaw():
     brain = watching({"model": mlp(), "encoder": (encoder := mlp())}, [encoder[1]])
     assert modes_in(brain, 1) == [(True,)]
@@ -192,6 +216,11 @@ class Merging(nn.Linear):
 
     def forward(self, x):
         return super().forward(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+def test_a_switch_for_swapping_averages_in_is_no_choice_of_the_users():
+    encoder = Merging().requires_grad_(False)
+    assert modes_in(watching({"model": mlp(), "encoder": encoder}, [encoder], callbacks=[EMA()])) == [(True,)] * 3
 
 
 class Unmerged(Merging):

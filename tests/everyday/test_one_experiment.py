@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
+import types
 import uuid
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
-from brain_core import EMA, Checkpointer, CheckpointError, EpochCounter, Stage
+from brain_core import EMA, Checkpointer, CheckpointError, EpochCounter, Stage, load_hparams, volatile
 from tests.scripts import run_script
 from tests.tasks import ADAM, Regressor, assert_same, joined, make_batches, make_brain, mlp, warnings_in
 
@@ -99,6 +100,48 @@ def test_a_finished_run_refuses_another_fold_and_takes_its_own_again(tmp_path, k
     assert_same(fit(tmp_path, FOLDS[kind](0)).modules, first.modules)
 
 
+def test_folds_whose_files_have_the_same_names_are_told_apart(tmp_path):
+    def fold(number):
+        (folder := tmp_path / f"fold {number}" / "clips").mkdir(parents=True, exist_ok=True)
+        for row in range(8):
+            (folder / f"{row}.wav").write_text(f"{number} {row}")
+        return Files(folder.parent, range(8))
+
+    fit(tmp_path, fold(0))
+    fit(tmp_path, fold(0))
+    with pytest.raises(CheckpointError, match=r"in data\.paths"):
+        fit(tmp_path, fold(1))
+
+
+def test_folds_of_a_hugging_face_data_set_are_told_apart_and_no_image_is_opened(tmp_path):
+    import datasets
+
+    class Rows(Dataset):
+        def __init__(self, fold):
+            table = datasets.Dataset.from_dict(
+                {"row": list(range(40)), "image": [{"path": "none.png", "bytes": None}] * 40}
+            )
+            self.splits = datasets.DatasetDict(
+                train=table.cast_column("image", datasets.Image()).select(rows_of_fold(fold))
+            )
+
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            return DATA[self.splits["train"].select_columns("row")[index]["row"]]
+
+    for _ in range(2):
+        fit(tmp_path, Rows(0), epochs=range(1))
+    with pytest.raises(CheckpointError, match=r"in data\.splits"):
+        fit(tmp_path, Rows(1), epochs=range(1))
+
+
+def test_a_key_that_is_marked_with_an_underscore_is_no_longer_compared(tmp_path):
+    fit(tmp_path, beam=4)
+    assert fit(tmp_path, _beam=8).global_step == 10
+
+
 def test_folds_of_large_data_are_told_apart(tmp_path):
     inputs = torch.randn(50_000, 4, generator=torch.Generator().manual_seed(0))
 
@@ -121,6 +164,9 @@ class Config:
     [
         ({"model": mlp(dropout=0.1)}, {"model": mlp(dropout=0.3)}, r"model\.3\.p from 0\.1 to 0\.3"),
         ({}, {"model": nn.Sequential(*mlp()[:2], nn.ReLU(), *mlp()[3:])}, r"model\.2 from Tanh to ReLU"),
+        ({"spare": nn.Conv1d(1, 1, 3)}, {"spare": nn.Conv1d(1, 1, 3, dilation=2)}, r"spare\.dilation"),
+        ({"cost": nn.functional.mse_loss}, {"cost": nn.functional.l1_loss}, "cost from mse_loss to l1_loss"),
+        ({"kind": nn.GRU, "dtype": torch.half}, {"kind": nn.LSTM, "dtype": torch.float}, "GRU to LSTM; dtype from"),
         ({"noise": 0.1}, {"noise": 0.2}, "noise from 0.1 to 0.2"),
         ({}, {"noise": 0.2}, "noise from nothing to 0.2"),
         ({"seed": 1}, {"seed": 2}, "seed from 1 to 2"),
@@ -191,6 +237,8 @@ class Cached(Dataset):
         self.inputs = INPUTS * (1 + 1e-7 * np.random.default_rng().choice([-1, 1]))
         self.cache, self.reads, self.generator, self.encoder = {}, [], np.random.default_rng(), nn.Linear(2, 2)
         self.calls = self.epoch = 0
+        self.hparams = {"output_folder": root, "log_interval": np.random.default_rng().integers(1, 999)}
+        self.odd = [np.ma.masked_array([1.0], [True]), torch.eye(2).to_sparse(), torch.empty(2, device="meta")]
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -231,6 +279,11 @@ def restless_hparams(scratch):
         "started": time.time(),
         "run_id": str(uuid.uuid4()),
         "stamp": time.strftime("run-%Y-%m-%d-") + str(time.perf_counter_ns()),
+        "stamps": [f"run-{time.time_ns()}", int(time.time() * 1000)],
+        "tag": time.strftime("%b%d_%H-%M-%S-") + str(time.perf_counter_ns())[-6:],
+        "began": f"{time.ctime()} {time.perf_counter()}",
+        "job_id": uuid.uuid4().hex[:8],
+        "huge": 10**400,
         "_note": time.perf_counter(),
         "beta": 1.0,
     }
@@ -269,7 +322,29 @@ def test_a_moved_folder_is_no_error(tmp_path, monkeypatch):
 def test_another_absolute_path_is_named_since_it_may_be_other_files(tmp_path, caplog):
     fit(tmp_path, pretrained="/models/small")
     fit(tmp_path, pretrained="/models/large")
-    assert "had finished with other paths: pretrained from /models/small to /models/large" in caplog.text
+    assert "may be another experiment: pretrained from /models/small to /models/large" in caplog.text
+
+
+def test_another_value_from_the_environment_is_named_and_never_recorded(tmp_path, monkeypatch, caplog):
+    (tmp_path / "hparams.yaml").write_text("fold: !applyref:os.getenv [FOLD]")
+    for fold, lines in [("first fold", 0), ("first fold", 0), ("second fold", 1)]:
+        monkeypatch.setenv("FOLD", fold)
+        fit(tmp_path, **load_hparams(tmp_path / "hparams.yaml"))
+        assert caplog.text.count("may be another experiment: fold, which the file computes") == lines
+    assert [path for path in tmp_path.glob("save/*/*") if b"first fold" in path.read_bytes()] == []
+
+
+def test_a_seed_is_compared_in_a_container_whose_process_has_that_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(volatile, "os", types.SimpleNamespace(getpid=lambda: 1))
+    fit(tmp_path, seed=1)
+    with pytest.raises(CheckpointError, match="seed from 1 to 2"):
+        fit(tmp_path, seed=2)
+
+
+def test_a_setting_that_the_folder_is_named_after_is_compared(tmp_path):
+    fit(tmp_path / "huber", cost="huber")
+    with pytest.raises(CheckpointError, match="cost from huber to 'squares'"):
+        fit(tmp_path / "huber", cost="squares")
 
 
 def test_settings_that_change_no_weight_are_free(tmp_path, caplog):

@@ -106,19 +106,51 @@ def test_a_resume_in_the_second_fit_is_exact_on_two_ranks(tmp_path):
         assert_same(resumed, straight)
 
 
-def test_a_loop_of_fits_resumes_and_keeps_few_checkpoints(tmp_path, caplog):
-    def run(stop=None):
-        brain = build(tmp_path, stop)
-        for _ in range(9):
-            brain.fit(range(1), loader(A))
+def active_learning(folder, stop=None, asks=False):
+    """Each round draws its data at random, and is scored."""
+    brain, scores = build(folder, stop), []
+    for _ in range(6):
+        brain.fit(range(1), loader([B[at] for at in torch.randperm(len(B))[:4]]))
+        scores.append(next(brain.predict(loader(A))).sum().item() if asks else brain.evaluate(loader(A)))
+    return brain, scores
+
+
+@pytest.mark.parametrize("asks", [False, True], ids=["evaluate", "predict"])
+def test_a_loop_of_fits_resumes_with_each_rounds_own_score(tmp_path, asks):
+    straight, scores = active_learning(tmp_path / "straight", asks=asks)
+    with pytest.raises(SystemExit):
+        active_learning(tmp_path, 18, asks)
+    for _ in range(2):
+        resumed, resumed_scores = active_learning(tmp_path, asks=asks)
+        assert resumed_scores == scores
+        assert_same(resumed.modules, straight.modules)
+
+
+def test_a_large_model_keeps_few_checkpoints_and_no_round_gets_another_ones_score(tmp_path, monkeypatch):
+    monkeypatch.setattr("brain_core.state.fits._ROOM", 0)
+    brain, scores = active_learning(tmp_path)
+    assert len(brain.checkpointer.list_checkpoints()) <= 4
+    assert active_learning(tmp_path)[1] == scores
+    with pytest.raises(CheckpointError, match="no checkpoint left from the end of fit 1"):
+        active_learning(tmp_path, asks=True)
+
+
+def test_a_second_fit_that_dies_at_once_can_be_mended(tmp_path):
+    class Dying(Stoppable):
+        def on_fit_batch_start(self, batch, should_step):
+            if self.global_step > len(A) and self.hparams.size > 6:
+                raise KeyboardInterrupt  # As with a kill, nothing more is saved.
+
+    def run(size):
+        hparams = {"_stop": None, "_steps": [], "max_grad_norm": None, "size": size}
+        brain = make_brain(None, ADAM, Dying, Checkpointer(tmp_path), **hparams)
+        brain.fit(range(1), loader(A))
+        brain.fit(range(1), TensorDataset(*joined(B)), train_loader_kwargs={"batch_size": size})
         return brain
 
-    with pytest.raises(SystemExit):
-        run(stop=30)
-    resumed = run()
-    assert_same(resumed.modules.model, plain_loop(9 * A)[0])
-    assert len(resumed.checkpointer.list_checkpoints()) <= 4
-    assert "Fit 1 of the run in" in caplog.text and "has no checkpoint left" in caplog.text
+    with pytest.raises(KeyboardInterrupt):
+        run(42)
+    assert_same(run(6).modules.model, plain_loop(A + B)[0])
 
 
 def test_other_data_for_either_fit_of_a_finished_run_is_an_error(tmp_path):
