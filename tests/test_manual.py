@@ -17,7 +17,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, softplus
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
@@ -37,6 +37,10 @@ def blocks(page, language, heading=None):
     """The page's blocks of code, or those of one section."""
     text = read(page) if heading is None else read(page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
     return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+
+
+def warming_average(average, weight, count):
+    return average.lerp(weight, 1 - min(0.9, (1 + int(count)) / (10 + int(count))))
 
 
 def run(*sources):
@@ -178,12 +182,14 @@ def test_the_four_callbacks_together_are_a_plain_loop_that_does_their_work():
     output = shell("python train.py hparams.yaml")
 
     model, optimizer, train_set, valid_set, test_set = tutorial_parts()
-    averaged, accuracies, steps = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)), [], 0
+    layers, accuracies, steps = [AveragedModel(layer, avg_fn=warming_average) for layer in model], [], 0
+    averaged = nn.Sequential(*layers)
     while not accuracies or accuracies.index(max(accuracies)) >= len(accuracies) - 2:
         for batch in shuffled(train_set):
             model[0].requires_grad_(steps >= 50)
             update(optimizer, cross_entropy(model(batch["point"]), batch["label"]))
-            averaged.update_parameters(model)
+            for index in range(0 if steps >= 50 else 1, len(model)):  # A layer's average starts when it thaws.
+                layers[index].update_parameters(model[index])
             steps += 1
         accuracies.append(score(averaged, valid_set)[1])
 
@@ -386,7 +392,7 @@ def test_the_export_is_the_average_at_the_best_validation():
         torch.randn(1)
     model, candidates = nn.Linear(16, 1), []
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+    averaged = AveragedModel(model, avg_fn=warming_average)
 
     def loss_of(model, examples):
         inputs, targets = default_collate(examples)

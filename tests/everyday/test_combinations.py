@@ -37,7 +37,7 @@ def test_a_hooks_own_retention_spares_the_best(tmp_path):
             super().on_stage_end(stage, stage_loss, epoch)
             self.checkpointer.save_and_keep_only()
 
-    settings = {"callbacks": [KeepBest(max_key="score")], "scores": [1, 9, 2, 3]}
+    settings = {"callbacks": [KeepBest(max_key="score")], "_scores": [1, 9, 2, 3]}
     (brain := make_brain(cls=Saving, checkpointer=Checkpointer(tmp_path), **settings)).fit(
         range(4), loader(BATCHES), loader(BATCHES)
     )

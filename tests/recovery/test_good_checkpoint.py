@@ -61,7 +61,7 @@ def test_a_loss_that_creeps_up_does_not_push_it_out(tmp_path):
 def test_it_survives_a_resume_in_the_midst_of_the_trouble(tmp_path):
     for epochs in (3, 4, 5):
         fit(toy(tmp_path, rate_from(205), ckpt_interval_steps=70), epochs)
-    assert list(saved_errors(tmp_path)) == [200, 490, 500]
+    assert list(saved_errors(tmp_path)) == [200, 300, 400, 490, 500]  # Each shorter command's end stays too.
 
 
 @pytest.mark.parametrize("step", [2, 10])

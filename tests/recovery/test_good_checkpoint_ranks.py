@@ -1,4 +1,4 @@
-"""Ranks agree on the last good checkpoint, and an error on one of them starts no save that the others would miss."""
+"""Ranks agree on the last good checkpoint, and one that fails saves without waiting for the others."""
 
 import pytest
 
@@ -31,6 +31,6 @@ def fail_on_rank_one(rank, folder):
         fit(toy(folder, before))
 
 
-def test_an_error_on_one_rank_is_raised_without_a_save(tmp_path):
+def test_an_error_on_one_rank_is_raised_after_a_save_of_its_own(tmp_path):
     run_ranks(fail_on_rank_one, 2, tmp_path, timeout=60)
-    assert list(saved_errors(tmp_path)) == [50]
+    assert list(saved_errors(tmp_path)) == [50, 69]

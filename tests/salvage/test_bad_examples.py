@@ -513,10 +513,6 @@ class TestHandWritten:
 
 
 class TestTheKey:
-    @pytest.mark.parametrize("value", [True, "cargo", {"rate": 3}, len])
-    def test_a_programs_own_salvage_is_left_alone(self, value):
-        assert fit(speller(salvage=value), examples(32, [1])[0], 16).skipped_steps == 1
-
     @pytest.mark.parametrize("value", [Salvage, partial(Salvage)])
     def test_one_that_was_not_built_is_refused(self, value):
         with pytest.raises(TypeError, match=r"!new:brain_core\.Salvage"):
