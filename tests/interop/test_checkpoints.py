@@ -250,8 +250,10 @@ def test_checkpoints_are_averaged_and_chosen_as_in_speechbrain(tmp_path, checkpo
     best = [brain.checkpointer.find_checkpoints(min_key="loss", max_num_checkpoints=2) for brain in (ours, theirs)]
     assert len(best[0]) == 2
     torch.testing.assert_close(*(average_checkpoints(found, "model") for found in best))
+    with pytest.raises(brain_core.CheckpointError, match="max_key would choose the worst"):
+        ours.evaluate(utterances(8), max_key="loss")
     for brain in (ours, theirs):
-        brain.evaluate(utterances(8), max_key="loss", test_loader_kwargs={"batch_size": 4})
+        brain.evaluate(utterances(8), min_key="epoch", test_loader_kwargs={"batch_size": 4})
     assert learnt(ours)["updates"] < 18
     assert_same(ours, theirs)
 

@@ -347,7 +347,7 @@ def test_each_course_of_a_curriculum_counts_its_own_epochs(tmp_path, checkpointe
     again = curriculum("ours", tmp_path / "c", checkpointer)
     assert len(again.hparams.seen) == 4
     assert_same(again, theirs)
-    assert "command's changes" not in caplog.text
+    assert "command's changes: kill_after from 26 to None." in caplog.text  # And nothing of the counters.
 
 
 def test_rollback_takes_k_means_back_to_its_latest_snapshot():
