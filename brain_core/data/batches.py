@@ -25,12 +25,12 @@ _NAMES = (str, bytes, numbers.Integral, os.PathLike, uuid.UUID)
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move every tensor in the batch, and anything else with a ``to`` method. Containers keep their types."""
-    if type(batch) in (list, tuple):
-        for field in batch:
+    if type(batch) in (list, tuple, dict):
+        for field in batch.values() if type(batch) is dict else batch:
             if type(field) is not Tensor or field.device != device:
                 break
         else:  # The usual case on the CPU, without the cost of a walk.
-            return batch[:]
+            return type(batch)(batch)
     return mapped(batch, functools.partial(_moved, device=device), _is_moved_by_parts)
 
 
@@ -58,17 +58,18 @@ def example_ids(batch: Any) -> list[Any]:
 
 def leading_size(value: Any) -> int:
     """The number of examples that the value's own shape suggests. Zero stands for none."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) or type(value) is dict:
         size = 0
-        for field in value:
+        for field in value.values() if type(value) is dict else value:
             shape = field.shape if type(field) is Tensor else ()
             if not shape or not shape[0] or size not in (0, shape[0]):
                 break
             size = shape[0]
         else:  # The usual case, without the cost of a vote.
             return size
-        if isinstance(value, PackedSequence):
-            return int(value.batch_sizes[0])
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes[0])
+    if isinstance(value, (list, tuple)):
         return len(value) if value and all(type(item) is str for item in value) else _vote(value)
     if isinstance(value, (Tensor, np.ndarray)):
         return value.shape[0] if value.ndim else 0
