@@ -13,6 +13,7 @@ import itertools
 import math
 import numbers
 import os
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
@@ -34,6 +35,8 @@ _ITEMS, _NUMBERS, _DEPTH = 256, 2**16, 6
 _FILES, _TABLE_ROWS = 8, 32
 # Another machine may round the user's preprocessing otherwise.
 _TOLERANCE = 1e-5
+# A data set's private bookkeeping. In a stream of Hugging Face's, it differs from one process to the next.
+_BOOKKEEPING = re.compile(r"_(.*_)?(cache|epoch|info|state_dict)")
 
 
 class Summary(NamedTuple):
@@ -94,7 +97,7 @@ def _parts(path: str, value: Any, seen: set[int], depth: int = 0) -> Iterable[tu
         with contextlib.suppress(Exception):  # What cannot be summed up tells no data apart, and must stop no run.
             files = [*map(_of_file, _files_in(value))]
             is_one_file = files and isinstance(value, str | os.PathLike)  # It may have been copied to another name.
-            yield path, _total(files if is_one_file else [_summary(value, depth), *files])
+            yield path, _total(files if is_one_file else [_summary(value), *files])
 
 
 def _is_folder(value: Any) -> bool:
@@ -142,12 +145,12 @@ def _attributes(holder: Any) -> list[tuple[Any, Any]]:
 
 def _may_vary(name: str, value: Any) -> bool:
     if not isinstance(value, str | os.PathLike | numbers.Number):
-        return False
+        return bool(_BOOKKEEPING.fullmatch(name))
     is_state = name.startswith("_") or "epoch" in name
     return is_state or name in BRAIN_KEYS or is_volatile(value) or is_secret(name, value) or _is_folder(value)
 
 
-def _summary(value: Any, depth: int) -> Summary:
+def _summary(value: Any, depth: int = 0) -> Summary:
     if depth > _DEPTH or isinstance(value, nn.Module):
         return Summary()
     if isinstance(value, Tensor | np.ndarray):

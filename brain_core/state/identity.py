@@ -42,6 +42,8 @@ _LABEL = re.compile(r"(^|[._])((run|job|exp|experiment|session)_?(id|name)|uu?id
 _LONGEST_TEXT, _MOST_ITEMS, _DEPTH = 120, 100, 5
 # These begin the text of a value that the same command may give otherwise.
 _UNSURE, _COMPUTED = "perhaps ", "computed "
+# An empty list or dict may be there to collect results.
+_EMPTY_LIST, _EMPTY_DICT = f"{_UNSURE}[]", f"{_UNSURE}{{}}"
 
 
 class Difference(NamedTuple):
@@ -114,9 +116,13 @@ class Identity:
             names = [*now, *(name for name in old if name not in now)] if of_fit else [n for n in now if n in old]
             pairs = {name: (old.get(name, "nothing"), now.get(name, "nothing")) for name in names}
             unknown = tuple(f"{name}." for name, pair in pairs.items() if None in pair)
+            was_empty = tuple(f"{name}." for name, (before, _) in pairs.items() if before == _EMPTY_DICT)
             for name, (before, after) in pairs.items():
-                if before is not None and after is not None and before != after and not name.startswith(unknown):
-                    found += filter(None, [_difference(kind, name, before, after)])
+                if before is None or after is None or before == after or name.startswith(unknown):
+                    continue
+                is_said_by_its_keys = {before, after} == {_EMPTY_DICT, "nothing"}
+                if not is_said_by_its_keys and (each := _difference(kind, name, before, after)):
+                    found.append(each._replace(is_sure=False) if name.startswith(was_empty) else each)
         # With another number of ranks, the data and the batches of one may differ while those of all do not.
         if of_fit and then.get("data") and then["batches"]["ranks"] == self._batches["ranks"]:
             sizes = str(then["batches"]["batch_size"]), str(self._batches["batch_size"])
@@ -208,8 +214,9 @@ class Identity:
     def _plain(self, name: str, value: Any) -> str | None:
         if is_secret(name.rpartition(".")[2], value) or is_volatile(value):
             return None
-        is_empty = isinstance(value, list) and not value  # It may be there to collect results.
-        if is_empty or (isinstance(value, str | os.PathLike) and self._may_have_moved(str(value))):
+        if isinstance(value, list | dict) and not value:
+            return _EMPTY_LIST if isinstance(value, list) else _EMPTY_DICT
+        if isinstance(value, str | os.PathLike) and self._may_have_moved(str(value)):
             return f"{_UNSURE}{value}"
         if isinstance(value, str | int) and _LABEL.search(name):
             return f"{_UNSURE}{value}"
@@ -254,7 +261,7 @@ def _difference(kind: str, name: str, before: str, after: str) -> Difference | N
     if before.startswith(_COMPUTED):
         return Difference(f"{name}, which the file computes", (before, after), is_sure=False)
     text = f"{name} from {before.removeprefix(_UNSURE)} to {after.removeprefix(_UNSURE)}"
-    is_unsure = (before.startswith(_UNSURE) and after.startswith(_UNSURE)) or before == f"{_UNSURE}[]"
+    is_unsure = (before.startswith(_UNSURE) and after.startswith(_UNSURE)) or before == _EMPTY_LIST
     return Difference(text, (before, after) if kind == "hparams" else None, is_sure=not is_unsure)
 
 

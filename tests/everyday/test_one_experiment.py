@@ -137,6 +137,40 @@ def test_folds_of_a_hugging_face_data_set_are_told_apart_and_no_image_is_opened(
         fit(tmp_path, Rows(1), epochs=range(1))
 
 
+STREAMED_FOLD = """
+import datasets
+from huggingface_hub import HfFileSystem
+from brain_core import Checkpointer, CheckpointError
+from tests.everyday.test_one_experiment import INPUTS, TARGETS
+from tests.tasks import Regressor, make_brain
+
+def fit(fold):
+    table = datasets.Dataset.from_dict({"x": INPUTS.tolist(), "y": TARGETS.tolist()}).shard(2, fold)
+    stream = table.to_iterable_dataset(num_shards=2).shuffle(seed=0).with_format("torch")
+    brain = make_brain(cls=Named, checkpointer=Checkpointer("save"))
+    brain.fit(range(1), stream, train_loader_kwargs={"batch_size": 5})
+    return brain
+
+class Named(Regressor):
+    def transfer_batch_to_device(self, batch):
+        return batch["x"], batch["y"]
+
+HfFileSystem()  # As load_dataset does. Every stream then holds it, under a key that is new in each process.
+print("steps:", fit(0).global_step)
+try:
+    fit(1)
+except CheckpointError as error:
+    print(error)
+"""
+
+
+def test_a_stream_of_hugging_face_is_the_same_in_a_new_process_and_its_shards_are_told_apart(tmp_path):
+    (tmp_path / "fold.py").write_text(STREAMED_FOLD)
+    for _ in range(2):
+        output = run_script(tmp_path / "fold.py", cwd=tmp_path)
+        assert "steps: 4" in output and "would have no effect: the training data" in output
+
+
 def test_a_key_that_is_marked_with_an_underscore_is_no_longer_compared(tmp_path):
     fit(tmp_path, beam=4)
     assert fit(tmp_path, _beam=8).global_step == 10
@@ -172,6 +206,7 @@ class Config:
         ({"seed": 1}, {"seed": 2}, "seed from 1 to 2"),
         ({"base": "lab/small"}, {"base": "lab/large"}, "base from 'lab/small' to 'lab/large'"),
         ({"mix": {"alpha": [1, 2]}}, {"mix": {"alpha": [1, 3]}}, r"mix\.alpha from \[1, 2\] to \[1, 3\]"),
+        ({"mix": {"alpha": 1}}, {"mix": {}}, r"effect: mix\.alpha from 1 to nothing\. "),
         ({"config": Config(0.1)}, {"config": Config(0.2)}, r"config\.smoothing"),
         ({"cost": partial(max, floor=1)}, {"cost": partial(max, floor=2)}, r"cost\.floor"),
         ({"cost": nn.HuberLoss(delta=1.0)}, {"cost": nn.HuberLoss(delta=2.0)}, r"cost\.delta from 1 to 2"),
@@ -323,6 +358,16 @@ def test_another_absolute_path_is_named_since_it_may_be_other_files(tmp_path, ca
     fit(tmp_path, pretrained="/models/small")
     fit(tmp_path, pretrained="/models/large")
     assert "may be another experiment: pretrained from /models/small to /models/large" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("empty", "filled", "named"),
+    [([], ["flip"], "extra from [] to ['flip']"), ({}, {"p": 2}, "extra.p from nothing to 2")],
+)
+def test_a_container_that_was_empty_is_named_since_it_may_hold_results(tmp_path, caplog, empty, filled, named):
+    fit(tmp_path, extra=empty)
+    fit(tmp_path, extra=filled)
+    assert f"may be another experiment: {named}. " in caplog.text
 
 
 def test_another_value_from_the_environment_is_named_and_never_recorded(tmp_path, monkeypatch, caplog):
