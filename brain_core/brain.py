@@ -621,7 +621,7 @@ class Brain(SpeechBrainNames):
         self.__monitors = parts.monitors
 
         folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
-        outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device)
+        outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device, lambda: self.checkpointer)
         optimizers = Optimizers(with_total_steps(parts.scheduler_factory, progress.total_steps), spans)
         self.__modes = Modes(modules, optimizers, spans)
         metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))

@@ -7,12 +7,44 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from brain_core.checkpoints.lock import exclusively
 from brain_core.logs import logger
+
+_NAME = "metrics.jsonl"
+_OWNERS = ".metrics.owners"  # By checkpoint folder, the name of its run's file.
+
+
+def claim_file(folder: Path, checkpoints_dir: str | os.PathLike[str] | None, *, fresh: bool) -> Path:
+    """The file for a run's rows. Runs that take turns in one folder, as folds may, never cut each other's.
+
+    Args:
+        fresh: Whether a new run begins, so that an earlier file is set aside.
+    """
+    path, record = folder / _NAME, folder / _OWNERS
+    # Checkpoints inside the folder go by the rest of their path, which stays when the folder is moved.
+    inside = os.path.realpath(folder) + os.sep
+    owner = None if checkpoints_dir is None else os.path.realpath(checkpoints_dir).removeprefix(inside)
+    owners: dict[str, str] = json.loads(record.read_bytes()) if record.exists() else {}
+    if not fresh and _NAME in owners.values():
+        return path if owner is None else folder / owners.get(owner, _NAME)
+    if fresh and path.exists() and path.stat().st_size:
+        names = (f"metrics.{number}.jsonl" for number in itertools.count(1))
+        aside = next(name for name in names if name not in owners.values() and not (folder / name).exists())
+        path.rename(folder / aside)
+        owners = {each: aside if name == _NAME else name for each, name in owners.items()}
+        logger.info("The metrics of the earlier run in this folder are now in %s.", folder / aside)
+    if owner is not None:
+        owners[owner] = _NAME
+    if owners:
+        with (draft := folder / f"{_OWNERS}.new").open("w") as file:
+            print(json.dumps(owners), file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(record)
+    return path
 
 
 class MetricsFile:
@@ -21,18 +53,12 @@ class MetricsFile:
     Args:
         resumed_at: The step that training goes on from, beyond which earlier rows are void. ``None``, for
             evaluation, keeps every row.
-        fresh: Whether a new run begins, so that an earlier file is set aside.
 
     Attributes:
         last_row: The file's last row. Without one, its step is -1.
     """
 
-    def __init__(self, folder: Path, resumed_at: int | None, *, fresh: bool) -> None:
-        path = folder / "metrics.jsonl"
-        if fresh and path.exists() and path.stat().st_size:
-            aside = next(p for n in itertools.count(1) if not (p := folder / f"metrics.{n}.jsonl").exists())
-            path.rename(aside)
-            logger.info("The metrics of the earlier run in this folder are now in %s.", aside)
+    def __init__(self, path: Path, resumed_at: int | None) -> None:
         path.touch()
         self._file: IO[bytes] = path.open("r+b", buffering=0)
         self.last_row: dict[str, Any] = {"step": -1}
@@ -105,12 +131,15 @@ class MetricsFile:
 class SharedMetricsFile:
     """The same for an evaluation, which must never get in the way of a run that is training in the folder.
 
+    Args:
+        claim: ``claim_file``, given all but ``fresh``.
+
     Raises:
         OSError: Such a run holds the ``lock``, now or when a row is to be written.
     """
 
-    def __init__(self, folder: Path, lock: Path, *, fresh: bool) -> None:
-        self._folder, self._lock = folder, lock
+    def __init__(self, claim: Callable[..., Path], lock: Path, *, fresh: bool) -> None:
+        self._claim, self._lock = claim, lock
         with self._opened(fresh=fresh) as file:
             self.last_row = file.last_row
 
@@ -127,7 +156,7 @@ class SharedMetricsFile:
         with exclusively(self._lock, seconds=0.2) as is_ours:
             if not is_ours:
                 raise OSError("a run is training there")
-            with contextlib.closing(MetricsFile(self._folder, None, fresh=fresh)) as file:
+            with contextlib.closing(MetricsFile(self._claim(fresh=fresh), None)) as file:
                 yield file
 
 

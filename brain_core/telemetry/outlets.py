@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from brain_core.options import RunOptions
 from brain_core.redaction import is_secret, redact, remember, remember_environment
 from brain_core.rng import preserved_rng
 from brain_core.telemetry.evaluations import Evaluations
-from brain_core.telemetry.metrics_file import MetricsFile, SharedMetricsFile
+from brain_core.telemetry.metrics_file import MetricsFile, SharedMetricsFile, claim_file
 from brain_core.trees import is_container, leaves
 
 
@@ -37,6 +38,9 @@ def run_folder(options: RunOptions) -> Path | None:
 class Outlets:
     """Hands each row to the metrics file and to every logger, on rank 0, at the run's step.
 
+    Args:
+        checkpointer: Returns the run's, if it has one.
+
     Attributes:
         folder: Where the run's files go, if anywhere. A fit that finds another one live there moves to a subfolder.
         is_open: Whether a fit or an evaluation is being recorded.
@@ -50,6 +54,7 @@ class Outlets:
         hparams: Mapping[str, Any],
         counters: Counters,
         device: torch.device,
+        checkpointer: Callable[[], Any],
     ) -> None:
         self.folder, self.is_open, self.has_readers = folder, False, folder is not None or bool(loggers)
         self._loggers, self._counters = list(loggers) if is_main() else [], counters
@@ -61,6 +66,7 @@ class Outlets:
             if isinstance(value, int | float | str | None) and not is_secret(name, value)
         }
         self._device = device
+        self._checkpointer = checkpointer
         self._file: MetricsFile | SharedMetricsFile | None = None
         self._failures: collections.Counter[tuple[int, str]] = collections.Counter()
         self._last_step = -1
@@ -120,6 +126,7 @@ class Outlets:
     def _open_file(self, folder: Path, stack: contextlib.ExitStack, training: bool, fresh: bool) -> bool:
         """Training holds the file until it ends. An evaluation takes it for each row, and only if nobody holds it."""
         file: MetricsFile | SharedMetricsFile
+        checkpoints_dir = getattr(self._checkpointer(), "checkpoints_dir", None)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if training:
@@ -130,9 +137,10 @@ class Outlets:
                         f"Another run is training in this output folder, so this one's files go to {folder}. "
                         "Give each its own output_folder."
                     )
-                file = self._file = MetricsFile(folder, self._last_step, fresh=fresh)
+                file = self._file = MetricsFile(claim_file(folder, checkpoints_dir, fresh=fresh), self._last_step)
             else:
-                file = self._file = SharedMetricsFile(folder, folder / METRICS_LOCK, fresh=fresh)
+                claim = functools.partial(claim_file, folder, checkpoints_dir)
+                file = self._file = SharedMetricsFile(claim, folder / METRICS_LOCK, fresh=fresh)
         except OSError as error:
             if training:
                 raise OSError(f"Cannot write to the output_folder {folder}: {error}. Choose another.") from error

@@ -182,6 +182,22 @@ def test_a_fresh_run_sets_the_earlier_metrics_aside(tmp_path):
     assert (tmp_path / "metrics.1.jsonl").read_text() == earlier
 
 
+def test_folds_that_share_an_output_folder_resume_each_in_its_own_file(tmp_path):
+    def folds(folder, *epochs):
+        for fold, count in enumerate(epochs):
+            checkpointer, data = Checkpointer(folder / f"fold{fold}"), loader(make_batches(2 + fold))
+            brain = make_brain(checkpointer=checkpointer, output_folder=folder, log_interval=1)
+            brain.fit(range(count), data)
+            brain.evaluate(data)
+        files = {path.name: map(json.loads, path.read_text().splitlines()) for path in folder.glob("*.jsonl")}
+        return {name: [(row["step"], row["train/loss"]) for row in rows] for name, rows in files.items()}
+
+    folds(tmp_path / "first", 1, 1, 2)
+    resumed = folds((tmp_path / "first").rename(tmp_path / "moved"), 1, 2, 3)
+    assert resumed == folds(tmp_path / "unbroken", 1, 2, 3)
+    assert sorted(map(len, resumed.values())) == [2, 6, 12]
+
+
 def test_an_evaluation_before_training_belongs_to_the_new_run_and_leaves_the_earlier_one_alone(tmp_path):
     data = loader(make_batches(3))
     for seed in (0, 1):
