@@ -25,6 +25,7 @@ from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.computed import was_computed
 from brain_core.data.batches import is_record
 from brain_core.data.fingerprint import Fingerprint, differing_parts, fingerprint
+from brain_core.distributed.group import is_main
 from brain_core.logs import some_of
 from brain_core.options import BRAIN_KEYS, SPEECHBRAIN_OPTIONS, RunOptions
 from brain_core.redaction import is_secret, secrets_in
@@ -135,7 +136,7 @@ class Identity:
 
     def state_dict(self) -> dict[str, Any] | None:
         """What has changed since the start is the run's state, and a later Brain in this process may find it so."""
-        if self._hparams is None or not self._data:
+        if self._hparams is None or not self._data or not is_main():  # Only rank 0's are compared.
             return None
         for kind, now in self._describe().items():
             first = self._settings[kind]

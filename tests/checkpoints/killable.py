@@ -40,17 +40,17 @@ class Task(Regressor):
     def on_stage_start(self, stage, epoch=None):
         if stage == Stage.TRAIN:
             self.optimizer.param_groups[0]["lr"] *= 0.5 + random.random() / 2
-            self.hparams.reach("epoch start")
+            self.hparams._reach("epoch start")
 
     def compute_forward(self, batch, stage):
-        self.hparams.reach("batch" if stage == Stage.TRAIN else "validation")
+        self.hparams._reach("batch" if stage == Stage.TRAIN else "validation")
         return super().compute_forward(batch, stage)
 
     def on_stage_end(self, stage, stage_loss, epoch=None):
         self.hparams.losses.history.append(stage_loss)
         if stage == Stage.VALID:
             self.checkpointer.save_and_keep_only(meta={"loss": stage_loss}, min_keys=["loss"])
-            self.hparams.reach("epoch end")
+            self.hparams._reach("epoch end")
 
 
 class History:
@@ -78,7 +78,7 @@ def run(folder, reach=lambda point: None, precision="fp32", workers=0, epochs=No
         "output_folder": folder,
         "log_interval": 2,
         "noprogressbar": True,
-        "reach": reach,
+        "_reach": reach,
         "losses": losses,
         **settings,
     }

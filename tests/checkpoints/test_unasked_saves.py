@@ -1,6 +1,7 @@
 """Work is saved without being asked: by the clock, with a checkpoint to fall back on, and when one rank fails."""
 
 import contextlib
+import logging.handlers
 import os
 import signal
 import types
@@ -114,6 +115,18 @@ def test_the_steps_before_a_rank_fails_are_saved_and_each_example_comes_once(tmp
     for (seen, weights), (all_seen, straight) in run_ranks(resumed_and_straight, 2, tmp_path):
         assert seen == all_seen[step:]
         assert_same(weights, straight)
+
+
+def warnings_of_resume(rank, folder):
+    logging.getLogger("brain_core").addHandler(handler := logging.handlers.BufferingHandler(1000))
+    train(folder)
+    return [record.getMessage() for record in handler.buffer if record.levelno >= logging.WARNING]
+
+
+def test_what_another_rank_has_saved_is_not_taken_for_another_experiment(tmp_path):
+    crash(tmp_path, (Stage.TRAIN, 18, [1]))
+    [warning] = run_ranks(warnings_of_resume, 2, tmp_path)[0]
+    assert "no longer bit-exact" in warning
 
 
 class Gathering(Callback):

@@ -48,13 +48,14 @@ def resumes(folder):
 
 
 def test_two_launchers_restart_after_a_kill_and_after_a_hang(uninterrupted, tmp_path):
-    environment = project(tmp_path, [[1, 5, "die"], [0, 14, "hang"]], timeout=4)
+    # Both strike just after a save. Later, the other rank might save alone, and the resume would not be bit-exact.
+    environment = project(tmp_path, [[1, 5, "die"], [0, 13, "hang"]], timeout=4)
     command = TWO_MACHINES.replace("--nproc-per-node 8", "--nproc-per-node 1 --local-addr 127.0.0.1")
     command = command.replace("node0:29400", f"127.0.0.1:{free_port()}")
     with shell(command, tmp_path, environment) as one, shell(command, tmp_path, environment) as other:
         assert [one.wait(240), other.wait(30)] == [0, 0]
     assert resumes(tmp_path) == [4, 12]
-    assert "Rank 0 is behind, in fit_batch, at step 14 and batch 2" in (tmp_path / "run/log.txt").read_text()
+    assert "Rank 0 is behind, in fit_batch, at step 13 and batch 1" in (tmp_path / "run/log.txt").read_text()
     assert "It waits for rank 0" in (tmp_path / "output").read_text()
     assert_same(ends(tmp_path), uninterrupted)
 
