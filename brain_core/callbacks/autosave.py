@@ -254,11 +254,8 @@ class Autosave(Callback):
 
     def _has_interval(self) -> bool:
         """Whether the user has asked for saves inside an epoch."""
-        return bool(self._options.ckpt_interval_steps) or self._options.ckpt_interval_minutes not in (
-            None,
-            0,
-            SAVE_MINUTES,
-        )
+        has_own_minutes = self._options.ckpt_interval_minutes not in (None, 0, SAVE_MINUTES)
+        return has_own_minutes or bool(self._options.ckpt_interval_steps)
 
     def _restart_intervals(self) -> None:
         self._last_step, self._last_time = self._counters.global_step, time.monotonic()

@@ -19,13 +19,13 @@ is_setting_modes = contextvars.ContextVar("is_setting_modes", default=False)
 
 def modes_of(module: object) -> dict[str, bool]:
     """Whether each submodule with a ``train()`` of its own is in training mode, by plain key."""
-    return {key: each.training for key, each in _with_own_train(module).items()}
+    return {key: each.training for key, each in with_own_train(module).items()}
 
 
 @contextlib.contextmanager
 def in_modes(module: object, modes: Mapping[str, bool]) -> Iterator[None]:
     """Have the module in the modes that :func:`modes_of` gave, for the length of the block."""
-    wanted = [(each, modes[key]) for key, each in _with_own_train(module).items() if key in modes] if modes else []
+    wanted = [(each, modes[key]) for key, each in with_own_train(module).items() if key in modes] if modes else []
     if not isinstance(module, nn.Module) or all(each.training == training for each, training in wanted):
         yield
         return
@@ -48,7 +48,8 @@ def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
         is_setting_modes.reset(token)
 
 
-def _with_own_train(module: object) -> dict[str, nn.Module]:
+def with_own_train(module: object) -> dict[str, nn.Module]:
+    """The submodules whose class has a ``train()`` of its own, by plain key."""
     if not isinstance(module, nn.Module):
         return {}
     named = module.named_modules()

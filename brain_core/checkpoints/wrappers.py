@@ -11,15 +11,7 @@ import torch
 from torch import nn
 
 from brain_core.distributed.replica import Replica
-from brain_core.torch_private import (
-    CHECKPOINTED,
-    COMPILED,
-    VERSIONS,
-    BufferSlot,
-    buffer_slots,
-    child_of,
-    wrapped_child,
-)
+from brain_core.torch_private import CHECKPOINTED, COMPILED, VERSIONS, BufferSlot, buffer_slots, child_of, wrapped_child
 
 _REPLICATED = "module"
 _INNER_NAMES = frozenset({_REPLICATED, COMPILED, CHECKPOINTED})

@@ -248,7 +248,6 @@ class Fits:
         return {unixtime for fit in self.records[-1 - count : -1] for unixtime in (fit.end, *fit.tested)}
 
     def state_dict(self) -> dict[str, Any] | None:
-        records = [{**vars(fit), "epochs": tuple(fit.epochs)} for fit in self.records]
-        records = [{**each, "tested": list(each["tested"]), "scores": list(each["scores"])} for each in records]
+        records = [{**dataclasses.asdict(fit), "epochs": tuple(fit.epochs)} for fit in self.records]
         number = len(records) - 1 if self.number < 0 else min(self.number, len(records) - 1)
         return {"records": records, "number": number} if records else None

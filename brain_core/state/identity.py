@@ -14,7 +14,7 @@ import numbers
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.computed import was_computed
 from brain_core.data.batches import is_record
 from brain_core.data.fingerprint import Fingerprint, differing_parts, fingerprint
+from brain_core.data.loader import innermost
 from brain_core.distributed.group import is_main
 from brain_core.logs import some_of
 from brain_core.options import BRAIN_KEYS, SPEECHBRAIN_OPTIONS, RunOptions
@@ -64,6 +65,11 @@ class Difference(NamedTuple):
         return self.text
 
 
+def describe_differences(differences: Sequence[object]) -> str:
+    """The first few, for a message."""
+    return some_of(differences, 8, separator="; ")
+
+
 class Identity:
     """Describes the experiment as a Brain's first fit or test finds it, and each fit's data.
 
@@ -96,7 +102,7 @@ class Identity:
         before = self._data
         self._loaders = {name: each for name, each in (("training", train), ("validation", valid)) if each is not None}
         self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
-        self._batches = {"ranks": ranks, "batch_size": getattr(getattr(train, "loader", train), "batch_size", None)}
+        self._batches = {"ranks": ranks, "batch_size": getattr(innermost(train), "batch_size", None)}
         self._saves = 0
         return before
 

@@ -14,12 +14,13 @@ from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.retention import Predicate
 from brain_core.checkpoints.speechbrain import own_file, read_text_state
 from brain_core.distributed.collectives import gather_from_ranks, run_on_main
-from brain_core.logs import announce, logger, some_of
+from brain_core.logs import announce, logger
 from brain_core.options import RunOptions
 from brain_core.state.brain_file import BrainFile
 from brain_core.state.built import Change, changes_between
 from brain_core.state.fits import Epochs
 from brain_core.state.good import check_direction
+from brain_core.state.identity import describe_differences
 from brain_core.state.marks import statistics_marks, weight_marks
 from brain_core.state.migrations import migrated
 from brain_core.state.run import RunState
@@ -223,7 +224,7 @@ class Loads:
             [] if self._saves.has_fitted else self._state.identity.differences(self._file.identity, of_fit=False)
         )
         if differences:
-            listed = some_of(differences, 8, separator="; ")
+            listed = describe_differences(differences)
             logger.warning(f"The command differs from the one that trained these weights: {listed}.")
 
     def _load_again(self) -> None:

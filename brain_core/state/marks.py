@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from brain_core.checkpoints.modes import with_own_train
 from brain_core.checkpoints.wrappers import plain_key, plain_names
 from brain_core.distributed.shards import local_part
 from brain_core.torch_private import NormLayer, version_of
@@ -25,7 +26,7 @@ def statistics_marks(modules: nn.Module) -> dict[str, object]:
 
 def _marks(tensors: dict[str, Tensor], modules: nn.Module) -> dict[str, object]:
     """A write through ``.data`` shows only in the norm. A layer that merges its weights in ``train()`` makes those."""
-    layers = (each for each in modules.modules() if type(each).train is not nn.Module.train)
+    layers = with_own_train(modules).values()
     merging = {id(weight) for layer in layers for weight in layer.parameters(recurse=False)}
     real = {name: each for name, each in tensors.items() if not (nn.parameter.is_lazy(each) or each.is_meta)}
     measured = [name for name, each in real.items() if each.is_floating_point() and id(each) not in merging]

@@ -14,10 +14,10 @@ from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.wrappers import plain_names
 from brain_core.data.feed import Feed
 from brain_core.distributed.collectives import broadcast
-from brain_core.logs import announce, logger, some_of
+from brain_core.logs import announce, logger
 from brain_core.protocols import Run
 from brain_core.state.fits import Epochs
-from brain_core.state.identity import Difference, as_text
+from brain_core.state.identity import Difference, as_text, describe_differences
 from brain_core.state.loads import Loads
 from brain_core.state.progress import is_counter
 from brain_core.state.run import RunState
@@ -119,7 +119,8 @@ class Resumption:
         if fits.has_run_finished and (own := [each for each in differences if each.is_data and each.is_sure]):
             raise self._finished_error(own)
         if differences:
-            logger.warning(f"{name} had finished, so it is not made again with the changes: {_listed(differences)}.")
+            listed = describe_differences(differences)
+            logger.warning(f"{name} had finished, so it is not made again with the changes: {listed}.")
         announce(f"{name} had finished, and is passed over.")
         if not self._saves.is_resuming:
             logger.warning(
@@ -136,19 +137,19 @@ class Resumption:
         if overshoot := self._fits.overshoot(self._progress.position.epoch, self._state.counters.optimizer_step):
             raise CheckpointError(
                 f"The run in {self._saves.checkpointer.checkpoints_dir} has gone further than the command asks: "
-                f"{_listed([overshoot, *differences])}. Give the shorter run an output folder of its own. To test the "
-                "run as it is, set test_only."
+                f"{describe_differences([overshoot, *differences])}. Give the shorter run an output folder of its "
+                "own. To test the run as it is, set test_only."
             )
         is_finished = bool(differences) and self._progress.has_nothing_left(epochs)
         if is_finished and any(each.is_sure for each in differences):
             raise self._finished_error(differences)
         if is_finished:
             logger.warning(
-                f"The run had finished, and this may be another experiment: {_listed(differences)}. If so, give it an "
-                "output folder of its own."
+                f"The run had finished, and this may be another experiment: {describe_differences(differences)}. If "
+                "so, give it an output folder of its own."
             )
         elif differences:
-            logger.warning(f"The run goes on with the command's changes: {_listed(differences)}.")
+            logger.warning(f"The run goes on with the command's changes: {describe_differences(differences)}.")
         if self._saves.is_resuming and (kept := self._loads.kept_from_checkpoint):
             values = "; ".join(f"{key} of {owner} is {old}, not {new}" for owner, key, old, new in kept)
             logger.warning(
@@ -176,10 +177,6 @@ class Resumption:
         return CheckpointError(
             f"The run in {self._saves.checkpointer.checkpoints_dir} has finished, at step "
             f"{self._state.counters.global_step}, so the command's changes would have no effect: "
-            f"{_listed(differences)}. Give the new settings an output folder of their own, or raise the number of "
-            f"epochs to train on with them. To test the finished run, set test_only. {hint}"
+            f"{describe_differences(differences)}. Give the new settings an output folder of their own, or raise the "
+            f"number of epochs to train on with them. To test the finished run, set test_only. {hint}"
         )
-
-
-def _listed(differences: Sequence[object]) -> str:
-    return some_of(differences, 8, separator="; ")

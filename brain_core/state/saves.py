@@ -21,14 +21,7 @@ from brain_core.distributed.group import is_main
 from brain_core.options import RunOptions
 from brain_core.spans import NOTHING, Context, Spans
 from brain_core.state.brain_file import BrainFile
-from brain_core.state.good import (
-    AUTOMATIC,
-    SET_ASIDE,
-    after_the_last_good,
-    kept_as_best,
-    set_aside,
-    step_of,
-)
+from brain_core.state.good import AUTOMATIC, SET_ASIDE, after_the_last_good, kept_as_best, set_aside, step_of
 from brain_core.state.registration import unregistered
 from brain_core.state.run import RunState
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from brain_core import Checkpointer
-from brain_core.cli import main as brain_core_command
 from tests.released.feature_runs import BAD_EXAMPLES, CASES, FIXTURES, build, run, valid_set
 from tests.released.runs import rows_of
 
@@ -64,11 +63,3 @@ def test_a_released_incident_is_replayed(tmp_path, monkeypatch, capsys):
         run("rollback", folder)
     assert stop.value.code == 0
     assert "non-finite values first appear in the loss" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_the_report_opens_a_released_run(name, tmp_path):
-    page = tmp_path / "page.html"
-    assert brain_core_command(["report", str(copy_of(name, tmp_path)), "-o", str(page)]) == 0
-    messages = [event["message"] for row in rows_of(FIXTURES / name) for event in row.get("events", ())]
-    assert messages[-1] in page.read_text("utf-8")

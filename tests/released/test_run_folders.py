@@ -10,7 +10,7 @@ import torch
 from brain_core import Checkpointer
 from brain_core.cli import main as brain_core_command
 from tests.ranks import run_ranks
-from tests.released import runs
+from tests.released import feature_runs, runs
 from tests.released.runs import CASES, FIXTURES, rows_of, run
 from tests.tasks import SGD, Regressor, make_batches, train
 
@@ -129,11 +129,15 @@ def test_a_released_run_on_two_ranks_goes_on_in_one_process(name, two_ranks, tmp
     assert "no longer bit-exact" in caplog.text
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_report_opens_a_released_run(name, tmp_path):
+@pytest.mark.parametrize(
+    "folder",
+    [*(FIXTURES / name for name in CASES), *(feature_runs.FIXTURES / name for name in feature_runs.CASES)],
+    ids=lambda folder: f"{folder.parent.name}/{folder.name}",
+)
+def test_the_report_opens_a_released_run(folder, tmp_path):
     page = tmp_path / "page.html"
-    assert brain_core_command(["report", str(copy_of(name, tmp_path)), "-o", str(page)]) == 0
-    messages = [event["message"] for row in rows_of(FIXTURES / name) for event in row.get("events", ())]
+    assert brain_core_command(["report", str(shutil.copytree(folder, tmp_path / folder.name)), "-o", str(page)]) == 0
+    messages = [event["message"] for row in rows_of(folder) for event in row.get("events", ())]
     assert messages[-1] in page.read_text("utf-8")
 
 
