@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from tests.checkpoints.killable import POINTS, run, run_in_process
+from tests.resume.killable import POINTS, run, run_in_process
 from tests.tasks import assert_same
 
 

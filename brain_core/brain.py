@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
-import math
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,73 +12,46 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from brain_core.callback import Batches, Callback, Callbacks
-from brain_core.callbacks.autosave import Autosave
-from brain_core.callbacks.early_stopping import is_stop_lifted
-from brain_core.callbacks.keep_best import KeepBest
-from brain_core.callbacks.modes import Modes
-from brain_core.data.batches import to_device
-from brain_core.data.feed import Feed, length_of
-from brain_core.data.gaps import Gap, sparing_statistics
-from brain_core.data.making import check_loader, is_loader, make_loader, ready_loader
-from brain_core.data.selection import select_examples
-from brain_core.data.targets import TargetTokens
-from brain_core.distributed.group import ddp_init_group, launched, refuse_separate_runs, select_device, working_alone
-from brain_core.distributed.layout import Layout
-from brain_core.guards.health import Health
-from brain_core.guards.panel import GuardPanel
-from brain_core.inner_fits import InnerFits
+from brain_core import inner_fits
+from brain_core.callback import Batches
+from brain_core.data.feed import Feed
+from brain_core.data.transfer import to_device
+from brain_core.data.view import BatchView
 from brain_core.interception import is_users
-from brain_core.interop import loaders, statistics
-from brain_core.interop.checkpoints import Adapter
-from brain_core.interop.options import explicit_run_opts, precision_flags
-from brain_core.interop.subclasses import SpeechBrainNames, warn_of_uncalled_overrides
+from brain_core.interop import loaders
+from brain_core.interop.subclasses import SpeechBrainNames, adapt_subclass
 from brain_core.logs import announce, logger
-from brain_core.options import OPTION_FIELDS, RunOptions
-from brain_core.parts import read_parts
+from brain_core.options import OPTION_FIELDS
 from brain_core.prediction import Predictions
-from brain_core.recovery.outcome import LastWords
-from brain_core.recovery.rehearsal import Scene
-from brain_core.recovery.replay import replaying
-from brain_core.recovery.response import ALARMS, AlarmResponse
-from brain_core.recovery.runner import Passes, Runner, Score
-from brain_core.recovery.salvage.salvager import Salvage
-from brain_core.rng import settle_rng
-from brain_core.spans import NOTHING, Spans, all_of
+from brain_core.recovery.response import ALARMS
+from brain_core.resume.registry import named_modules
+from brain_core.runtime import Runtime
+from brain_core.spans import NOTHING
 from brain_core.stage import Stage
-from brain_core.state.attributes import HookAttributes
-from brain_core.state.bookmark import Bookmark
-from brain_core.state.brain_file import BrainFile
-from brain_core.state.eval_mode import hearing_eval_calls, note_arrival, note_choices_between_calls, note_pause
-from brain_core.state.holdings import Holdings, named_modules
-from brain_core.state.loads import Loads
-from brain_core.state.plan import Plan
-from brain_core.state.progress import Progress
-from brain_core.state.resumption import Resumption
-from brain_core.state.run import RunState
-from brain_core.state.saves import Saves
-from brain_core.telemetry.bars import Bars
-from brain_core.telemetry.metrics import Metrics
-from brain_core.telemetry.monitors.monitor import Probes
-from brain_core.telemetry.outlets import Outlets, run_folder
-from brain_core.update.buffers import BufferKeeper
-from brain_core.update.driver import Driver
+from brain_core.state.eval_mode import hearing_eval_calls, note_arrival, note_pause
 from brain_core.update.gradients import scale_gradients
-from brain_core.update.hand_written import HandDriver, is_hand_written
-from brain_core.update.optimizers import Optimizers, choose_optimizers
-from brain_core.update.precision import LossScaling, autocast_context, build_scaler
-from brain_core.update.reading import Gauge
-from brain_core.update.schedules import check_validation_followers, step_on_validation, with_total_steps
-from brain_core.update.skips import SkipLog
-from brain_core.update.updater import Overrun, Updater
-from brain_core.update.weighting import Weighting
-from brain_core.update.window import Window, as_number, checked_amount
-from brain_core.views import View
+from brain_core.update.precision import autocast_context
+from brain_core.update.schedules import step_on_validation
+from brain_core.update.updater import Overrun
+
+
+class _Shown:
+    """An attribute of the Brain whose value is kept by its run options or its counters."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._holder = "_Brain__options" if name in OPTION_FIELDS else "_Brain__counters"
+        self._name = name
+
+    def __get__(self, brain: object, owner: type | None = None) -> Any:
+        return self if brain is None else getattr(getattr(brain, self._holder), self._name)
+
+    def __set__(self, brain: object, value: Any) -> None:
+        setattr(getattr(brain, self._holder), self._name, value)
 
 
 def _shown() -> Any:
-    """As with ``dataclasses.field``, the annotation beside it gives the type."""
-    return View(options="_Brain__options", counters="_Brain__counters")
+    """Declare a ``_Shown`` attribute. As with ``dataclasses.field``, the annotation beside it gives the type."""
+    return _Shown()
 
 
 class Brain(SpeechBrainNames):
@@ -135,7 +105,6 @@ class Brain(SpeechBrainNames):
     remove_vector_weight_decay: bool = _shown()
     debug_persistently: bool = _shown()
 
-    step: int = _shown()  #: Batches in this stage, the current one included.
     global_step: int = _shown()  #: Accumulation windows, the current one included. It is the axis of all logs.
     optimizer_step: int = _shown()  #: Windows with an applied update.
     skipped_steps: int = _shown()  #: Updates that were refused.
@@ -150,24 +119,30 @@ class Brain(SpeechBrainNames):
     ) -> None:
         if shadowed := [name for name in OPTION_FIELDS if is_users(self, name)]:
             raise TypeError(f"{type(self).__name__} redefines the run option {shadowed[0]}: set it in run_opts.")
-        warn_of_uncalled_overrides(type(self))
         settings = vars(hparams) if hasattr(hparams, "__dict__") and not isinstance(hparams, Mapping) else hparams
 
         self.hparams: Any = types.SimpleNamespace()
         vars(self.hparams).update(settings or {})
-        vars(self).update(precision_flags(run_opts, vars(self.hparams)))
-        self.__assemble(nn.ModuleDict(named_modules(modules)), vars(self.hparams), run_opts)
-        refuse_separate_runs("checkpoints_dir", getattr(checkpointer, "checkpoints_dir", None))
-        self.__saves.use(checkpointer)
+        adapt_subclass(self, run_opts)
+
+        # Two underscores keep these names apart from a subclass's own.
+        runtime = self.__runtime = Runtime(self, nn.ModuleDict(named_modules(modules)), run_opts)
+        context = self.__context = runtime.context
+        self.__options = context.options
+        self.__counters = context.counters
+        self.__loop = context.loop
+        self.__driver = context.driver
+        self.__spans = context.spans
+        self.__registry = runtime.registry
+        self.__predictions = Predictions(runtime)
+
+        runtime.use_checkpointer(checkpointer)
         self.opt_class = opt_class
         self.optimizers_dict: dict[str, Optimizer] | None = None
-        self.training_ctx = autocast_context(self.__mesh.device, self.precision)
-        self.evaluation_ctx = autocast_context(self.__mesh.device, self.eval_precision)
+        self.training_ctx = autocast_context(context.mesh.device, self.precision)
+        self.evaluation_ctx = autocast_context(context.mesh.device, self.eval_precision)
         self.should_step = True
-        self.distributed_launch = launched()
         self.train_sampler: Any = None
-        self._sole_optimizer: Any = None  # If optimizers_dict leaves it out, checkpoints know it by this name.
-        self.__holdings.watch_modules()
         note_arrival(self.modules)
 
     # The task
@@ -189,16 +164,15 @@ class Brain(SpeechBrainNames):
         self._compile()
         self._wrap_distributed()
         self.init_optimizers()
-        self.__holdings.resume()
-        self.__layout.blanks.check()
-        self.__holdings.watch_modules()
+        self.__registry.resume()
+        self.__context.layout.meta_init.check()
         self.__driver.stand_by()
 
     def on_evaluate_start(self, max_key: str | None = None, min_key: str | None = None) -> None:
         """Load the best checkpoint by the key, or else the run's latest weights. Inside ``fit``, load nothing."""
         self._compile()
         self._wrap_distributed()
-        self.__holdings.choose_for_test(max_key, min_key)
+        self.__registry.choose_for_test(max_key, min_key)
 
     def on_stage_start(self, stage: Stage, epoch: Any = None) -> None:
         """Called before each stage, and again when a run resumes inside it."""
@@ -213,12 +187,12 @@ class Brain(SpeechBrainNames):
         """Called after each training batch. ``should_step`` says whether an update was applied."""
 
     def init_weights(self) -> None:
-        """Initialise or load what was built on the meta device, once it is sharded. Without any, it is not called."""
-        self.__layout.blanks.reset()
+        """Initialise or load the weights built on the meta device, after sharding. Called only if there are any."""
+        self.__context.layout.meta_init.reset()
 
     def init_optimizers(self) -> None:
         """Build ``self.optimizer`` from ``opt_class``. Override it to fill ``self.optimizers_dict`` instead."""
-        self.__holdings.build_optimizer()
+        self.__registry.build_optimizer()
 
     def freeze_optimizers(self, optimizers: dict[str, Optimizer]) -> dict[str, Optimizer]:
         """Return the optimizers that should step now. The gradients of the others are dropped."""
@@ -226,7 +200,7 @@ class Brain(SpeechBrainNames):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every optimizer's gradients. Each update does so by itself."""
-        for optimizer in self.__holdings.listed().values():
+        for optimizer in self.__registry.listed().values():
             optimizer.zero_grad(set_to_none=set_to_none)
 
     def make_dataloader(
@@ -236,9 +210,7 @@ class Brain(SpeechBrainNames):
 
         ``ckpt_prefix`` is accepted for SpeechBrain's sake: the training position is always checkpointed.
         """
-        ddp_training = stage == Stage.TRAIN and self.__mesh.data_ranks > 1
-        arguments = loaders.loader_arguments(dataset, loader_kwargs, self.hparams, ddp_training=ddp_training)
-        loader = make_loader(dataset, stage, arguments, self.__mesh)
+        loader = loaders.make_loader(dataset, stage, loader_kwargs, self.hparams, self.__context.mesh)
         if stage == Stage.TRAIN:
             self.train_sampler = loader_kwargs.get("batch_sampler", getattr(loader, "sampler", None))
         return loader
@@ -246,7 +218,7 @@ class Brain(SpeechBrainNames):
     def transfer_batch_to_device(self, batch: Any) -> Any:
         """Move tensors, and anything else with ``.to``, inside any nesting of containers and dataclasses."""
         with self.__spans.span("transfer"):
-            return to_device(batch, self.__mesh.device)
+            return to_device(batch, self.__context.mesh.device)
 
     def batch_weight(self, batch: Any) -> float:
         """How much the batch counts in means and accumulation: by default, its number of examples.
@@ -254,8 +226,7 @@ class Brain(SpeechBrainNames):
         A batch in Hugging Face's form counts by the target tokens in its ``labels``. For any other loss that is a mean
         over tokens, return their number. It is called before the transfer.
         """
-        tokens = self.__target_tokens.count(batch)
-        return self.__progress.current.count(batch) if tokens is None else tokens
+        return self.__runtime.runner.default_weight(batch)
 
     def select_examples(self, batch: Any, indices: list[int]) -> Any:
         """Return a batch of the examples at these places, which may repeat. ``Salvage`` calls it before the transfer.
@@ -263,7 +234,7 @@ class Brain(SpeechBrainNames):
         It cuts tensors and arrays along their first dimension, in nested containers, a ``PaddedBatch`` or a
         tokenizer's batch.
         """
-        return select_examples(batch, indices, self.__progress.current.count(batch))
+        return BatchView(batch).rows(indices, self.__loop.frame.count_examples(batch))
 
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
         """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
@@ -276,7 +247,8 @@ class Brain(SpeechBrainNames):
         """Train on one batch, and return its loss."""
         if self.__driver.window is None:  # The caller has a loop of its own.
             self.__driver.open_alone()
-            batch, self.should_step = self.transfer_batch_to_device(batch), True
+            batch = self.transfer_batch_to_device(batch)
+            self.should_step = True
         should_step = self.should_step
         self.on_fit_batch_start(batch, should_step)
         with self.no_sync(not should_step):
@@ -286,7 +258,8 @@ class Brain(SpeechBrainNames):
             self.backward(loss)
         if should_step:
             counters = self.__counters
-            skipped = counters.skipped_steps  # An override written for SpeechBrain returns None.
+            skipped = counters.skipped_steps
+            # The last hook is told whether the update was applied. An override written for SpeechBrain returns None.
             should_step = self.optimizers_step() is not False and counters.skipped_steps == skipped
         self.on_fit_batch_end(batch, outputs, loss, should_step)
         return loss.detach()
@@ -306,7 +279,7 @@ class Brain(SpeechBrainNames):
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass, weighted and scaled. The next :meth:`optimizers_step` checks the loss."""
         with self.__spans.span("backward"):
-            if getattr(loss, "requires_grad", True) or self.__holdings.listed():
+            if getattr(loss, "requires_grad", True) or self.__registry.listed():
                 self.__driver.backward(loss)
             else:
                 self.__driver.note(loss)
@@ -316,15 +289,11 @@ class Brain(SpeechBrainNames):
 
         Their gradients are cleared either way. Each set of names has its own patience.
         """
-        if not (known := self.__holdings.adopt_listed()) and names is None:
-            return self.__holdings.step_without_optimizer(self.__driver)
-        # The hook gets a copy, since it may well delete from it.
-        unfrozen = self.freeze_optimizers(dict(known))
-        return self.__driver.step(choose_optimizers(known, unfrozen, names), partial=names is not None)
+        return self.__registry.step(names)
 
     def no_sync(self, use: bool = True) -> contextlib.AbstractContextManager[Any]:
         """Keep DDP from averaging the gradients of forward and backward passes inside the block."""
-        return self.__layout.no_sync(use)
+        return self.__context.layout.no_sync(use)
 
     def check_loss_isfinite(self, loss: Tensor) -> None:
         """Have the next update skipped, at the cost of patience, if this value is not finite."""
@@ -336,14 +305,14 @@ class Brain(SpeechBrainNames):
         Values under one name are averaged, over ranks too. In validation and test each counts by its batch's weight,
         unless it is given one.
         """
-        self.__metrics.log(name, value, weight)
+        self.__runtime.metrics.log(name, value, weight)
 
     def stop_training(self, reason: str) -> None:
         """End the fit after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
-        if self.__progress.current.stage is Stage.VALID and self.__alarms.is_searching:
+        if self.__loop.frame.stage is Stage.VALID and self.__runtime.alarms.is_searching:
             logger.info("The run goes on, since the search for a learning rate makes the loss rise on purpose.")
             return
-        self.__progress.ask_to_stop(str(reason).rstrip("."))
+        self.__loop.ask_to_stop(str(reason).rstrip("."))
 
     # The loop
 
@@ -358,8 +327,8 @@ class Brain(SpeechBrainNames):
     ) -> None:
         """Train for each epoch that ``epoch_counter`` yields, and validate after each and by ``valid_interval_steps``.
 
-        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`. A hook may call it
-        too: the steps of that fit count, and its epochs and means are kept apart from the run's.
+        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`. A hook may call ``fit``
+        too: the inner fit's steps count, but its epochs and means are kept apart from the run's.
 
         Raises:
             TrainingDiverged: A guard raised the alarm, and the run could not recover.
@@ -370,21 +339,30 @@ class Brain(SpeechBrainNames):
             return
         if not isinstance(epoch_counter, Iterable):
             raise TypeError(f"epoch_counter must be an iterable such as range(10), but is {epoch_counter!r}.")
-        if self.__inner_fits.passes_over(self.__driver):
+        runtime = self.__runtime
+        loop = self.__loop
+        is_inner = runtime.fit_depth > 0
+        if is_inner and inner_fits.is_passed_over(runtime):
             return
-        with self.__inner_fits.entered() as is_inner, contextlib.ExitStack() as stack:
-            if not is_inner:
-                self.__alarms.before_fit(self.__start_fit)
-            train = self.__loader(train_set, Stage.TRAIN, train_loader_kwargs)
-            valid = None if valid_set is None else self.__loader(valid_set, Stage.VALID, valid_loader_kwargs)
-            fitting = self.__fitting_inside if is_inner else self.__fitting
-            feed = stack.enter_context(fitting(train, valid, epoch_counter, progressbar))
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, runtime, "fit_depth", runtime.fit_depth)
+            runtime.fit_depth += 1
+            if is_inner:
+                fitting = inner_fits.inner_fit(runtime, train_set, train_loader_kwargs, epoch_counter, progressbar)
+                feed: Feed | None = stack.enter_context(fitting)
+                valid = None if valid_set is None else runtime.loader(valid_set, Stage.VALID, valid_loader_kwargs)
+            else:
+                self.__predictions.end()
+                runtime.alarms.before_fit(runtime.start_fit)
+                train = runtime.loader(train_set, Stage.TRAIN, train_loader_kwargs)
+                valid = None if valid_set is None else runtime.loader(valid_set, Stage.VALID, valid_loader_kwargs)
+                feed = stack.enter_context(runtime.fitting(train, valid, epoch_counter, progressbar))
             if feed is None:  # The run had finished this fit, and begun a later one.
                 return
-            for epoch in self.__progress.epochs(epoch_counter, validates=valid is not None):
-                if self.__progress.position.remaining == "train":  # Else it resumes at its validation.
+            for epoch in loop.epochs(epoch_counter, validates=valid is not None):
+                if loop.position.remaining == "train":  # Else it resumes at its validation.
                     self.__train(feed, valid, epoch)
-                if valid is not None and self.__progress.position.remaining == "valid":
+                if valid is not None and loop.position.remaining == "valid":
                     self.__evaluate(valid, Stage.VALID, epoch)
 
     def evaluate(
@@ -396,15 +374,16 @@ class Brain(SpeechBrainNames):
         test_loader_kwargs: Mapping[str, Any] | None = None,
     ) -> float:
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
-        fits = self.__state.fits
+        runtime = self.__runtime
+        fits = self.__runtime.fits
         if (loss := fits.recorded_score()) is not None:
             announce(f"The weights of fit {fits.number + 1} are no longer kept. Their test loss was {loss:.4g}.")
             return loss
-        with self.__testing(progressbar):
-            loader = self.__loader(test_set, Stage.TEST, test_loader_kwargs)
-            with self.__loads.starting_test("Testing"):
-                self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            with self.__outlets.recording(training=False):
+        self.__predictions.end()
+        with runtime.testing(progressbar):
+            loader = runtime.loader(test_set, Stage.TEST, test_loader_kwargs)
+            runtime.start_test("Testing", max_key, min_key)
+            with runtime.recording(training=False):
                 loss = self.__evaluate(loader, Stage.TEST, None)
         fits.note_score(loss)
         return loss
@@ -420,163 +399,160 @@ class Brain(SpeechBrainNames):
         """Yield what :meth:`predict_batch` gives for each batch, on the CPU and in the data's order.
 
         After a sampler that reorders the examples, each comes as a batch of its own.
-        The checkpoint is chosen as in :meth:`evaluate`. Ranks share the work of a data set, and each yields it all.
+        The checkpoint is chosen as in :meth:`evaluate`. Ranks split a data set, and each rank yields every result.
         """
-        return self.__predictions.stream(self.__predicting(data, loader_kwargs, max_key, min_key, progressbar))
+        return self.__predictions.stream(self, data, loader_kwargs, (max_key, min_key), progressbar)
 
     def __train(self, feed: Feed, valid: Any, epoch: Any) -> None:
-        progress = self.__progress
+        runtime = self.__runtime
+        loop = self.__loop
         self.__start_stage(Stage.TRAIN, epoch, feed.loader)
         self.zero_grad()
         with (
-            self.__modes.training(),
-            self.__bookmark.training_batches(feed) as data,
-            self.__callbacks.around_batches(Stage.TRAIN, data) as batches,
+            runtime.modes.training(),
+            runtime.resume.training_batches(feed) as data,
+            self.__context.callbacks.around_batches(Stage.TRAIN, data) as batches,
             self.__driver.epoch(),
         ):
             while True:
-                if progress.is_validation_due:
+                if loop.is_validation_due:
                     if valid is feed.loader and getattr(valid, "persistent_workers", False):
                         raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
-                    with self.__modes.paused(), self.__bookmark.interlude(Stage.VALID), self.__metrics.set_aside():
+                    with runtime.setting_aside(), runtime.resume.validating_inside_epoch():
                         self.__evaluate(valid, Stage.VALID, epoch)
-                if progress.has_ended or not self.__step(batches):
+                if loop.has_ended or not self.__step(batches):
                     break
         self.zero_grad(set_to_none=True)
         self.__end_stage(Stage.TRAIN, epoch)
 
     def __step(self, batches: Batches) -> bool:
         """Train on one window, and give the callbacks their turn. Return whether there was a batch left."""
-        window = None
+        context = self.__context
+        runner = self.__runtime.runner
+        frame = self.__loop.frame
+        window = step = None
         try:
             for batch in batches:  # A stream's end is known only once it has come, and leaves a short window.
-                window = self.__driver.add(batch, *self.__weigh(batch), self.__options.grad_accumulation_factor)
-                is_last = self.__progress.count_batch()
-                ends_window = self.should_step = is_last or len(window.batches) >= window.size
-                self.__runner.train(window)  # It calls __fit_batch: once, unless it has something to salvage.
+                # A new window begins a transaction, so that a skip can undo what its passes do to the modules.
+                window = self.__driver.add(batch, *runner.weigh(batch), self.__options.grad_accumulation_factor)
+                frame.step += 1
+                ends_window = self.should_step = frame.step == frame.last or len(window.batches) >= window.size
+                runner.train(window)  # It calls fit_batch: once, unless Salvage has to take bad examples out.
                 if ends_window:
                     break
             if window is not None:
                 if not window.updates:
-                    self.__runner.finish(window)
+                    runner.finish(window)
                 self.__driver.close(window)
-                self.__callbacks.on_step_end(window.result(self.__mesh.ranks))
-        except ALARMS as alarm:
-            if window is not None and not window.has_ended:
-                self.__callbacks.on_step_end(window.result(self.__mesh.ranks, alarmed=True))
-            self.__alarms.answer(alarm, window)
-        except Overrun:
-            self.__bookmark.step_back(self.__driver.give_up())
-            self.__metrics.logged.clear()
-            self.__progress.agree_on_stop()
+                step = window.result(context.mesh.ranks)
+                context.callbacks.on_step_end(step)
+        except ALARMS as alarm:  # The guards have run out of patience: roll back, or raise TrainingDiverged.
+            if window is not None and step is None:
+                context.callbacks.on_step_end(window.result(context.mesh.ranks, alarmed=True))
+            self.__runtime.alarms.answer(alarm, window)
+        except Overrun:  # Another rank had asked to stop before this window.
+            self.__runtime.resume.step_back(self.__driver.give_up())
+            frame.logged.clear()
+            self.__loop.agree_on_stop()
         return window is not None
 
     def __evaluate(self, loader: Any, stage: Stage, epoch: Any) -> float:
+        runtime = self.__runtime
+        context = self.__context
         with self.__spans.span("evaluation"):
             note_pause(self.modules)
             self.__start_stage(stage, epoch, loader)
             self.modules.eval()
             with (
                 torch.no_grad(),
-                self.__bookmark.evaluation_batches(loader) as data,
-                self.__layout.evaluating(),
-                self.__callbacks.around_batches(stage, data) as batches,
+                runtime.resume.evaluation_batches(loader) as data,
+                context.layout.evaluating(),
+                context.callbacks.around_batches(stage, data) as batches,
             ):
                 for batch in batches:
-                    self.__progress.count_batch()
-                    for loss, weight in self.__runner.evaluate(batch, loader):
-                        self.__metrics.note_evaluation(loss, weight)
+                    self.__loop.frame.step += 1
+                    for loss, weight in runtime.runner.evaluate(batch, loader):
+                        runtime.metrics.note_evaluation(loss, weight)
             return self.__end_stage(stage, epoch)
 
-    def __fit_batch(self, batch: Any) -> Tensor | float:
-        if type(batch) is Gap:
-            return self.__pass_over(batch.stand_in, self.fit_batch)
-        settle_rng(self.__mesh.device)
-        moved = self.transfer_batch_to_device(batch)
-        with self.__spans.span("batch"):
-            loss: Tensor | None = self.fit_batch(moved)
-        if loss is None and self.__driver.pass_over():
-            return self.__pass_over(self.__driver.stand_in(), self.fit_batch)
-        return self.__driver.keep(loss)
-
-    def __evaluate_batch(self, batch: Any) -> Score:
-        weight = self.__metrics.weight = self.__weigh(batch)[0]
-        stage = self.__progress.current.stage
-        if type(batch) is Gap:
-            return self.__pass_over(batch.stand_in, lambda moved: self.evaluate_batch(moved, stage)), 0.0
-        return as_number(self.evaluate_batch(self.transfer_batch_to_device(batch), stage), "The loss"), weight
-
     def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
-        self.__bookmark.start_stage(stage, epoch, loader)
-        has_hooks = (self.__users_callbacks or is_users(self, "on_stage_start")) and self.__bookmark.is_in_turn
-        with self.__alarms.answering():
-            if stage is not Stage.TRAIN:  # What they swap in must stay in, on a resume too.
-                self.__callbacks.on_stage_start(stage, epoch)
-            with (
-                self.__state.repeatable() if has_hooks else NOTHING,
-                hearing_eval_calls() if stage is Stage.TRAIN else NOTHING,
-            ):
+        runtime = self.__runtime
+        callbacks = self.__context.callbacks
+        runtime.resume.start_stage(stage, epoch, loader)
+        with runtime.alarms.answering():
+            if stage is not Stage.TRAIN:  # The weights that a callback swaps in must stay in, on a resume too.
+                callbacks.on_stage_start(stage, epoch)
+            with runtime.start_hooks.running(), hearing_eval_calls() if stage is Stage.TRAIN else NOTHING:
                 if stage is Stage.TRAIN:
-                    self.__callbacks.on_stage_start(stage, epoch)
+                    callbacks.on_stage_start(stage, epoch)
                 self.on_stage_start(stage, epoch)
-                self.__holdings.adopt_replacements()
+                self.__registry.adopt_replacements()
 
     def __end_stage(self, stage: Stage, epoch: Any) -> float:
-        self.__progress.agree_on_stop()
-        self.__bookmark.finish_stage()
-        loss = self.__metrics.stage_loss()
-        with self.__alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
-            if stage is Stage.VALID and not (self.__bookmark.is_cut_short or self.__progress.is_nested):
-                step_on_validation(self.__state.optimizers.schedulers, loss)
+        runtime = self.__runtime
+        context = self.__context
+        loop = self.__loop
+        loop.agree_on_stop()
+        runtime.resume.finish_stage()
+        loss = runtime.metrics.stage_loss()
+        with runtime.alarms.answering(), torch.set_grad_enabled(stage is Stage.TRAIN):
+            if stage is Stage.VALID and not (runtime.resume.is_cut_short or loop.is_nested):
+                step_on_validation(context.optimizers.schedulers, loss)
             with hearing_eval_calls():
                 self.on_stage_end(stage, loss, epoch)
-        self.__holdings.adopt_replacements()
-        self.__bookmark.leave_stage()
-        self.__progress.agree_on_stop()
-        with self.__alarms.answering(), hearing_eval_calls():
-            self.__callbacks.on_stage_end(stage, self.__metrics.sum_up(loss), epoch, self.__after_turn)
+        self.__registry.adopt_replacements()
+        runtime.resume.leave_stage()
+        loop.agree_on_stop()
+        with runtime.alarms.answering(), hearing_eval_calls():
+            context.callbacks.on_stage_end(stage, runtime.metrics.sum_up(loss), epoch, runtime.after_turn)
         return loss
 
     # State
 
     @property
+    def step(self) -> int:
+        """Batches in this stage, the current one included."""
+        return self.__loop.frame.step + self.__loop.frame.step_shift
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self.__loop.frame.step_shift = step - self.__loop.frame.step
+
+    @property
     def modules(self) -> Any:
         """The modules by name, as a ``ModuleDict``."""
-        return self.__layout.modules
+        return self.__context.modules
 
     @modules.setter
     def modules(self, modules: Mapping[str, nn.Module] | nn.ModuleDict) -> None:
-        self.__holdings.assign_modules(modules)
+        self.__registry.assign_modules(modules)
 
     @property
     def optimizer(self) -> Any:
         """The optimizer that ``opt_class`` has built, or one put in its place."""
-        return self._sole_optimizer
+        return self.__registry.sole
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
-        if optimizer is not None and self.optimizers_dict and "opt_class" in self.optimizers_dict:
-            self.optimizers_dict["opt_class"] = optimizer
-        self._sole_optimizer = optimizer
-        self.__holdings.adopt_replacements()
+        self.__registry.assign_optimizer(optimizer)
 
     @optimizer.deleter
     def optimizer(self) -> None:
-        del self._sole_optimizer
+        del self.__registry.sole
 
     @property
     def checkpointer(self) -> Any:
         """The checkpointer, if there is one."""
-        return self.__saves.checkpointer
+        return self.__runtime.checkpointer
 
     @checkpointer.setter
     def checkpointer(self, checkpointer: Any) -> None:
-        self.__saves.use(checkpointer)
+        self.__runtime.use_checkpointer(checkpointer)
 
     @property
     def scaler(self) -> GradScaler:
         """The GradScaler, which is enabled in fp16. Tune it through ``scaler_factory``."""
-        return self.__driver.scaling.scaler
+        return self.__driver.scaler
 
     @scaler.setter
     def scaler(self, scaler: GradScaler) -> None:
@@ -585,245 +561,26 @@ class Brain(SpeechBrainNames):
     @property
     def avg_train_loss(self) -> float:
         """The weighted mean of this epoch's training losses so far, without those of skipped updates."""
-        return self.__metrics.running_loss(Stage.TRAIN) or 0.0
+        return self.__runtime.metrics.running_loss(Stage.TRAIN) or 0.0
 
     @avg_train_loss.setter
     def avg_train_loss(self, loss: float) -> None:
-        self.__metrics.set_training_loss(loss)
+        self.__runtime.metrics.set_training_loss(loss)
 
     @property
     def nonfinite_count(self) -> int:
         """Non-finite updates in a row. One more than ``nonfinite_patience`` is an alarm."""
-        return self.__state.updater.guards.finite.streak
+        return self.__context.guards.finite.streak
 
     @nonfinite_count.setter
     def nonfinite_count(self, count: int) -> None:
-        self.__state.updater.guards.finite.streak = count
+        self.__context.guards.finite.streak = count
 
-    # The parts, and the order of their turns. Two underscores keep these names apart from a subclass's own.
+    # SpeechBrain's recipes call these two.
 
-    def __assemble(self, modules: nn.ModuleDict, hparams: Mapping[str, Any], run_opts: Any) -> None:
-        options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
-        parts = read_parts(hparams)
-        ddp_init_group(vars(options))
-        device = select_device(options.device)
-        options = self.__options = dataclasses.replace(options, device=str(device))
-        layout = self.__layout = Layout(modules, device, parts.parallel)
-        statistics.place_statistics(modules, device)
-        mesh = self.__mesh = layout.mesh
-        progress = self.__progress = Progress(options, mesh, self.__doubt_weights)
-        counters = self.__counters = progress.counters
-        spans = self.__spans = Spans()
-        self.__callbacks = Callbacks(self, spans)
-        users = self.__users_callbacks = sorted(parts.callbacks, key=lambda each: isinstance(each, KeepBest))
-        self.__doubts_weights = not is_users(self, "batch_weight")
-        self.__target_tokens = TargetTokens(modules)
-        self.__monitors = parts.monitors
-
-        folder, loggers = (None, []) if replaying() else (run_folder(options), parts.loggers)
-        outlets = self.__outlets = Outlets(folder, loggers, hparams, counters, device, lambda: self.checkpointer)
-        optimizers = Optimizers(with_total_steps(parts.scheduler_factory, progress.total_steps), spans)
-        self.__modes = Modes(modules, optimizers, spans)
-        metrics = self.__metrics = Metrics(options, progress, mesh, optimizers, outlets, spans, wanted=bool(users))
-        skips = SkipLog(outlets.event)
-        updater = Updater(
-            task=self,
-            layout=layout,
-            counters=counters,
-            optimizers=optimizers,
-            scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
-            weighting=Weighting(mesh),
-            buffers=BufferKeeper(),
-            gauge=Gauge(layout, spans, self.__votes, metrics),
-            guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
-            health=Health(self.__clip_level, skips.warn),
-            skips=skips,
-            callbacks=self.__callbacks,
-            review=lambda window, record: self.__runner.review(window, record),
-        )
-        driver = self.__driver = HandDriver(updater) if is_hand_written(self) else Driver(updater)
-
-        bookmark = self.__bookmark = Bookmark(progress, layout, optimizers, metrics, HookAttributes(vars(self)), spans)
-        state = self.__state = RunState(updater, bookmark, options, statistics.hooked_modules(modules, hparams), users)
-        file = BrainFile(state, driver)
-        saves = Saves(state, file, options, spans, Adapter)
-        self.__saves: Saves = saves
-        loads = self.__loads = Loads(saves, state, file, options, self.__note_load)
-        self.__resumption = Resumption(self, state, saves, loads, users, functools.partial(is_stop_lifted, users))
-        self.__holdings: Holdings = Holdings(self, state, driver, saves, loads, options, statistics.normalizers_in)
-        self.__autosave: Autosave = Autosave(self.__saves, state, driver, options, outlets.event)
-        rewinder = parts.recovery and parts.recovery._rewinder(state, folder, spans, self.__autosave.requests)
-        scene = Scene(self, state, driver, self.__driven_by)
-        self.__alarms = AlarmResponse(scene, rewinder, self.__saves, folder, options, spans, outlets.event)
-        passes = Passes(self.__weigh, self.__fit_batch, self.__evaluate_batch, self.__make_owed_update, metrics.logged)
-        salvage = Salvage() if parts.salvage is True else parts.salvage
-        salvager = salvage and salvage._runner(passes, scene, folder, spans, outlets.event)
-        self.__plain_runner = Runner(passes)
-        self.__runner: Runner = salvager or self.__plain_runner
-        self.__predictions = Predictions(self, progress, layout, self.__callbacks, self.__runner, metrics.ignoring_logs)
-        state.include("recovery", self.__alarms)
-        state.include("salvage", self.__runner)
-        self.__answering = [each for each in (rewinder, self.__alarms) if each is not None]
-        self.__inner_fits = InnerFits(
-            scene, options, self.__saves, self.__autosave, self.__modes, outlets, spans, users, self.__answering
-        )
-
-    @contextlib.contextmanager
-    def __fitting(self, loader: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
-        """Load any checkpoint, go to its place in the run, and start the callbacks unless the fit is passed over."""
-        self.__predictions.end()
-        note_choices_between_calls(self.modules)
-        with contextlib.ExitStack() as stack:
-            enter, progress, callbacks = stack.enter_context, self.__progress, self.__callbacks
-            enter(self.__autosave.standing_by())
-            stack.callback(setattr, progress, "plan", progress.plan)
-            progress.plan = Plan(epochs, length_of(loader), self.__options)
-            enter(self.__resumption.prepare(loader, valid))
-            self.__start_fit()
-            self.__holdings.warn_if_forgotten()
-            self.__loads.catch_up()
-            self.__resumption.start()
-            enter(callbacks.fitting(self.__users_callbacks))  # What they set up is part of what the command builds.
-            feed = loaders.SeekingFeed(loader, restored_elsewhere=self.__saves.restores(loader))
-            enter(self.__resumption.going_on(feed))
-            if self.__state.fits.is_passed_over:
-                yield None
-                return
-            meters = [each._meter(Probes(self.__driver, self.__spans, self.__outlets)) for each in self.__monitors]
-            last_words = LastWords(self.__state.health, self.__saves, self.__outlets.event)
-            # Snapshots and checkpoints come last, so that they hold what the others have made of the step.
-            turns = [last_words, self.__state.updater.skips, *self.__watchers(bar, meters)]
-            turns += [*self.__answering, self.__autosave]
-            enter(self.__driver.fitting())
-            enter(self.__outlets.recording(training=True))
-            enter(callbacks.using(turns))
-            enter(callbacks.fitting([each for each in turns if each not in self.__users_callbacks]))
-            check_validation_followers(self.__state.optimizers.schedulers, validates=valid is not None)
-            yield feed
-
-    @contextlib.contextmanager
-    def __fitting_inside(self, loader: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed]:
-        outer = self.__metrics, self.__runner
-        with self.__inner_fits.fitting(loader, epochs, bar, self.__metrics, self.__start_fit) as (feed, metrics):
-            self.__metrics, self.__runner = metrics, self.__plain_runner  # Salvage lists examples of the outer data.
-            try:
-                yield feed
-            finally:
-                self.__metrics, self.__runner = outer
-
-    @contextlib.contextmanager
-    def __testing(self, bar: bool | None) -> Iterator[None]:
-        """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
-        self.__predictions.end()
-        inside_fit = self.__bookmark.feed is not None
-        with (
-            self.__loads.testing(),
-            all_of([self.__modes.paused(), self.__metrics.set_aside()] if inside_fit else []),
-            self.__progress.interlude(Stage.TEST, inside_fit=inside_fit),
-            self.__callbacks.testing(self.__watchers(bar, [])),
-        ):
-            yield
-
-    @contextlib.contextmanager
-    def __predicting(
-        self, data: Any, arguments: Mapping[str, Any] | None, max_key: str | None, min_key: str | None, bar: bool | None
-    ) -> Iterator[Any]:
-        with self.__testing(bar):
-            with working_alone():  # Its batches are dealt out whole, so that their order is kept.
-                loader = self.__loader(data, Stage.TEST, arguments)
-            with self.__loads.starting_test("Predicting with"):
-                self.on_evaluate_start(max_key=max_key, min_key=min_key)
-            note_pause(self.modules)
-            yield loader
-
-    @contextlib.contextmanager
-    def __driven_by(self, driver: Driver) -> Iterator[None]:
-        real, self.__driver = self.__driver, driver
-        try:
-            with self.__metrics.ignoring_logs():
-                yield
-        finally:
-            self.__driver = real
-
-    def __watchers(self, bar: bool | None, meters: list[Callback]) -> list[Callback]:
-        bars = Bars(self.__progress, bar, self.__metrics.describe)
-        users = [*self.__users_callbacks, *self.__metrics.row_writers()]
-        return [self.__metrics, *users, *meters, bars, self.__runner]
-
-    def __after_turn(self, callback: Callback) -> Mapping[str, float]:
-        """What a user's callback has done at a stage's end is known to those after it."""
-        if callback not in self.__users_callbacks:
-            return {}
-        if hasattr(callback, "state_dict"):
-            self.__saves.outdate()
-        self.__progress.agree_on_stop()
-        return self.__metrics.flush()
-
-    def __votes(self) -> tuple[int, bool, int, bool]:
-        wish = self.__progress.wish
-        return *self.__autosave.requests(), wish[0] if wish else 0, self.__metrics.has_logged
-
-    # Details
-
-    def _compile(self) -> None:  # SpeechBrain's recipes call this and the next.
+    def _compile(self) -> None:
         if self.compile:
-            self.__layout.compile()
+            self.__context.layout.compile()
 
     def _wrap_distributed(self) -> None:
-        self.__layout.spread(self.find_unused_parameters, self.init_weights)
-
-    def __start_fit(self) -> None:
-        with self.__loads.starting_fit(self.__holdings.adopt_optimizers), hearing_eval_calls():
-            self.on_fit_start()
-        self.__layout.blanks.check()
-        self.__holdings.adopt_optimizers()  # The hook may have built some after the default's turn.
-        self.__holdings.watch_modules()
-
-    def __note_load(self) -> None:
-        for callback in self.__users_callbacks:
-            callback._on_load(self)
-
-    def __clip_level(self) -> float:
-        """Clipping of the user's own is taken to be enough."""
-        return 0.0 if is_users(self, "clip_gradients") else self.max_grad_norm or math.inf
-
-    def __make_owed_update(self, window: Window) -> None:
-        """Apply what a short window, or a ``fit_batch`` that returned early, has accumulated."""
-        if not (owed := self.__driver.owed(window)):
-            return
-        names = [name for name in self.__holdings.listed() if name in owed]
-        if names == list(self.__holdings.listed()):
-            self.optimizers_step()  # An override written for SpeechBrain takes no names.
-        else:
-            Brain.optimizers_step(self, names)
-
-    def __weigh(self, batch: Any) -> tuple[float, float]:
-        """The batch's weight, and its number of examples."""
-        if type(batch) is Gap:
-            return 0.0, 0.0
-        weight = checked_amount(self.batch_weight(batch), "batch_weight")
-        if type(self).batch_weight is Brain.batch_weight and not self.__target_tokens.has_counted:
-            return weight, weight
-        return weight, self.__progress.current.count(batch)
-
-    def __doubt_weights(self, doubt: str) -> None:
-        if self.__doubts_weights:
-            self.__doubts_weights = False
-            logger.warning(doubt)
-
-    def __pass_over(self, stand_in: Any, run: Callable[[Any], Any]) -> Tensor | float:
-        """Its weight is 0, so the loss that is returned counts for nothing."""
-        self.__progress.current.passed_over += 1
-        if stand_in is None:
-            return 0.0
-        with self.__metrics.ignoring_logs(), sparing_statistics(self.modules, self.__counters):
-            return self.__driver.keep(run(self.transfer_batch_to_device(stand_in)))
-
-    def __loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
-        if is_loader(data) or loaders.is_looped(data):
-            data = ready_loader(data, stage, arguments, self.__mesh)
-        else:
-            position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
-            data = self.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
-        check_loader(data, stage, self.__mesh)
-        return data
+        self.__context.layout.spread(self.find_unused_parameters, self.init_weights)

@@ -1,14 +1,15 @@
-"""The one seam of the loop: all that watches a run or answers it takes its turn through these events."""
+"""The loop's one extension point: everything that watches a run or reacts to it is called through these events."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from brain_core.protocols import Run
-from brain_core.records import Step, Update
+from brain_core.protocols import BrainRef, Run
+from brain_core.records import Step, StepRecord, Update
 from brain_core.spans import NOTHING, Context, Spans
 from brain_core.stage import Stage
 
@@ -19,8 +20,8 @@ AnyBrain = Any  # So that an override may name its own class of Brain.
 class Callback:
     """Watches a run, or answers it. List it under ``callbacks`` in hparams, and override the events that you need.
 
-    Each event comes on every rank. One that has ``state_dict`` and ``load_state_dict`` is checkpointed, and rewound
-    by a rollback.
+    Each event comes on every rank. A callback with ``state_dict`` and ``load_state_dict`` is checkpointed, and
+    rewound by a rollback.
     """
 
     def on_fit_start(self, brain: AnyBrain, /) -> None:
@@ -38,110 +39,155 @@ class Callback:
     def on_fit_end(self, brain: AnyBrain, error: BaseException | None, /) -> None:
         """The fit has finished, or else ``error`` is on its way out of it."""
 
-    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
-        """A fit follows one that has finished: with epochs of its own or counting on, and on which validation data."""
 
-    def _on_load(self, run: Run) -> None:
+class Priority(enum.IntEnum):
+    """The order in which callbacks are called. Callbacks of equal priority keep the order that they were given in."""
+
+    OUTCOME = enum.auto()  #: Says how the run has ended. ``on_fit_end`` goes in reverse, so this runs last.
+    SKIP_LOG = enum.auto()
+    METRICS = enum.auto()
+    USER = enum.auto()  #: Everything listed under ``callbacks``, except ``KeepBest``.
+    KEEP_BEST = enum.auto()
+    ROWS = enum.auto()  #: A row of metrics includes what the user's callbacks have logged.
+    MONITORS = enum.auto()
+    BARS = enum.auto()
+    SALVAGE = enum.auto()
+    ROLLBACK = enum.auto()  #: Snapshots and checkpoints run last, so they include the other callbacks' state.
+    ALARMS = enum.auto()
+    CHECKPOINTS = enum.auto()
+
+
+class BuiltIn(Callback):
+    """A callback of the package's own. It has a priority, and events that are not public."""
+
+    priority = Priority.USER
+
+    def on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+        """A fit follows a finished one. The flags say if its epochs restart, and if its validation data differs."""
+
+    def on_load(self, run: Run) -> None:
         """A checkpoint has been loaded, in a fit or outside one."""
 
-    def _as_validated(self, run: Run) -> Context:
-        """The context in which the modules hold what this callback had them hold in the last validation."""
+    def on_update(self, run: Run, update: Update) -> None:
+        """An update is about to be applied. Its gradients are unscaled, and not yet clipped."""
+
+    def on_bad_update(self, run: Run, record: StepRecord) -> None:
+        """An update is not finite, or would ruin normalisation statistics. The guards have not seen it yet."""
+
+    def as_validated(self, run: Run) -> Context:
+        """A context in which the modules have the weights that this callback swapped in for the last validation."""
         return NOTHING
 
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         """A context that lasts while the stage's batches run, and gives the loop those batches."""
         return contextlib.nullcontext(batches)
 
-    def _around_span(self, run: Run, name: str) -> Context:
+    def around_span(self, run: Run, name: str) -> Context:
         """The context for a span of that name to run in."""
         return NOTHING
 
-    def _on_update(self, run: Run, update: Update) -> None:
-        """An update is about to be applied. Its gradients are unscaled, and not yet clipped."""
+
+def in_order(callbacks: Iterable[Callback]) -> list[Callback]:
+    """The callbacks by priority."""
+    return sorted(callbacks, key=lambda each: each.priority if isinstance(each, BuiltIn) else Priority.USER)
+
+
+def built_in(callbacks: Iterable[Callback]) -> list[BuiltIn]:
+    """The callbacks that are ``BuiltIn``, and so have the private events."""
+    return [each for each in callbacks if isinstance(each, BuiltIn)]
 
 
 class Callbacks:
-    """Gives each event to the callbacks in their order. What is entered in that order is left in the reverse."""
+    """Sends each event to the callbacks by priority. ``on_fit_end`` and context exits go in reverse order."""
 
-    def __init__(self, run: Run, spans: Spans) -> None:
-        self._run, self._spans = run, spans
+    def __init__(self, brain: BrainRef, spans: Spans) -> None:
+        self._brain = brain
+        self._spans = spans
         self._for_spans: list[Callable[[str], Context]] = []
-        self._take(())
         self._in_test: list[Callback] = []
+        self._take(())
 
     @contextlib.contextmanager
-    def using(self, members: Sequence[Callback]) -> Iterator[None]:
-        """Give the block's events to these."""
+    def using(self, members: Iterable[Callback]) -> Iterator[None]:
+        """Send events to ``members`` inside the block."""
         outer = self._members
-        self._take(members)
+        self._take(in_order(members))
         try:
             yield
         finally:
             self._take(outer)
 
     @contextlib.contextmanager
-    def fitting(self, members: Sequence[Callback]) -> Iterator[None]:
-        """Tell these that the block is a fit. Each that has seen it start sees it end."""
+    def fitting(self, members: Iterable[Callback]) -> Iterator[None]:
+        """Call each member's ``on_fit_start`` before the block, and ``on_fit_end`` after it on each that started."""
+        brain = self._brain()
 
         def end(callback: Callback, kind: object, error: BaseException | None, trace: object) -> None:
-            callback.on_fit_end(self._run, error)
+            callback.on_fit_end(brain, error)
 
         with contextlib.ExitStack() as stack:
-            for callback in members:
-                callback.on_fit_start(self._run)
+            for callback in in_order(members):
+                callback.on_fit_start(brain)
                 stack.push(functools.partial(end, callback))
             yield
 
     @contextlib.contextmanager
-    def testing(self, members: Sequence[Callback]) -> Iterator[None]:
-        """:meth:`using`, for a test. Each that has seen the stage start sees it end, if need be with no metrics."""
-        outer, self._in_test = self._in_test, []
+    def testing(self, members: Iterable[Callback]) -> Iterator[None]:
+        """:meth:`using`, for a test. Each started callback gets ``on_stage_end``, with no metrics if need be."""
+        outer = self._in_test
+        self._in_test = []
         try:
             with self.using(members):
                 yield
         finally:
-            unfinished, self._in_test = self._in_test, outer
+            unfinished = self._in_test
+            self._in_test = outer
             for callback in unfinished:
-                with contextlib.suppress(KeyError):  # It has asked for a metric, and there are none.
-                    callback.on_stage_end(self._run, Stage.TEST, {}, None)
+                with contextlib.suppress(KeyError):  # The callback has looked up a metric, and there are none.
+                    callback.on_stage_end(self._brain(), Stage.TEST, {}, None)
 
     def on_stage_start(self, stage: Stage, epoch: Any) -> None:
         for callback in self._members:
-            callback.on_stage_start(self._run, stage, epoch)
+            callback.on_stage_start(self._brain(), stage, epoch)
             if stage is Stage.TEST:
                 self._in_test.append(callback)
 
     @contextlib.contextmanager
     def around_batches(self, stage: Stage, batches: Batches) -> Iterator[Batches]:
         with contextlib.ExitStack() as stack:
-            for callback in self._members:
-                batches = stack.enter_context(callback._around_batches(self._run, stage, batches))
+            for callback in built_in(self._members):
+                batches = stack.enter_context(callback.around_batches(self._brain(), stage, batches))
             yield batches
 
     def on_update(self, update: Update) -> None:
         for callback in self._for_updates:
-            callback._on_update(self._run, update)
+            callback.on_update(self._brain(), update)
+
+    def on_bad_update(self, record: StepRecord) -> None:
+        for callback in built_in(self._members):
+            callback.on_bad_update(self._brain(), record)
 
     def on_step_end(self, step: Step) -> None:
         for callback in self._for_steps:
-            callback.on_step_end(self._run, step)
+            callback.on_step_end(self._brain(), step)
 
     def on_stage_end(
         self, stage: Stage, metrics: dict[str, float], epoch: Any, after: Callable[[Callback], Mapping[str, float]]
     ) -> None:
-        """``after`` follows each turn, and returns what that has added to the metrics."""
+        """``after`` is called after each callback, and returns the metrics that the callback has added."""
         for callback in self._members:
             if stage is Stage.TEST:
                 del self._in_test[0]
-            callback.on_stage_end(self._run, stage, metrics, epoch)
+            callback.on_stage_end(self._brain(), stage, metrics, epoch)
             metrics = {**metrics, **after(callback)}
 
     def _take(self, members: Sequence[Callback]) -> None:
         self._members = members
-        # On a tiny model even a call that does nothing shows.
-        self._for_updates = [each for each in members if type(each)._on_update is not Callback._on_update]
+        ours = built_in(members)
+        # Leave out callbacks that do not override an event: on a tiny model even an empty call is measurable.
+        self._for_updates = [each for each in ours if type(each).on_update is not BuiltIn.on_update]
         self._for_steps = [each for each in members if type(each).on_step_end is not Callback.on_step_end]
         others = [each for each in self._spans.listeners if each not in self._for_spans]
-        listening = (each for each in members if type(each)._around_span is not Callback._around_span)
-        self._for_spans = [functools.partial(each._around_span, self._run) for each in listening]
+        listening = (each for each in ours if type(each).around_span is not BuiltIn.around_span)
+        self._for_spans = [functools.partial(each.around_span, self._brain()) for each in listening]
         self._spans.listeners[:] = [*self._for_spans, *others]

@@ -11,32 +11,20 @@ from collections.abc import Mapping
 class Counters:
     """The run's counts. ``Brain`` documents those that it shows.
 
-    ``Progress`` advances ``step`` and ``epochs``, the driver ``global_step``, and the updater the others.
+    The loop advances ``epochs``, the driver ``global_step``, and the updater the others.
 
     Attributes:
         nonfinite_steps: The skipped updates that spent patience.
         epochs: Finished epochs.
         inner_steps: The part of ``global_step`` that fits inside hooks have made.
-        step_shift: What a hook has added to the Brain's ``step`` in this stage. The loop's own count does not feel it.
     """
 
-    step: int = 0
     global_step: int = 0
     optimizer_step: int = 0
     skipped_steps: int = 0
     nonfinite_steps: int = 0
     epochs: int = 0
     inner_steps: int = 0
-    step_shift: int = 0
-
-    @property
-    def shown_step(self) -> int:
-        """The Brain's ``step``."""
-        return self.step + self.step_shift
-
-    @shown_step.setter
-    def shown_step(self, step: int) -> None:
-        self.step_shift = step - self.step
 
     @property
     def own_steps(self) -> int:

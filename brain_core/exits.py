@@ -60,7 +60,8 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     global _lock, _deadline
-    _lock, _deadline = threading.RLock(), None
+    _lock = threading.RLock()
+    _deadline = None
 
 
 if hasattr(os, "register_at_fork"):

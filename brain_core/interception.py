@@ -27,7 +27,8 @@ def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[
     """Turn calls of one object's method into ``around(method, ...)`` unless it is ours, and return the undo."""
     if not is_users(owner, name):
         return lambda: None
-    attributes, method = vars(owner), getattr(owner, name)
+    attributes = vars(owner)
+    method = getattr(owner, name)
     was_assigned = name in attributes
     stand_in = attributes[name] = functools.update_wrapper(functools.partial(around, method), method)
     # One of torch's schedulers that is built later takes an optimizer's step for a bound method.

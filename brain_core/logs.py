@@ -15,5 +15,6 @@ def announce(message: str) -> None:
 
 def some_of(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     """The first few as text, and how many are left out."""
-    shown, joint = separator.join(map(str, items[:most])), " " if separator == ", " else separator
+    shown = separator.join(map(str, items[:most]))
+    joint = " " if separator == ", " else separator
     return f"{shown}{joint}and {len(items) - most} more" if len(items) > most else shown

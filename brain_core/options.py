@@ -193,6 +193,7 @@ class RunOptions:
 
 
 OPTION_FIELDS = {field.name: field for field in dataclasses.fields(RunOptions)}
+MUTABLE_OPTIONS = [name for name in OPTION_FIELDS if name not in _FIXED]  #: Those that a hook may set.
 BRAIN_KEYS = OPTION_FIELDS.keys() | OBJECT_KEYS.keys()  #: All that the Brain reads from hparams.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -20,7 +20,7 @@ def _factory(key: str, value: Any, example: str) -> Any:
 def _one(key: str, value: Any, example: str, *methods: str) -> Any:
     unbuilt = isinstance(value, type | functools.partial)
     if value is not None and (unbuilt or not all(hasattr(value, method) for method in methods)):
-        public = [method for method in methods if not method.startswith("_")]
+        public = [method for method in methods if not method.startswith(("build_", "on_"))]
         needs = f" with {', '.join(public)}" if public else ""
         raise TypeError(
             f"{key} takes objects{needs}, such as {example}(), which is !new:brain_core.{example} in YAML. "
@@ -53,28 +53,25 @@ def listed(value: Any) -> list[Any]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
 
 
-def by_class(parts: Iterable[Any]) -> dict[str, Any]:
-    """Names under which a checkpoint can find the parts again, though others have been added or removed."""
-    named: dict[str, Any] = {}
-    for part in parts:
-        name = type(part).__name__
-        while name in named:
-            name += "+"
-        named[name] = part
-    return named
-
-
 # Each key that ``Brain`` reads besides the run options: its reader, an example, and the methods that it needs.
 _KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
     "scaler_factory": (_factory, "torch.amp.GradScaler", ()),
     "scheduler_factory": (_factory, "torch.optim.lr_scheduler.StepLR", ()),
     "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
-    "recovery": (_one, "Rollback", ("_rewinder",)),
-    "salvage": (_switch, "Salvage", ("_runner",)),
-    "callbacks": (_many, "EarlyStopping", ("_on_update",)),
+    "recovery": (_one, "Rollback", ("build_rewinder",)),
+    "salvage": (_switch, "Salvage", ("build_runner",)),
+    "callbacks": (
+        _many,
+        "EarlyStopping",
+        (
+            "on_fit_start",
+            "on_step_end",
+            "on_stage_end",
+        ),
+    ),
     "loggers": (_many, "TensorBoardLogger", ("log_metrics",)),
-    "monitors": (_many, "TimerMonitor", ("_meter",)),
-    "parallel": (_one, "FullyShard", ("_spread",)),
+    "monitors": (_many, "TimerMonitor", ("build_meter",)),
+    "parallel": (_one, "FullyShard", ("build_mesh",)),
 }
 #: The keys, each with the kind of value that it takes, unless that may be anything.
 OBJECT_KEYS: dict[str, type | None] = {

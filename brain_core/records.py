@@ -89,7 +89,7 @@ class Verdict:
 APPLY = Verdict(Action.APPLY)
 
 
-class Reading(NamedTuple):
+class GradStats(NamedTuple):
     """What an update has read from the device, summed over ranks and the same on all of them.
 
     Attributes:
@@ -142,7 +142,7 @@ class Update(NamedTuple):
     record: StepRecord
     verdict: Verdict
     judge: str
-    reading: Reading
+    stats: GradStats
     parameters: Mapping[str, list[Tensor]]
     norms: Mapping[str, float]
     by_user: bool = False

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+
 
 def seed_everything(seed: int) -> int:
     """Seed Python, NumPy and torch on every device, and return the seed.
@@ -49,7 +51,8 @@ def restore_rng(state: Mapping[str, Any], device: torch.device | None = None) ->
         np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"].cpu())
     if device is not None and device.type != "cpu" and device.type in state:
-        backend, wanted = torch.get_device_module(device), state[device.type].cpu()
+        backend = torch.get_device_module(device)
+        wanted = state[device.type].cpu()
         # Setting the state, even to what it is, reseeds the dropout in cuDNN's RNNs, and so changes the run.
         if torch.are_deterministic_algorithms_enabled() or not torch.equal(backend.get_rng_state(device), wanted):
             backend.set_rng_state(wanted, device)
@@ -77,32 +80,36 @@ def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
 
 def capture_own_rng(holder: object) -> dict[str, Any]:
     """By attribute, the state of each generator that a data set or a sampler keeps for itself, and its epoch."""
-    states = {name: _state_of(name, value) for name, value in getattr(holder, "__dict__", {}).items()}
-    return {name: state for name, state in states.items() if state is not None}
+    states = {}
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            states[name] = generator_state(value)
+        elif isinstance(value, int) and name in ("epoch", "_epoch"):
+            states[name] = value
+    return states
 
 
 def restore_own_rng(holder: object, states: Mapping[str, Any]) -> None:
     """Put back what :func:`capture_own_rng` returned."""
     for name, state in states.items():
-        match getattr(holder, name, None):
-            case torch.Generator() | np.random.RandomState() as generator:
-                generator.set_state(state)
-            case np.random.Generator() as generator:
-                generator.bit_generator.state = state
-            case random.Random() as generator:
-                generator.setstate(state)
-            case int():
-                setattr(holder, name, state)
+        if isinstance(value := getattr(holder, name, None), GENERATORS):
+            set_generator_state(value, state)
+        elif isinstance(value, int):
+            setattr(holder, name, state)
 
 
-def _state_of(name: str, value: Any) -> Any:
-    match value:
-        case torch.Generator() | np.random.RandomState():
-            return value.get_state()
-        case np.random.Generator():
-            return value.bit_generator.state
-        case random.Random() if not isinstance(value, random.SystemRandom):
-            return value.getstate()
-        case int() if name in ("epoch", "_epoch"):
-            return value
-    return None
+def generator_state(generator: Any) -> Any:
+    """The state of one of :data:`GENERATORS`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Put back what :func:`generator_state` returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader
 from brain_core.exits import say
 
 #: After a signal, the seconds without a finished batch until the step is given up, and until the process is.
-PATIENCE, DEADLINE = 20.0, 120.0
+PATIENCE = 20.0
+DEADLINE = 120.0
 
 _SIGNALS = tuple(getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name))
 # For each of our handlers that is installed, outermost first: it, and those that it has replaced.
@@ -36,27 +37,29 @@ class GivenUp(SystemExit):
 class Preemption:
     """Catches SIGTERM, SIGUSR1 and the first Ctrl-C, says so at once, and sees to it that the run does stop.
 
-    Args:
-        progress: Returns something that changes with each batch.
-        can_save: Whether the finished steps could be saved if the step in progress were given up.
-
     Attributes:
         caught: The number of the first signal, or 0.
     """
 
-    def __init__(self, progress: Callable[[], object], can_save: Callable[[], bool]) -> None:
-        self._progress, self._can_save = progress, can_save
+    def __init__(self) -> None:
         self.caught = 0
         self._interrupted = self._overdue = False
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Catch the signals inside the block. Only the main thread can, so elsewhere this does nothing."""
-        self.caught, self._interrupted, self._overdue = 0, False, False
+    def listening(self, progress: Callable[[], object], can_save: Callable[[], bool]) -> Iterator[None]:
+        """Catch the signals inside the block. Only the main thread can, so elsewhere this does nothing.
+
+        Args:
+            progress: Returns something that changes with each batch.
+            can_save: Whether the finished steps could be saved if the step in progress were given up.
+        """
+        self.caught = 0
+        self._interrupted = False
+        self._overdue = False
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        with _catching(self._catch, self._watch):
+        with _catching(functools.partial(self._catch, can_save), functools.partial(self._watch, progress)):
             _listeners(os.getpid()).value += 1
             try:
                 yield
@@ -65,11 +68,11 @@ class Preemption:
         if self.caught:  # It came after the last step, and what follows the fit must not run either.
             raise SystemExit(128 + self.caught)
 
-    def _catch(self, number: int, frame: object) -> None:
+    def _catch(self, can_save: Callable[[], bool], number: int, frame: object) -> None:
         self.caught = self.caught or number
         if self._overdue:
             self._overdue = False
-            if not _uninterrupted and self._can_save():
+            if not _uninterrupted and can_save():
                 say(f"No batch has finished for {PATIENCE:g} s, so the one in progress is given up.")
                 raise GivenUp(128 + self.caught)
         elif number == signal.SIGINT:
@@ -77,7 +80,7 @@ class Preemption:
                 raise KeyboardInterrupt
             self._interrupted = True
 
-    def _watch(self, arrivals: Iterator[int]) -> None:
+    def _watch(self, progress: Callable[[], object], arrivals: Iterator[int]) -> None:
         """In a thread, since a handler must wait for the main one, which may be stuck outside Python."""
         if not (number := next(filter(None, arrivals), 0)):
             return
@@ -86,10 +89,14 @@ class Preemption:
             f"Got {signal.Signals(number).name}. The run saves and stops after this step, and ends in any case "
             f"once no batch has finished for {DEADLINE:g} s."
         )
-        seen, since, nudged = self._progress(), time.monotonic(), False
+        seen = progress()
+        since = time.monotonic()
+        nudged = False
         for _ in arrivals:
-            if _uninterrupted or self._progress() != seen:
-                seen, since, nudged = self._progress(), time.monotonic(), False
+            if _uninterrupted or progress() != seen:
+                seen = progress()
+                since = time.monotonic()
+                nudged = False
             elif time.monotonic() - since >= DEADLINE:
                 say(f"No batch has finished for {DEADLINE:g} s, so the run ends without another save.")
                 exit_now(128 + self.caught)
@@ -168,7 +175,8 @@ def _shield_worker(listening: Any, users_init: Callable[[int], None] | None, wor
 @contextlib.contextmanager
 def _catching(handler: Callable[[int, Any], None], watch: Callable[[Iterator[int]], None]) -> Iterator[None]:
     """Install the handler, and run ``watch`` in a thread. That gets each signal as it comes, and a 0 now and then."""
-    (reader, writer), process_id = socket.socketpair(), os.getpid()
+    (reader, writer) = socket.socketpair()
+    process_id = os.getpid()
     with reader, writer:
         writer.setblocking(False)
         reader.settimeout(0.25)

@@ -38,7 +38,8 @@ plain_batch_norm: Callable[[Any, Tensor], Tensor] = nn.modules.batchnorm._BatchN
 # The attribute in which a state dict keeps its modules' version numbers, which loading needs.
 VERSIONS = "_metadata"
 # The names under which torch.compile and checkpoint_wrapper hold a module, which get into its parameters' names.
-COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+COMPILED = "_orig_mod"
+CHECKPOINTED = "_checkpoint_wrapped_module"
 # The methods that initialise a module. torch's attention and Transformer have the second.
 RESETS = ("reset_parameters", "_reset_parameters")
 # The key in a scaler's state dict of its count of clean steps, which a resume restores without its settings.
@@ -97,6 +98,31 @@ def buffer_slots(root: nn.Module, *, remove_duplicate: bool = True) -> list[Buff
         for table in [owner._buffers]
         for name in table.keys()  # noqa: SIM118 (a scripted module's table is not iterable)
     ]
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """The hooks on the module's passes and on its own parameters' gradients. torch has no public way to list them."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [module._backward_pre_hooks, module._backward_hooks]
+    tables += [weight._backward_hooks for weight in module._parameters.values() if weight is not None]
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def buffer_table(module: nn.Module) -> Any:
+    """The mapping that holds the module's own buffers."""
+    return module._buffers
+
+
+def non_persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """Those of its own buffers that its state dict leaves out."""
+    return {
+        name: module._buffers[name] for name in sorted(module._non_persistent_buffers_set) if name in module._buffers
+    }
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds the module's own parameters. A scripted module has none that can be copied."""
+    return module._parameters if isinstance(module._parameters, dict) else {}
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
@@ -167,6 +193,11 @@ def has_started_workers(loader: Any) -> bool:
     return getattr(loader, "_iterator", ()) is not None
 
 
+def has_reached_end(batches: object) -> bool:
+    """Whether a loader without workers has met the end of its stream, as it does when it makes a short last batch."""
+    return bool(getattr(getattr(batches, "_dataset_fetcher", None), "ended", False))
+
+
 def stop_persistent_workers(loader: Any) -> None:
     """Have the next iteration start new workers, if the loader would reuse its own."""
     if getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None:
@@ -207,9 +238,11 @@ def forget_fsdp_pass(module: Any) -> None:
         state._training_state = idle = type(state._training_state).IDLE
         for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
             group.finalize_backward()
-            group._training_state, group._partial_reduce_output = idle, None
+            group._training_state = idle
+            group._partial_reduce_output = None
     root._comm_ctx.post_forward_order.clear()
-    root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False
+    root._state_ctx.iter_forward_root = None
+    root._state_ctx.post_backward_final_callback_queued = False
 
 
 def abort_process_groups() -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 Address = tuple[Any, ...]
 Enter = Callable[[Any], bool]
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class Field(str):
@@ -26,7 +27,12 @@ class Field(str):
 
 def is_container(value: object) -> bool:
     """Whether the value is a sequence or a mapping, other than text."""
-    return type(value) not in _SCALARS and isinstance(value, (dict, list, tuple, deque, Mapping))
+    return type(value) not in SCALARS and isinstance(value, (dict, list, tuple, deque, Mapping))
+
+
+def is_record(value: object) -> bool:
+    """Whether the value is a dataclass or a namespace."""
+    return isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
 def is_row(value: Any) -> bool:
@@ -37,7 +43,7 @@ def is_row(value: Any) -> bool:
     if (kind := type(value)) not in (dict, list, tuple):
         return False
     items = value.values() if kind is dict else value
-    others = set(map(type, items)) - _SCALARS
+    others = set(map(type, items)) - SCALARS
     return not others or (others == {tuple} and all(is_row(item) for item in items if type(item) is tuple))
 
 
@@ -75,7 +81,7 @@ def objects(tree: Any, address: Address = (), above: tuple[int, ...] = ()) -> li
     if not is_row(tree) and id(tree) not in above:
         above = (*above, id(tree))
         for key, child in children(tree):
-            if type(child) not in _SCALARS:
+            if type(child) not in SCALARS:
                 found += objects(child, (*address, key), above)
     return found
 

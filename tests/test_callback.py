@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from brain_core import Callback, Checkpointer, Stage
+from brain_core.callback import BuiltIn
 from tests.tasks import Regressor, assert_same, faulty_loss, loader, make_batches, make_brain, with_fault
 
 BATCHES, VALID = make_batches(10), make_batches(2, seed=2)
@@ -35,7 +36,7 @@ def test_a_signal_never_saves_weights_that_a_callback_has_swapped_in_at_the_stag
     assert_same(run(tmp_path / "stopped"), run(tmp_path / "whole"))
 
 
-class Noting(Callback):
+class Noting(BuiltIn):
     def __init__(self, name, notes):
         self.note = lambda event: notes.append(f"{name} {event}")
 
@@ -45,7 +46,7 @@ class Noting(Callback):
     def on_stage_start(self, run, stage, epoch):
         self.note(stage.name)
 
-    def _on_update(self, run, update):
+    def on_update(self, run, update):
         assert all(each.grad is not None for each in update.parameters["opt_class"])
         self.note("update")
 

@@ -9,15 +9,18 @@ import pytest
 
 import brain_core
 from brain_core import (
+    Callback,
     Checkpointer,
     FlopsMonitor,
+    Guard,
     NoiseScaleMonitor,
     ParameterMonitor,
     Rollback,
+    Stage,
     TimerMonitor,
     TrainingDiverged,
 )
-from tests.inside import shadowed_methods
+from tests.inside import private, shadowed_methods
 from tests.tasks import Regressor, loader, make_batches, make_brain, with_fault
 
 PACKAGE = Path(brain_core.__file__).parent
@@ -25,12 +28,18 @@ PACKAGE = Path(brain_core.__file__).parent
 LAYERS = [
     {"distributed"},
     {"data", "guards", "checkpoints"},
+    {"state", "migrations"},
     {"update"},
-    {"state"},
-    {"telemetry", "recovery", "callbacks", "prediction"},
-    {"interop", "inner_fits"},
+    {"context"},
+    {"resume"},
+    {"runner"},
+    {"telemetry", "recovery", "callbacks"},
+    {"interop"},
+    {"runtime"},
+    {"inner_fits", "prediction"},
     {"brain"},
 ]
+OF_PYTHON = {"_current_frames", "_exit", "_fields", "_make", "_replace"}  # Public, in spite of the underscore.
 BESIDE = {"config", "cli", "__main__", "__init__"}
 
 
@@ -61,7 +70,7 @@ def may_import(importer, imported):
         return next((number for number, members in enumerate(LAYERS, 1) if name in members), 0)
 
     if imported == "interop":
-        return importer in ("brain", "interop")
+        return importer in ("brain", "runtime", "interop")
     if importer == imported or importer in BESIDE:
         return True
     return imported not in BESIDE and (layer(imported) < layer(importer) or layer(importer) == layer(imported) == 0)
@@ -98,8 +107,64 @@ def test_a_breach_of_the_layers_is_seen(importer, source):
 
 def test_no_part_holds_an_untyped_brain_or_reaches_into_it():
     pattern = re.compile(r"\b(brain|run|task): Any\b|\b(brain|run|task)\._|_Brain__")
-    assert [name for name, source in SOURCES.items() if pattern.search(source)] == ["brain"]
+    assert [name for name, source in SOURCES.items() if pattern.search(source)] == ["brain", "state.discovery"]
     assert ": Any" not in "".join(match.group() for match in pattern.finditer(SOURCES["brain"]))
+    assert [match.group() for match in pattern.finditer(SOURCES["state.discovery"])] == ["_Brain__"]  # To pass by.
+
+
+def private_calls(source):
+    """The private methods that the source calls on anything but ``self``, ``cls`` or ``super()``."""
+    calls = (node.func for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+    methods = (each for each in calls if isinstance(each, ast.Attribute) and re.fullmatch(r"_[^_]\w*", each.attr))
+    return {each.attr for each in methods if ast.unparse(each.value) not in ("self", "cls", "super()")}
+
+
+def test_no_class_calls_a_private_method_of_another():
+    assert private_calls("self._own()\nself._part._hidden()") == {"_hidden"}
+    found = {name: private_calls(source) - OF_PYTHON for name, source in SOURCES.items()}
+    assert {name: calls for name, calls in found.items() if calls and name != "torch_private"} == {}
+
+
+def test_the_brain_imports_few_of_our_files():
+    assert len(imports_in(SOURCES["brain"])) <= 22
+
+
+def test_no_part_is_swapped_while_the_run_goes_on(tmp_path):
+    def parts(brain):
+        runtime = private(brain, "runtime")
+        holders = (runtime, runtime.context.driver, runtime.context.driver.updater)
+        found = {(type(each), name): part for each in holders for name, part in vars(each).items()}
+        return {key: id(part) for key, part in found.items() if key in first or not first if is_part(part)}
+
+    def is_part(value):
+        return type(value).__module__.startswith("brain_core.")
+
+    class Looking(Regressor):
+        def compute_forward(self, batch, stage):  # In training, validation, reruns and the inner fit.
+            seen.append(parts(self))
+            return super().compute_forward(batch, stage)
+
+        def on_stage_start(self, stage, epoch=None):
+            if stage is Stage.TRAIN and epoch == 0:
+                self.fit([7], loader(make_batches(1)))
+
+    first, seen = {}, []
+    brain = make_brain(cls=Looking, checkpointer=Checkpointer(tmp_path), salvage=True, nonfinite_patience=0)
+    first = parts(brain)
+    batches = make_batches(3)
+    batches[1:] = with_fault(batches[1], "nan input"), with_fault(batches[2], "inf loss")
+    with pytest.raises(TrainingDiverged):
+        brain.fit(range(1), loader(batches))
+    assert len(first) > 20 and len(seen) > 5
+    assert [each for each in seen if each != first] == []
+
+
+def test_stored_data_does_not_depend_on_the_names_of_our_classes():
+    public = [getattr(brain_core, name) for name in brain_core.__all__]
+    stored = [each for each in public if isinstance(each, type) and issubclass(each, Guard | Callback)]
+    stateful = [each for each in stored if "state_dict" in vars(each) and each is not Guard]
+    keys = {vars(each).get("storage_key") for each in stateful}
+    assert keys == {"DivergenceGuard", "ScaleGuard", "SpikeGuard", "EMA", "EarlyStopping", "Freeze"}
 
 
 def private_names(source):
@@ -125,7 +190,7 @@ def test_the_private_names_of_torch_are_in_one_file():
     ours = set().union(*(defined for name, (defined, _) in names.items() if name != "torch_private"))
     assert {"_foreach_norm", "_buffers", "_python_dispatch"} <= names["torch_private"][1] - ours
     foreign = set().union(*(taken - ours for name, (_, taken) in names.items() if name != "torch_private"))
-    not_torchs = {"_current_frames", "_exit", "_fields", "_make", "_speechbrain_recovery_skip_to"}
+    not_torchs = {*OF_PYTHON, "_speechbrain_recovery_skip_to"}
     assert foreign == not_torchs - ours
 
 

@@ -10,7 +10,8 @@ class Criterion:
     """One metric, to be lowered or raised. With neither key, the loss is to be lowered."""
 
     def __init__(self, owner: object, min_key: str | None, max_key: str | None) -> None:
-        self._owner, key = type(owner).__name__, min_key if max_key is None else max_key
+        self._owner = type(owner).__name__
+        key = min_key if max_key is None else max_key
         if None not in (min_key, max_key) or not isinstance(key, str | None):
             raise ValueError(f"{self._owner} takes one name, as min_key or max_key, but got {min_key!r}, {max_key!r}.")
         self.key = "loss" if key is None else key.removeprefix("valid/")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from brain_core.callback import Callback
+from brain_core.callback import BuiltIn, Callback
 from brain_core.callbacks.criterion import Criterion
 from brain_core.guards import settings
 from brain_core.logs import logger
@@ -16,13 +16,15 @@ from brain_core.stage import Stage
 _NO_GAIN = "validation(s) have not beaten the best"
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(BuiltIn):
     """Stops the fit after ``patience`` validations in a row with no gain.
 
     Args:
         min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
         min_delta: A gain must beat the best so far by more than this.
     """
+
+    storage_key = "EarlyStopping"
 
     def __init__(
         self, *, patience: int = 3, min_key: str | None = None, max_key: str | None = None, min_delta: float = 0.0
@@ -35,15 +37,16 @@ class EarlyStopping(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         if not run.global_step:  # It may have served another run.
-            self._best, self._waited = None, 0
-
-    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
-        if has_other_scores:
             self._best = None
-        if has_other_scores or starts_over or self._is_out_of_patience():
             self._waited = 0
 
-    def _is_out_of_patience(self) -> bool:
+    def on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+        if has_other_scores:
+            self._best = None
+        if has_other_scores or starts_over or self.is_out_of_patience():
+            self._waited = 0
+
+    def is_out_of_patience(self) -> bool:
         return self._waited >= self.patience
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
@@ -51,10 +54,11 @@ class EarlyStopping(Callback):
             return
         value = self._criterion.read(metrics)
         if self._criterion.beats(value, self._best, self.min_delta):
-            self._best, self._waited = value, 0
+            self._best = value
+            self._waited = 0
             return
         self._waited += 1
-        if self._is_out_of_patience():
+        if self.is_out_of_patience():
             best = math.nan if self._best is None else self._best
             run.stop_training(f"{self._waited} {_NO_GAIN} {self._criterion.key}, {best:.4g}")
 
@@ -79,4 +83,4 @@ class EarlyStopping(Callback):
 def is_stop_lifted(callbacks: Iterable[Callback], reason: str) -> bool:
     """Whether a run was stopped early, and the command now has more patience, another key, or no such callback."""
     stoppers = (each for each in callbacks if isinstance(each, EarlyStopping))
-    return _NO_GAIN in reason and not any(each._is_out_of_patience() for each in stoppers)
+    return _NO_GAIN in reason and not any(each.is_out_of_patience() for each in stoppers)

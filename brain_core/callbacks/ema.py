@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from brain_core.callback import Batches, Callback
+from brain_core.callback import Batches, BuiltIn
 from brain_core.checkpoints.modes import in_modes, modes_of
 from brain_core.checkpoints.sharded import shard_like
 from brain_core.checkpoints.wrappers import plain_key, plain_names
@@ -21,12 +21,12 @@ from brain_core.logs import announce, some_of
 from brain_core.optim import model_weight
 from brain_core.protocols import Run
 from brain_core.records import Action, Step
+from brain_core.resume.marks import weight_marks
 from brain_core.stage import Stage
-from brain_core.state.marks import weight_marks
 from brain_core.torch_private import NormLayer
 
 
-class EMA(Callback):
+class EMA(BuiltIn):
     """Averages the weights that train, and has the modules hold the averages while they validate, test and predict.
 
     An average starts at its weight's first update, is kept in at least fp32, and moves with the applied updates of its
@@ -36,6 +36,8 @@ class EMA(Callback):
         decay: How much of the average each update keeps.
         warmup: Whether the decay rises to that value, so that the average soon forgets the untrained weights.
     """
+
+    storage_key = "EMA"
 
     def __init__(self, *, decay: float = 0.999, warmup: bool = True) -> None:
         self.decay = settings.positive(self, "decay", decay, most=1.0)
@@ -60,10 +62,10 @@ class EMA(Callback):
         if not run.global_step:  # It may have served another run.
             self._averages = {}
 
-    def _on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
+    def on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
         self._drop_overwritten(run)
 
-    def _on_load(self, run: Run) -> None:
+    def on_load(self, run: Run) -> None:
         if not self._is_in_fit:
             self._marks = weight_marks(run.modules)
 
@@ -74,12 +76,12 @@ class EMA(Callback):
         self._hold(run, averaged=stage != Stage.TRAIN)
 
     @contextlib.contextmanager
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         """Of a fit that a hook has called, only the batches are seen."""
         with self._holding(run, averaged=stage != Stage.TRAIN):
             yield batches
 
-    def _as_validated(self, run: Run) -> contextlib.AbstractContextManager[None]:
+    def as_validated(self, run: Run) -> contextlib.AbstractContextManager[None]:
         return self._holding(run, averaged=True)
 
     @torch.no_grad()

@@ -35,6 +35,8 @@ class Freeze(Callback):
         until_epoch: They thaw when the epoch of this number begins.
     """
 
+    storage_key = "Freeze"
+
     def __init__(
         self, modules: str | Sequence[str], *, until_step: int | None = None, until_epoch: int | None = None
     ) -> None:

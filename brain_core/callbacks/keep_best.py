@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.callback import Callback
+from brain_core.callback import BuiltIn, Priority, built_in
 from brain_core.callbacks.criterion import Criterion
 from brain_core.checkpoints.checkpointer import rivals_of
 from brain_core.distributed.collectives import run_on_main
@@ -13,12 +13,12 @@ from brain_core.guards import settings
 from brain_core.logs import logger
 from brain_core.parts import read_parts
 from brain_core.protocols import Run
+from brain_core.resume.good import BEST_BY
 from brain_core.spans import all_of
 from brain_core.stage import Stage
-from brain_core.state.good import BEST_BY
 
 
-class KeepBest(Callback):
+class KeepBest(BuiltIn):
     """Saves after each validation that is among the ``num_to_keep`` best. ``evaluate`` finds the best by the same key.
 
     It takes its turn after the other callbacks, so that its checkpoint holds what they have made of the validation.
@@ -26,6 +26,8 @@ class KeepBest(Callback):
     Args:
         min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
     """
+
+    priority = Priority.KEEP_BEST
 
     def __init__(self, *, min_key: str | None = None, max_key: str | None = None, num_to_keep: int = 1) -> None:
         self.num_to_keep = settings.count(self, "num_to_keep", num_to_keep, least=1)
@@ -47,9 +49,10 @@ class KeepBest(Callback):
             self._save(run, value)
 
     def _save(self, run: Run, value: float) -> None:
-        criterion, key = self._criterion, self._criterion.key
-        callbacks = read_parts(vars(run.hparams)).callbacks
-        with all_of(each._as_validated(run) for each in callbacks):  # The model's file gets the weights that scored.
+        criterion = self._criterion
+        key = self._criterion.key
+        callbacks = built_in(read_parts(vars(run.hparams)).callbacks)
+        with all_of(each.as_validated(run) for each in callbacks):  # The model's file gets the weights that scored.
             run.checkpointer.save_and_keep_only(
                 meta={key: value, f"valid/{key}": value, "step": run.global_step, **self._marks},
                 num_to_keep=self.num_to_keep,

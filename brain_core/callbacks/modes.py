@@ -12,7 +12,7 @@ from brain_core.callbacks.backward_in_eval import needing_training_flag, without
 from brain_core.checkpoints.modes import set_modes
 from brain_core.optim import masters_of
 from brain_core.spans import NOTHING, Context, Spans, all_of
-from brain_core.state.eval_mode import chosen_for_eval, resume_training, with_training_flag
+from brain_core.state.eval_mode import chosen_for_eval, end_pause, resume_training, with_training_flag
 from brain_core.update.optimizers import Optimizers
 
 
@@ -23,7 +23,9 @@ class Modes:
     """
 
     def __init__(self, modules: nn.ModuleDict, optimizers: Optimizers, spans: Spans) -> None:
-        self._modules, self._optimizers, self._spans = modules, optimizers, spans
+        self._modules = modules
+        self._optimizers = optimizers
+        self._spans = spans
         self._is_training = False
 
     @contextlib.contextmanager
@@ -54,6 +56,7 @@ class Modes:
         with self._switched(training=False):
             yield
         set_modes(modes)
+        end_pause(self._modules)
 
     def _during(self, span: str) -> Context:
         if span == "checkpoint":
@@ -70,7 +73,8 @@ class Modes:
             self._switch(training=before)
 
     def _switch(self, *, training: bool) -> None:
-        was_training, self._is_training = self._is_training, training
+        was_training = self._is_training
+        self._is_training = training
         for optimizer in self._with_modes() if training or was_training else ():
             with masters.moving() if (masters := masters_of(optimizer)) else NOTHING:
                 (optimizer.train if training else optimizer.eval)()

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from brain_core.callback import Batches, Callback
+from brain_core.callback import Batches, BuiltIn
 from brain_core.distributed.collectives import meetings_begun
 from brain_core.distributed.group import rank, side_store, world_size
 from brain_core.exits import exit_after, say
@@ -44,7 +44,7 @@ _PHASES = _SLOW | {
 _END = object()
 
 
-class Watchdog(Callback):
+class Watchdog(BuiltIn):
     """Ends a ``fit`` or an ``evaluate`` in which no rank has made progress for ``timeout`` seconds.
 
     Each rank then writes where it stands and its threads' stacks, and exits with status 1, so that a launcher can
@@ -64,13 +64,13 @@ class Watchdog(Callback):
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self._fits.pop().close()
 
-    def _around_span(self, run: Run, name: str) -> Context:
+    def around_span(self, run: Run, name: str) -> Context:
         if self._trail is not None:
             return _Phase(self._trail, name)
         # A prediction is no such span. It goes at the pace of whoever reads it.
         return self._watching(run, name) if name == "evaluation" else NOTHING
 
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         return contextlib.nullcontext(batches if self._trail is None else self._trail.fetching(batches))
 
     @contextlib.contextmanager
@@ -101,7 +101,9 @@ class _Trail:
     """All that the run itself does for the watchdog: it lists the phases that it is in, and counts those it leaves."""
 
     def __init__(self, run: Run, phases: list[str]) -> None:
-        self._run, self.phases, self.moves = run, phases, 0
+        self._run = run
+        self.phases = phases
+        self.moves = 0
         self.on_next_move: Callable[[], None] | None = None
 
     def fetching(self, batches: Batches) -> Batches:
@@ -114,7 +116,8 @@ class _Trail:
             yield batch
 
     def place(self) -> _Place:
-        phases, is_compiling = list(self.phases), is_compiler_busy()
+        phases = list(self.phases)
+        is_compiling = is_compiler_busy()
         phase = "compilation" if is_compiling else _PHASES.get(phases[-1], phases[-1]) if phases else "a hook"
         is_slow = is_compiling or is_uninterrupted() or not _SLOW.keys().isdisjoint(phases)
         words = f"in {phase}, at step {self._run.global_step} and batch {self._run.step} of the stage"
@@ -125,7 +128,8 @@ class _Phase:
     __slots__ = ("_name", "_trail")
 
     def __init__(self, trail: _Trail, name: str) -> None:
-        self._trail, self._name = trail, name
+        self._trail = trail
+        self._name = name
 
     def __enter__(self) -> None:
         self._trail.phases.append(self._name)
@@ -143,10 +147,13 @@ class _Watch(threading.Thread):
 
     def __init__(self, trail: _Trail, timeout: float) -> None:
         super().__init__(name="watchdog", daemon=True)
-        self._trail, self._timeout = trail, timeout
+        self._trail = trail
+        self._timeout = timeout
         self._tick = min(timeout / 20, 5.0)
         self._lag = 3 * self._tick + 1  # By which one rank may notice a hang later than another.
-        self._store, self._rank, self._ranks = side_store("watchdog"), rank(), world_size()
+        self._store = side_store("watchdog")
+        self._rank = rank()
+        self._ranks = world_size()
         self._seen: object = None
         self._beats = 0
         self._is_over = threading.Event()
@@ -164,7 +171,8 @@ class _Watch(threading.Thread):
     def run(self) -> None:
         since = time.monotonic()
         while True:
-            place, idle = self._trail.place(), time.monotonic() - since
+            place = self._trail.place()
+            idle = time.monotonic() - since
             self._arm(is_slow=place.is_slow)
             # Places are read before the beats and written after them, so none shows a move that the beats lack.
             places = self._places(place) if idle > self._timeout else {}
@@ -185,11 +193,13 @@ class _Watch(threading.Thread):
 
     def _has_any_moved(self, place: _Place) -> bool:
         """Publish this rank's place, and return whether any rank has moved since the last call."""
-        before, self._seen = self._seen, (place, self._trail.moves)
+        before = self._seen
+        self._seen = (place, self._trail.moves)
         has_moved = self._seen != before
         if self._store is not None:
             try:
-                beats, self._beats = self._beats, self._store.add("beats", int(has_moved))
+                beats = self._beats
+                self._beats = self._store.add("beats", int(has_moved))
                 self._store.set(str(self._rank), json.dumps(place))
                 return bool(self._beats != beats)
             except dist.DistError:  # Its host has gone.
@@ -198,7 +208,8 @@ class _Watch(threading.Thread):
 
     def _places(self, own: _Place) -> dict[int, _Place]:
         """Each rank's last word, if it has said any."""
-        places, keys = {}, [str(each) for each in range(self._ranks)]
+        places = {}
+        keys = [str(each) for each in range(self._ranks)]
         if (store := self._store) is not None:
             with contextlib.suppress(dist.DistError):
                 keys = keys if store.check(keys) else [key for key in keys if store.check([key])]
@@ -239,7 +250,9 @@ def _hindmost(places: dict[int, _Place]) -> list[int]:
 def _stacks() -> str:
     """Those of the other threads, the main one last. No source is read, since its disk may be what hangs."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames, main, lines = sys._current_frames(), threading.main_thread().ident, []
+    frames = sys._current_frames()
+    main = threading.main_thread().ident
+    lines = []
     for ident in sorted(frames.keys() - {threading.get_ident()}, key=lambda each: each == main):
         lines.append(f"Thread {names.get(ident, ident)} of rank {rank()} (most recent call last):")
         for frame, line in reversed(list(traceback.walk_stack(frames[ident]))):

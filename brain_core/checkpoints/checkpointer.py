@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -56,6 +55,12 @@ class Client:
         """Whether a rule that leaves one checkpoint is to keep another out of sight, in case that one is damaged."""
         return False
 
+    def before_save(self) -> None:
+        """The last chance to add a recoverable."""
+
+    def before_load(self, checkpoint: Checkpoint) -> None:
+        """Likewise, for one that this checkpoint holds."""
+
     def loading(self, path: Path) -> contextlib.AbstractContextManager[None]:
         """The context in which that checkpoint is loaded."""
         return contextlib.nullcontext()
@@ -88,14 +93,17 @@ class Checkpointer:
         skip_frozen: bool = False,
         background: bool = False,
     ) -> None:
-        self._client, self._writer = Client(), Writer(background)
+        self.client = Client()
+        self.writer = Writer(background)
         self.checkpoints_dir = checkpoints_dir
         self.recoverables: dict[str, Any] = {}
         self.optional_recoverables: dict[str, bool] = {}
         self.custom_load_hooks = dict(custom_load_hooks or {})
         self.custom_save_hooks = dict(custom_save_hooks or {})
         self.allow_partial_load = allow_partial_load
-        self._skip_frozen, self._origins, self._has_begun = skip_frozen, Origins(), False
+        self._skip_frozen = skip_frozen
+        self.origins = Origins()
+        self._has_begun = False
         self._takes_lock = True
         self._baselines: dict[str, Baseline] = {}
         if recoverables is not None:
@@ -110,7 +118,7 @@ class Checkpointer:
     def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
         refuse_url(folder)
         # The working directory may change while a save is in flight.
-        self._store = Store(Path(folder).absolute() if self._writer.background else Path(folder))
+        self._store = Store(Path(folder).absolute() if self.writer.background else Path(folder))
         self._forecast: list[Checkpoint] | None = None
 
     def add_recoverable(
@@ -135,7 +143,7 @@ class Checkpointer:
             with working_alone(), contextlib.suppress(Exception):
                 item.baseline.accept(item.state())
                 if self._skip_frozen:  # One that is known may have trained since.
-                    self._origins.note_built([each for each in weights_of(item).values() if each not in self._origins])
+                    self.origins.note_built([each for each in weights_of(item).values() if each not in self.origins])
 
     def add_recoverables(self, recoverables: Mapping[str, Any]) -> None:
         """Include several objects, by name."""
@@ -165,22 +173,25 @@ class Checkpointer:
             CheckpointError: If a tensor has turned non-finite, or the save fails. Nothing is lost.
         """
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
-        with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
-            items, self._has_begun = self._items(), True
-            omissions = Omissions(items, self._origins, skip_frozen=self._skip_frozen)
+        with self.client.spans.span("checkpoint"), uninterrupted(), self.claimed():
+            self.client.before_save()
+            items = self._items()
+            self._has_begun = True
+            omissions = Omissions(items, self.origins, skip_frozen=self._skip_frozen)
             name = None if name is None else str(name)
-            draft = Draft(self._store, self._writer, items, omissions, plain, name)
+            draft = Draft(self._store, self.writer, items, omissions, plain, name)
 
             def write(crew: Crew) -> Checkpoint:
                 checkpoint = draft.write(crew)
                 logger.log(verbosity, "Saved checkpoint %s", checkpoint.path)
                 return checkpoint
 
-            if not self._writer.defers:
+            if not self.writer.defers:
                 return write(Crew.here())
             draft.detach()
             pending = Pending(*draft.checkpoint)
-            pending.writer, pending.written = self._writer, self._writer.start(write)
+            pending.writer = self.writer
+            pending.written = self.writer.start(write)
             self._forecast = [*draft.others, pending]
             return pending
 
@@ -201,8 +212,8 @@ class Checkpointer:
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
         rule = Rule.of(num_to_keep, keys, max_keys, min_keys, ckpt_predicate)
         ranked = rule.rankings
-        self._client.note_keys(filter(None, (r.max_key for r in ranked)), filter(None, (r.min_key for r in ranked)))
-        with self._client.spans.span("checkpoint"), uninterrupted(), self._claimed():
+        self.client.note_keys(filter(None, (r.max_key for r in ranked)), filter(None, (r.min_key for r in ranked)))
+        with self.client.spans.span("checkpoint"), uninterrupted(), self.claimed():
             saved = self.save_checkpoint(meta, end_of_epoch, name, verbosity)
             if isinstance(saved, Pending):
                 self._delete_after(saved, rule, verbosity)
@@ -228,8 +239,8 @@ class Checkpointer:
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """All checkpoints that are not known to be damaged, oldest first."""
-        self._writer.wait()
-        return self._expected()
+        self.writer.wait()
+        return self.expected()
 
     def find_checkpoints(
         self,
@@ -262,6 +273,7 @@ class Checkpointer:
         """Load all recoverables from a checkpoint. If it is damaged or does not fit, none is changed."""
         self._wait()
         manifest = loading.verify(Path(checkpoint.path))
+        self.client.before_load(checkpoint)
         items = self._items()
         absent = [item.name for item in items if item.name not in checkpoint.paramfiles]
         # SpeechBrain saves only what the recipe has registered, so never an Fbank or a frozen encoder.
@@ -273,8 +285,8 @@ class Checkpointer:
                 "load the rest, add them with optional_load=True, or set allow_partial_load=True."
             )
         self._begin()
-        with self._client.loading(checkpoint.path):
-            loading.load(checkpoint, manifest, [item for item in items if item.name not in absent], self._origins)
+        with self.client.loading(checkpoint.path):
+            loading.load(checkpoint, manifest, [item for item in items if item.name not in absent], self.origins)
         if absent:
             logger.warning("Checkpoint %s lacks %s, which stay as they are.", checkpoint.path, absent)
         logger.info("Loaded checkpoint %s", checkpoint.path)
@@ -359,7 +371,7 @@ class Checkpointer:
             )
         item = self._describe(name, self.recoverables[name], {})
         with loading.blaming(item, checkpoint):
-            base = Base(item, entry, self._origins)
+            base = Base(item, entry, self.origins)
             base.check()
         return base.completed(state, whole=True)
 
@@ -368,29 +380,30 @@ class Checkpointer:
         if self._skip_frozen and not self._has_begun:
             items = [self._describe(name, obj, {}) for name, obj in self.recoverables.items()]
             weights = {weight for item in items for weight in weights_of(item).values()}
-            for replaced in self._origins.keys() - weights:  # As by shards.
-                del self._origins[replaced]
-            self._origins.note_built(weights)
+            for replaced in self.origins.keys() - weights:  # As by shards.
+                del self.origins[replaced]
+            self.origins.note_built(weights)
         self._has_begun = True
 
-    def _serve(self, client: Client) -> None:
-        self._client = client
+    def serve(self, client: Client) -> None:
+        """For a Brain, as are the other methods that docs/checkpoints.md leaves out."""
+        self.client = client
 
     def _wait(self) -> None:
         """Wait for any save in the background, and raise its error on all ranks. All must call this."""
-        if self._writer.background:
-            in_step(self._writer.wait)
+        if self.writer.background:
+            in_step(self.writer.wait)
         wait_for_thread()
 
-    def _expected(self) -> list[Checkpoint]:
+    def expected(self) -> list[Checkpoint]:
         """On rank 0, the checkpoints as they will be if a save in the background goes well. It is not waited for."""
-        if self._forecast is not None and self._writer.is_busy:
+        if self._forecast is not None and self.writer.is_busy:
             return self._forecast
         wait_for_thread()
         return [manifest.checkpoint for manifest in self._store.scan()]
 
     @contextlib.contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Have the folder to oneself, inside the block and for any save that it leaves in the background.
 
         All ranks must enter, but a rank that has failed can leave alone.
@@ -400,8 +413,7 @@ class Checkpointer:
 
             def acquire() -> None:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
-                lock.acquire(folder, on_locked=clear_leftovers)
-                stack.callback(when_idle, functools.partial(lock.release, folder))
+                stack.callback(when_idle, lock.acquire(folder, on_locked=clear_leftovers))
                 show_to_speechbrain(folder)
 
             if self._takes_lock:
@@ -409,7 +421,7 @@ class Checkpointer:
             yield
 
     @contextlib.contextmanager
-    def _under_anothers_lock(self) -> Iterator[None]:
+    def under_anothers_lock(self) -> Iterator[None]:
         """For a rank that saves in the place of rank 0, which holds the folder."""
         self._takes_lock = False
         try:
@@ -461,7 +473,7 @@ class Checkpointer:
             )
         return []
 
-    def _refuse_second_best(
+    def refuse_second_best(
         self, found: Checkpoint, max_key: str | None, min_key: str | None, predicate: Predicate | None
     ) -> None:
         """Raise if a checkpoint that is damaged would have been chosen in the place of this one."""
@@ -474,7 +486,7 @@ class Checkpointer:
                 )
 
     def _delete(self, rule: Rule, verbosity: int) -> None:
-        with self._claimed():
+        with self.claimed():
             while not run_on_main(lambda: self._cull(rule).carry_out(verbosity)):
                 pass
 
@@ -487,27 +499,27 @@ class Checkpointer:
             if saved.written.exception() is None:
                 crew.first(lambda: culls[0].carry_out(verbosity))
 
-        self._writer.start(delete)
+        self.writer.start(delete)
 
     def _cull(self, rule: Rule, saved: Pending | None = None) -> Cull:
-        everything = self._expected()
+        everything = self.expected()
         goes_by_scores = any(ranking.meta_key for ranking in rule.rankings)
-        rivals, doomed = rule.apply(filter(self._client.is_rival, everything) if goes_by_scores else everything)
+        rivals, doomed = rule.apply(filter(self.client.is_rival, everything) if goes_by_scores else everything)
         if not doomed:
             return Cull(self._store, [], [])
         planned = {each: Checkpoint(*each) for each in everything}  # These do not wait.
-        spared = self._client.spared(list(planned.values()), saved and planned.get(saved))
+        spared = self.client.spared(list(planned.values()), saved and planned.get(saved))
         doomed = [each for each in doomed if planned[each].path not in spared]
         self._forecast = [each for each in everything if each not in doomed]
-        is_only_one_left = len(self._forecast) == 1 and self._client.wants_fallback
+        is_only_one_left = len(self._forecast) == 1 and self.client.wants_fallback
         return Cull(self._store, doomed, rivals, max(doomed, key=recency) if doomed and is_only_one_left else None)
 
 
 def expected_of(checkpointer: Any) -> list[Any]:
     """What any checkpointer's ``list_checkpoints`` would give on rank 0, without the wait for a save."""
-    return checkpointer._expected() if isinstance(checkpointer, Checkpointer) else checkpointer.list_checkpoints()
+    return checkpointer.expected() if isinstance(checkpointer, Checkpointer) else checkpointer.list_checkpoints()
 
 
 def rivals_of(checkpointer: Any) -> list[Any]:
     """Those of them whose scores can be compared with what the run is getting now."""
-    return list(filter(vars(checkpointer)["_client"].is_rival, expected_of(checkpointer)))
+    return list(filter(checkpointer.client.is_rival, expected_of(checkpointer)))

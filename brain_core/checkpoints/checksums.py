@@ -62,7 +62,9 @@ def _may_use_threads() -> bool:
 
 
 def _crc32(path: Path, start: int) -> int:
-    crc, left, buffer = 0, BLOCK, memoryview(bytearray(_CHUNK))
+    crc = 0
+    left = BLOCK
+    buffer = memoryview(bytearray(_CHUNK))
     with path.open("rb", buffering=0) as file:
         file.seek(start)
         while left and (count := file.readinto(buffer[:left])):

@@ -7,6 +7,7 @@ when saving, rather than on the day that the checkpoint is needed.
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import inspect
 import io
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 
 from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
+from brain_core.stage import Stage
 from brain_core.torch_private import VERSIONS
 from brain_core.trees import Address, is_row, spell
 
@@ -69,6 +71,8 @@ def _convert(value: Any, address: Address) -> tuple[str, Any] | None:
         return "range", (value.start, value.stop, value.step)
     if kind is bytes:
         return "bytes", value.hex()
+    if isinstance(value, enum.Enum):
+        return "enum", (kind.__name__, value.name)
     if isinstance(value, Path):
         return "path", str(value)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
@@ -107,6 +111,8 @@ def decode(value: Any, current: Any = None) -> Any:
             return range(*bounds)
         case "bytes", digits:
             return bytes.fromhex(digits)
+        case "enum", (kind_name, name) if kind_name in (type(current).__name__, "Stage"):
+            return (type(current) if isinstance(current, enum.Enum) else Stage)[name]
         case "path", text:
             return Path(text)
         case "ndarray" | "scalar" as name, (raw, dtype, shape):

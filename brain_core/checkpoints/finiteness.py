@@ -92,6 +92,12 @@ def kinds_in(tensor: Any) -> list[str]:
     return [kind for kind, test in tests.items() if any(test(widened(chunk)).any() for chunk in chunks)]
 
 
+def is_mask(tensor: Any) -> bool:
+    """Whether the tensor is an additive mask: zeros and -inf, and nothing else."""
+    values = numbers_of(tensor)
+    return values is not None and kinds_in(values) == ["-inf"] and bool(((values == 0) | values.isinf()).all())
+
+
 def widened(values: Tensor) -> Tensor:
     """Float8 has few kernels, so it becomes fp32."""
     return values.float() if values.element_size() == 1 else values

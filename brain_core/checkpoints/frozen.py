@@ -44,7 +44,9 @@ class Omissions:
             built = {key for key in untouched if skip_frozen and origins[known[key]].is_built}
             relied_on = {key for key, weight in known.items() if origins[weight].is_relied_on}
             for theirs in gather_from_ranks((untouched, built, relied_on)):
-                untouched, built, relied_on = untouched & theirs[0], built & theirs[1], relied_on | theirs[2]
+                untouched = untouched & theirs[0]
+                built = built & theirs[1]
+                relied_on = relied_on | theirs[2]
             frozen: dict[str, str | None] = dict.fromkeys(sorted(built | (relied_on & untouched)))
             for key in sorted(built):
                 frozen[key] = _whole_digest(origins, known[key], known[key])
@@ -82,7 +84,9 @@ class Base:
     """
 
     def __init__(self, item: Recoverable, entry: Mapping[str, Any], origins: Origins) -> None:
-        self._entry, self._origins, self._digests = entry, origins, left_out(entry)
+        self._entry = entry
+        self._origins = origins
+        self._digests = left_out(entry)
         self._weights = weights_of(item) if entry.keys() & {"frozen", "thawed"} else {}
         self.values: dict[str, Tensor] = {}
         if absent := [key for key in self._digests if key not in self._weights]:

@@ -97,7 +97,9 @@ class _HookLoad:
     is_certain = False
 
     def __init__(self, item: Recoverable, path: Path, end_of_epoch: bool) -> None:
-        self.item, self._path, self._end_of_epoch = item, path, end_of_epoch
+        self.item = item
+        self._path = path
+        self._end_of_epoch = end_of_epoch
         self.undo = attribute_restorer(item.obj)
 
     def apply(self) -> None:
@@ -113,14 +115,17 @@ class _StateLoad:
     def __init__(
         self, item: Recoverable, path: Path, manifest: Manifest, end_of_epoch: bool, base: Base, device: str
     ) -> None:
-        self.item, self._base, entry = item, base, manifest.recoverables.get(item.name, {})
+        self.item = item
+        self._base = base
+        entry = manifest.recoverables.get(item.name, {})
         self._shards = sharded.ShardReader(path) if path.is_dir() else None
         self._current = _current_state(item)
         self._state: Any = read_text_state(item.obj, path, end_of_epoch) if manifest.format == 0 else None
         if self._state is None:
             self._state = decode(read_state(path / sharded.SKELETON if self._shards else path), self._current)
 
-        mismatches, self._places = [], None
+        mismatches = []
+        self._places = None
         self._is_optimizer = item.is_optimizer and is_standard(self._state)
         if item.is_module:
             self._state = self._state if self._shards else with_plain_keys(self._state, self._current)
@@ -195,7 +200,8 @@ class _StateLoad:
 def _plan(
     item: Recoverable, checkpoint: Checkpoint, manifest: Manifest, base: Base, device: str
 ) -> _HookLoad | _StateLoad:
-    path, end_of_epoch = Path(checkpoint.paramfiles[item.name]), checkpoint.meta.get("end-of-epoch", True)
+    path = Path(checkpoint.paramfiles[item.name])
+    end_of_epoch = checkpoint.meta.get("end-of-epoch", True)
     if item.load_hook is not None:
         return _HookLoad(item, path, end_of_epoch)
     with blaming(item, checkpoint):

@@ -34,7 +34,8 @@ def optimizer_mismatches(
         )
         return [f"its groups have {saved_sizes} parameters in the checkpoint and {sizes} in the optimizer{advice}"]
     # Versions of torch add settings, but only another algorithm both adds and lacks some.
-    settings, saved_settings = set(getattr(optimizer, "defaults", ())), set(saved["param_groups"][0])
+    settings = set(getattr(optimizer, "defaults", ()))
+    saved_settings = set(saved["param_groups"][0])
     if (lacking := settings - saved_settings) and (foreign := saved_settings - set(groups[0]) - _INCIDENTAL):
         return [f"it was saved by another class of optimizer, with {sorted(foreign)} and without {sorted(lacking)}"]
     return [

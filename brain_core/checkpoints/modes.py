@@ -52,5 +52,9 @@ def with_own_train(module: object) -> dict[str, nn.Module]:
     """The submodules whose class has a ``train()`` of its own, by plain key."""
     if not isinstance(module, nn.Module):
         return {}
-    named = module.named_modules()
-    return {plain_key(module, key): each for key, each in named if type(each).train is not nn.Module.train}
+    return {plain_key(module, key): each for key, each in module.named_modules() if has_own_train(each)}
+
+
+def has_own_train(value: object) -> bool:
+    """Whether the value is a module whose class overrides ``train()``."""
+    return isinstance(value, nn.Module) and type(value).train is not nn.Module.train

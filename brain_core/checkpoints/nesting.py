@@ -14,7 +14,8 @@ _FUNCTIONS = "lr_lambdas"
 
 def flat_state(obj: Any, above: tuple[int, ...] = ()) -> Any:
     """The object's state dict, with each object's state in its place. An optimizer is saved by itself."""
-    state, above = obj.state_dict(), (*above, id(obj))
+    state = obj.state_dict()
+    above = (*above, id(obj))
     held = {
         address: {_HELD: None if is_optimizer(leaf) or id(leaf) in above else flat_state(leaf, above)}
         for address, leaf in objects(state)

@@ -94,7 +94,8 @@ def rearranged(state: Any, optimizer: Any, places: list[int] | None) -> Any:
             "rearranged. Declare them in the earlier order"
         )
     keys, holders = zip(*((key, group) for group in state["param_groups"] for key in group["params"]), strict=True)
-    groups, start = [], 0
+    groups = []
+    start = 0
     for group in optimizer.param_groups:
         members = range(start, start := start + len(group["params"]))
         settings = holders[places[members[0]]] if members else group
@@ -126,7 +127,8 @@ def load_optimizer(optimizer: Any, state: Any, *, same_dtypes: bool = False) -> 
             if saved_master is None and master in masters.models:  # It had nothing that its weight has not.
                 master.detach().copy_(masters.models[master].detach())
     keys = [key for group in state["param_groups"] for key in group["params"]]
-    dtypes, held = dict(enumerate(dtype for _, dtype in state.get(LABELS, ()))), getattr(optimizer, "state", {})
+    dtypes = dict(enumerate(dtype for _, dtype in state.get(LABELS, ())))
+    held = getattr(optimizer, "state", {})
     for index, (key, parameter) in enumerate(zip(keys, parameters_of(optimizer), strict=False)):
         if parameter in held and (same_dtypes or dtypes.get(index) == parameter.dtype):
             saved = dict(tensors(state["state"].get(key)))

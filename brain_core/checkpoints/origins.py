@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -29,16 +29,19 @@ class Origin:
     """
 
     def __init__(self, weight: Tensor) -> None:
-        self.digest, self.is_built, self.is_relied_on = digest_of(weight), False, False
+        self.digest = digest_of(weight)
+        self.is_built = False
+        self.is_relied_on = False
         self.whole = None if is_sharded(weight) else self.digest
-        self._edges, self._stamp = _edges(weight), _stamp(weight)
+        self._edges = edge_digest(weight)
+        self._stamp = _stamp(weight)
         self._copy: Tensor | None = None
         self._has_had_gradient = False
 
     def holds(self, weight: Tensor) -> bool:
         """Whether the weight has its first values now."""
         # A write through .data, as to an averaged teacher, is not counted in the stamp.
-        if _edges(weight) != self._edges or (_stamp(weight) != self._stamp and digest_of(weight) != self.digest):
+        if edge_digest(weight) != self._edges or (_stamp(weight) != self._stamp and digest_of(weight) != self.digest):
             return False
         self.settle(weight)
         return True
@@ -50,7 +53,9 @@ class Origin:
     def rely_on(self, weight: Tensor) -> None:
         """Have the first values copied if the weight ever gets a gradient. Until then that costs nothing."""
         if not self.is_relied_on and (weight.is_floating_point() or weight.is_complex()):
-            trains, weight.requires_grad = weight.requires_grad, True  # Only such a tensor takes a hook.
+            # Only such a tensor takes a hook.
+            trains = weight.requires_grad
+            weight.requires_grad = True
             weight.register_post_accumulate_grad_hook(self._on_gradient)
             weight.requires_grad = trains
         self.is_relied_on = True
@@ -81,7 +86,17 @@ class Origin:
 
 
 class Origins(dict[Tensor, Origin]):
-    """The origin of each weight that has one. A run's checkpoints and snapshots share them."""
+    """The origin of each weight that has one. A run's checkpoints and snapshots share them.
+
+    Attributes:
+        idle: The weights that count as frozen though they require gradients, since no optimizer holds them.
+    """
+
+    idle: Set[Tensor] = frozenset()
+
+    def is_frozen(self, weight: Tensor) -> bool:
+        """Whether no update changes the weight."""
+        return not weight.requires_grad or weight in self.idle
 
     def of(self, weight: Tensor) -> Origin:
         """The weight's origin, which is its present values if it had none."""
@@ -98,7 +113,7 @@ class Origins(dict[Tensor, Origin]):
 
     def is_untouched(self, weight: Tensor) -> bool:
         """Whether the weight is frozen, and has its first values."""
-        return not weight.requires_grad and weight in self and self[weight].holds(weight)
+        return self.is_frozen(weight) and weight in self and self[weight].holds(weight)
 
 
 def weights_in(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -115,7 +130,7 @@ def without_idle_masters(optimizer: Any, state: Any, is_left_out: Callable[[Tens
 
     def is_idle(master: Tensor) -> bool:
         weight = masters.models.get(master)
-        return weight is not None and is_left_out(weight) and _edges(master) == _edges(weight, master.dtype)
+        return weight is not None and is_left_out(weight) and edge_digest(master) == edge_digest(weight, master.dtype)
 
     pairs = zip(parameters_of(optimizer), state["master_weights"], strict=True)
     return {**state, "master_weights": [None if is_idle(master) else saved for master, saved in pairs]}
@@ -130,7 +145,7 @@ def digest_of(tensor: Tensor) -> str:
     return f"{str(values.dtype).removeprefix('torch.')}{list(values.shape)} {crc:08x}"
 
 
-def _edges(weight: Tensor, dtype: torch.dtype | None = None) -> str:
+def edge_digest(weight: Tensor, dtype: torch.dtype | None = None) -> str:
     """A digest of one value from each row and each column."""
     values = torch.atleast_1d(local_part(weight))
     if values.ndim > 1 and values.numel():

@@ -114,7 +114,8 @@ class Cull:
 
 def expendable(checkpoints: Sequence[Checkpoint], rankings: Iterable[Ranking], keep: int) -> list[Checkpoint]:
     """The checkpoints that some ranking covers and that none has among its first ``keep``."""
-    covered, kept = set(), set()
+    covered = set()
+    kept = set()
     for ranking in rankings:
         scored, unscored = ranking.split(checkpoints)
         # NaN comes last but does fill a free place, so that a run with only NaN keeps something.

@@ -49,7 +49,9 @@ class Draft:
         meta: dict[str, Any],
         name: str | None,
     ) -> None:
-        self._store, self._staging, self._is_first = store, writer.staging, _writes()
+        self._store = store
+        self._staging = writer.staging
+        self._is_first = _writes()
         self._folder: Path | None = None
         self._states: dict[Path, Any] = {}
         self._layouts: dict[Path, dict[str, Any]] = {}
@@ -63,7 +65,8 @@ class Draft:
         self.others = [each.checkpoint for each in earlier if name is None or each.name != name]
         with self._undone_on_failure():
             self._folder, place = run_on_main(store.begin, [name, earlier])
-            names, entries = [item.name for item in items], {}
+            names = [item.name for item in items]
+            entries = {}
             for item, (state, shards, notes) in zip(items, taken, strict=True):
                 entry = self._add(item, state, shards, self._folder, file_name(item.name, names))
                 entries[item.name] = entry | omissions.entry(item) | notes
@@ -113,7 +116,8 @@ class Draft:
 
     def _seal_and_publish(self, crew: Crew) -> Checkpoint:
         manifest = self._manifest
-        folder, sealers = manifest.path, crew.size if self._shards else 1
+        folder = manifest.path
+        sealers = crew.size if self._shards else 1
         names = crew.first(lambda: sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file()))
         share = names[crew.rank :: sealers] if crew.rank < sealers else []
         for digests in crew.each(lambda: {name.as_posix(): seal(folder / name) for name in share}):

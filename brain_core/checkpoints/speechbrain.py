@@ -16,7 +16,8 @@ from brain_core.counters import EpochCounter
 from brain_core.extras import imported
 
 META = "CKPT.yaml"
-SUFFIX, OWN_SUFFIX = ".ckpt", ".pt"
+SUFFIX = ".ckpt"
+OWN_SUFFIX = ".pt"
 _THEIR_HEADING = b"# yamllint disable"
 _OUR_HEADING = b"# A copy for SpeechBrain. brain_core reads manifest.json.\n"
 _POINTER = "# brain_core reads brain.pt.\n"

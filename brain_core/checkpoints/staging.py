@@ -6,13 +6,12 @@ import contextlib
 import io
 import weakref
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from brain_core.torch_private import version_of
 from brain_core.trees import is_row, mapped
 
 _CONSTANTS = {type(None), bool, int, float, str, torch.Size, torch.dtype}
@@ -21,49 +20,24 @@ _PINNING = {"cuda", "xpu"}
 
 
 class Staging:
-    """Buffers that each save fills anew, and the copies of the latest snapshot, which may spare it that."""
+    """Buffers that each save fills anew."""
 
     def __init__(self) -> None:
         self._held: dict[Hashable, list[Tensor]] = {}
-        self._lent: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
-        self._lent_at: int | None = None
-        self._may_borrow = False
-
-    def lender(self, step: int) -> Callable[[Tensor, Tensor], None]:
-        """A function for the snapshot of this step to call with each tensor and its copy, which must never change."""
-        self._lent, self._lent_at = weakref.WeakValueDictionary(), step
-
-        def lend(tensor: Tensor, copy: Tensor) -> None:
-            if _is_ordinary(tensor):
-                self._lent[_identity(tensor)] = copy
-
-        return lend
-
-    @contextlib.contextmanager
-    def borrowing(self, step: int) -> Iterator[None]:
-        """For a save that directly follows any snapshot of this step. Torch does not count every write."""
-        self._may_borrow = step == self._lent_at
-        try:
-            yield
-        finally:
-            self._may_borrow = False
 
     def copy(self, state: Any) -> Any:
         """An encoded state that shares nothing with this one. It holds until the next call."""
-        spare, devices = self._held, set()
-        self._held = defaultdict(list)  # Those that this state has no use for are freed.
+        spare = self._held
+        self._held = defaultdict(list)  # Buffers that this state has no use for are freed.
+        devices = set()
         copies: dict[Hashable, Tensor] = {}
 
-        def fill(tensor: Tensor, identity: Hashable) -> Tensor:
+        def fill(tensor: Tensor) -> Tensor:
             form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type
-            buffer = spare[form].pop() if spare.get(form) else None
-            if (copy := self._lent.get(identity) if self._may_borrow else None) is None:
-                buffer = _allocate(tensor) if buffer is None else buffer
-                copy = buffer.copy_(tensor, non_blocking=True)
-                devices.add(tensor.device)
-            if buffer is not None:
-                self._held[form].append(buffer)
-            return copy
+            buffer = spare[form].pop() if spare.get(form) else _allocate(tensor)
+            self._held[form].append(buffer)
+            devices.add(tensor.device)
+            return buffer.copy_(tensor, non_blocking=True)
 
         def convert(value: Any) -> Any:
             if type(value) in _CONSTANTS:
@@ -73,7 +47,7 @@ class Staging:
             if not _is_ordinary(value):
                 return _through_a_file(value)
             if (identity := _identity(value)) not in copies:  # Tied weights stay one tensor.
-                copies[identity] = fill(value.detach(), identity)
+                copies[identity] = fill(value.detach())
             copy = copies[identity].detach().requires_grad_(value.requires_grad)
             return nn.Parameter(copy, value.requires_grad) if type(value) is nn.Parameter else copy
 
@@ -93,7 +67,7 @@ def _is_ordinary(value: Any) -> bool:
 def _identity(tensor: Tensor) -> Hashable:
     """Equal for two tensors that read the same memory in the same way. It keeps neither alive."""
     view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
-    return weakref.ref(tensor.untyped_storage()), view, version_of(tensor)
+    return weakref.ref(tensor.untyped_storage()), view
 
 
 def _allocate(like: Tensor) -> Tensor:

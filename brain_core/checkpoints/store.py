@@ -52,7 +52,8 @@ def show_to_speechbrain(folder: Path) -> None:
 
 def probe(folder: Path) -> None:
     """Do what a save and a deletion do to the folder, so that a run fails at its start and not hours later."""
-    first, second = folders.temporary(folder), folders.temporary(folder)
+    first = folders.temporary(folder)
+    second = folders.temporary(folder)
     try:
         first.mkdir()
         (first / "file").write_bytes(b"0")  # gcsfuse renames a folder only while that is empty.
@@ -141,7 +142,8 @@ class Store:
 
     def publish(self, manifest: Manifest, place: Path) -> Checkpoint:
         """Turn a folder of synced files into a checkpoint, replacing any of the same name."""
-        draft, earlier = manifest.path, [] if manifest.name is None else self.scan()
+        draft = manifest.path
+        earlier = [] if manifest.name is None else self.scan()
         manifest.write()
         sync(draft / MANIFEST)
         speechbrain.write_meta(draft, manifest.meta)

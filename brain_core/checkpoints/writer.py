@@ -58,7 +58,8 @@ class Writer:
     """One checkpointer's jobs on the writing thread, and what they need."""
 
     def __init__(self, background: bool = False) -> None:
-        self.background, self.staging = background, Staging()
+        self.background = background
+        self.staging = Staging()
         self._jobs: list[tuple[int, Future[Any]]] = []
         self._errands: list[Errand] | None = None
 
@@ -97,7 +98,8 @@ class Writer:
         """Wait until nothing is being written, and raise the first error that has not been raised yet."""
         wait_for_thread()
         atexit.unregister(self._fail_program)
-        jobs, self._jobs = self._own_jobs(), []
+        jobs = self._own_jobs()
+        self._jobs = []
         for job in jobs:
             job.result()
 
@@ -110,7 +112,8 @@ class Writer:
     @contextlib.contextmanager
     def collecting(self) -> Iterator[list[Errand]]:
         """Yield the errands that the recoverables hand in while they give their state."""
-        outer, self._errands = self._errands, []
+        outer = self._errands
+        self._errands = []
         try:
             yield self._errands
         finally:
@@ -157,7 +160,8 @@ class _FailingOutput:
     """
 
     def __init__(self, stream: TextIO, error: BaseException) -> None:
-        self._stream, self._error = stream, error
+        self._stream = stream
+        self._error = error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

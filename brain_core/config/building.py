@@ -65,7 +65,8 @@ class Builder(Loader):
                 converted = ruamel.yaml.SequenceNode(node.tag or YAML_TAG + "seq", items)
             else:
                 converted = _scalar(node.tag or _READY, node.value)
-            self._converted[node], self._sources[converted] = converted, node
+            self._converted[node] = converted
+            self._sources[converted] = node
         return self._converted[node]
 
 
@@ -76,7 +77,8 @@ def apply_now(node: Node) -> Node:
     arguments = Builder().build(node.holding(node.value or []))
     args, kwargs = ([], arguments) if isinstance(arguments, dict) else (arguments, {})
     if kwargs.keys() == {"_args", "_kwargs"}:
-        args, kwargs = kwargs["_args"], kwargs["_kwargs"]
+        args = kwargs["_args"]
+        kwargs = kwargs["_kwargs"]
     try:
         result = from_python(locate(node)(*args, **kwargs), node)
     except Exception as error:

@@ -31,7 +31,8 @@ class CommandLine:
 
 def parse_command_line(argv: Sequence[str]) -> CommandLine:
     """Split the arguments. Values stay text, since only the file knows their types."""
-    command, arguments = CommandLine(), [argument for argument in argv if argument != "--"]
+    command = CommandLine()
+    arguments = [argument for argument in argv if argument != "--"]
     if (index := _place_of_file(arguments)) is not None:
         command.file = Path(arguments.pop(index))
     flags: list[tuple[str, list[str]]] = []
@@ -68,7 +69,8 @@ def _place_of_file(arguments: list[str]) -> int | None:
     """The file may stand anywhere, even where a value could, as in ``--debug task.yaml``."""
     likelihoods = {}
     for index, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
-        is_yaml, is_free = word.lower().endswith((".yaml", ".yml")), not _awaits_value(before)
+        is_yaml = word.lower().endswith((".yaml", ".yml"))
+        is_free = not _awaits_value(before)
         is_file = is_yaml or (os.path.exists(word) and not os.path.isdir(word))
         if not word.startswith("--") and word != "-h" and (is_file or is_free):
             after_switch = before[2:] in OPTION_FIELDS and OPTION_FIELDS[before[2:]].metadata["kind"] is bool

@@ -84,12 +84,11 @@ class ConsoleCopy:
         sys.stdout, sys.stderr = self._tees
         atexit.register(self._finish_lines)
 
-    def open(self, path: Path, heading: str) -> int:
-        """Append to the file from now on, and return its descriptor."""
+    def open(self, path: Path, heading: str) -> None:
+        """Append to the file from now on."""
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self.write("".join([heading, *self._held]))
         self._held.clear()
-        return self._descriptor
 
     def write(self, lines: str) -> None:
         if self._descriptor is None:
@@ -145,7 +144,8 @@ class _Tee:
 
     def _take(self, text: str) -> None:
         if self._process != os.getpid():  # The unfinished line is the parent's to write.
-            self._process, self._line = os.getpid(), ""
+            self._process = os.getpid()
+            self._line = ""
         *finished, rest = (self._line + text).split("\n")
         self._line = ""
         for line in finished:

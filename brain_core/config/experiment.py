@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import shlex
 import sys
@@ -26,7 +27,8 @@ from brain_core.distributed.group import ddp_init_group, is_main, launched
 from brain_core.parts import OBJECT_KEYS, read_parts
 from brain_core.redaction import redact_arguments
 
-_console_copy: ConsoleCopy | None = None
+# The console's copy and the record's lock, which last until the process ends or starts another experiment.
+_experiment = contextlib.ExitStack()
 
 
 def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -39,18 +41,16 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
     Args:
         argv: The arguments, without the script's name. By default, those of this process.
     """
-    global _console_copy
     if isinstance(argv, str):
         raise TypeError("argv must be a list of arguments, as in ['task.yaml', '--lr', '0.1'].")
     arguments = [str(argument) for argument in (sys.argv[1:] if argv is None else argv)]
-    if _console_copy:
-        _console_copy.close()
-        _console_copy = None
+    _experiment.close()
     set_up_logging()
 
     with contextlib.ExitStack() as on_failure:
         console = ConsoleCopy()  # Begun at once, so that the log also gets the warnings about the file.
-        on_failure.callback(console.close)
+        _experiment.callback(console.close)
+        on_failure.callback(_experiment.close)
         with exit_on_mistake():
             document = _read(arguments)
             options = document.run_options()
@@ -60,7 +60,7 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         with exit_on_mistake(), _writing(document):
             if folder:
                 on_failure.callback(folder_remover(folder))
-                on_failure.callback(console.close)  # First: on Windows an open log cannot be removed.
+                on_failure.callback(_experiment.close)  # First: on Windows an open log cannot be removed.
                 folder.mkdir(parents=True, exist_ok=True)
             else:
                 console.close()
@@ -70,9 +70,8 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         # The record comes last, so that a start that fails leaves an earlier run's folder as it was.
         with exit_on_mistake(), _writing(document):
             if folder:
-                heading = _heading(arguments)
-                write_record(folder, document.withholding, arguments, lambda log: console.open(log, heading))
-                _console_copy = console
+                open_log = functools.partial(console.open, heading=_heading(arguments))
+                write_record(folder, document.withholding, arguments, open_log, _experiment)
         on_failure.pop_all()
     return hparams
 

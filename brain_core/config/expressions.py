@@ -86,7 +86,8 @@ def _evaluate(tree: Any) -> Any:
         return tree.value
     if isinstance(tree, ast.UnaryOp):
         return _OPERATORS[type(tree.op)](_evaluate(tree.operand))
-    left, right = _evaluate(tree.left), _evaluate(tree.right)
+    left = _evaluate(tree.left)
+    right = _evaluate(tree.right)
     if isinstance(tree.op, ast.Pow) and abs(left) > 1 and right * math.log2(abs(left)) > MAX_BITS:
         raise OverflowError("the result is too large")
     result = _OPERATORS[type(tree.op)](left, right)

@@ -82,7 +82,8 @@ class Node:
 
     def walk(self) -> Iterator[Node]:
         """This node and all inside it, each once, in document order. References are not followed."""
-        seen, pending = set(), [self]
+        seen = set()
+        pending = [self]
         while pending:
             node = pending.pop()
             if node not in seen:

@@ -70,7 +70,8 @@ class _Override:
     """One override on its way down the document."""
 
     def __init__(self, root: Node, key: str, flags: bool) -> None:
-        self._root, self._key = root, key
+        self._root = root
+        self._key = key
         self._dashes = "--" if flags else ""
         self._origin = f"--{key}" if flags else f"override {key}"
 
@@ -99,7 +100,8 @@ class _Override:
         """The node whose children an override of ``node``'s children changes."""
         while node.tag in REFERENCES:
             resolver = Resolver(self._root)
-            end, target = resolver.follow(node), resolver.target(node)
+            end = resolver.follow(node)
+            target = resolver.target(node)
             if target is None or end.tag in REFERENCES or resolver.made(end):
                 break
             if node.tag == "!ref" and not end.is_container:
@@ -111,7 +113,8 @@ class _Override:
                 name: Node(child, child.origin, node.child_key(name), node.tag, scope=copy)
                 for name, child in end.children.items()
             }
-            node.tag, node.value = end.tag, end.with_children(links).value
+            node.tag = end.tag
+            node.value = end.with_children(links).value
         if node.tag.startswith(CALLS) and not node.value:
             node.value = {}
         if not isinstance(node.value, list | dict):
@@ -189,7 +192,8 @@ class _Override:
                 logger.warning(
                     "%s holds text, so %s is kept as text and not read as YAML.", old.key, quoted(old.key, text)
                 )
-            new, merges = read_text(text, kind, place, self._root), merges and not is_tagged(text)
+            new = read_text(text, kind, place, self._root)
+            merges = merges and not is_tagged(text)
         if merges and not new.tag and isinstance(new.value, dict) and (new.value or kind is object):
             for name, child in new.value.items():
                 self._set(old, str(name), child)

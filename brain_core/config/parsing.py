@@ -147,7 +147,8 @@ class _Parser:
             raise self._syntax_error(error) from None
 
     def _syntax_error(self, error: Any) -> HparamsError:
-        mark, start = getattr(error, "problem_mark", None), getattr(error, "context_mark", None)
+        mark = getattr(error, "problem_mark", None)
+        start = getattr(error, "context_mark", None)
         line = mark.line if mark else self.text.count("\n", 0, getattr(error, "position", 0))
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         if start and "block" not in (error.context or "block"):  # An unclosed quote or bracket.
@@ -270,7 +271,8 @@ class _Parser:
         return merged
 
     def _include(self, node: Node, depth: int) -> None:
-        changes, folder = node.value or {}, self.files[-1].parent if self.files else Path()
+        changes = node.value or {}
+        folder = self.files[-1].parent if self.files else Path()
         if not isinstance(changes, dict):
             raise node.error("only `key: value` lines may follow !include:. In a file name, write %20 for a space.")
         _parse_file_into(node, folder / node.tag.removeprefix(_INCLUDE), self.budget, self.files, depth)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import importlib.metadata
 import os
 import platform
@@ -14,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from brain_core.checkpoints.lock import METRICS_LOCK, is_held
+from brain_core.checkpoints.lock import METRICS_LOCK, exclusively, is_held
 from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
 from brain_core.config.parsing import parse_file
@@ -27,6 +26,7 @@ from brain_core.redaction import redact_arguments, redact_remembered
 HPARAMS = "hyperparams.yaml"
 _COMMAND = "command.txt"
 _LOG = "log.txt"
+_LOCK = ".record.lock"
 _ENCODING = ("utf-8", "surrogateescape")  # Any bytes come back as they were.
 
 
@@ -45,11 +45,17 @@ def folder_remover(folder: Path) -> Callable[[], None]:
     return remove
 
 
-def write_record(folder: Path, withholding: Withholding, argv: Sequence[str], open_log: Callable[[Path], int]) -> None:
+def write_record(
+    folder: Path,
+    withholding: Withholding,
+    argv: Sequence[str],
+    open_log: Callable[[Path], None],
+    held: contextlib.ExitStack,
+) -> None:
     """Write the record, and keep the one that it replaces under ``history``.
 
     Args:
-        open_log: Opens a log, and returns its descriptor. A run locks the folder's for as long as it lives.
+        held: Gets the lock on the record, which the caller holds for as long as the run lives.
     """
     script = Path(sys.argv[0])
     root = withholding.record()
@@ -57,11 +63,10 @@ def write_record(folder: Path, withholding: Withholding, argv: Sequence[str], op
     if script.is_file():
         texts[script.name] = redact_remembered(script.read_bytes().decode(*_ENCODING))
     files = {name: text.encode(*_ENCODING) for name, text in texts.items()}
-    with (folder / _LOG).open("ab") as log:
-        # A process loses the log's lock if it so much as reads the log, and a script may have no log.
-        is_live = not _lock(log.fileno()) or is_held(folder / METRICS_LOCK)
+    # A script that does not call start_experiment holds only the lock on the metrics.
+    is_live = not held.enter_context(exclusively(folder / _LOCK)) or is_held(folder / METRICS_LOCK)
     folder = new_numbered_folder(folder / "history") if is_live else folder
-    _lock(open_log(folder / _LOG))
+    open_log(folder / _LOG)
     if is_live:
         logger.warning("Another run is live in this output folder. This start's record and log go to %s.", folder)
     elif earlier := [folder / name for name in files if (folder / name).exists()]:
@@ -71,7 +76,8 @@ def write_record(folder: Path, withholding: Withholding, argv: Sequence[str], op
             _archive(path, entry / path.name, keys)
         logger.info("The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root))
     for name, content in files.items():
-        path, draft = folder / name, folder / f".{name}.{os.getpid()}"
+        path = folder / name
+        draft = folder / f".{name}.{os.getpid()}"
         if not (path.exists() and path.read_bytes() == content):
             draft.write_bytes(content)
             draft.replace(path)
@@ -103,18 +109,6 @@ def _hparams_without_secrets(path: Path, secret_keys: set[str]) -> str | None:
             if isinstance(node.value, Node):
                 parent.value[key] = node.value
     return dump(root)
-
-
-def _lock(descriptor: int) -> bool:
-    """False only if another live process holds the lock: some file systems have no locks."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
 
 
 def _changes(earlier: Path, root: Node) -> str:

@@ -195,7 +195,8 @@ class Resolver:
             )
 
     def _combination(self, node: Node) -> Node:
-        template, names = node.value, REFERENCE.findall(node.value)
+        template = node.value
+        names = REFERENCE.findall(node.value)
         if template.startswith("(") and template.endswith(")") and (not names or "," in template):
             return self._tuple(node)
         operands = {name: self._referred(self._look_up(node, name)) for name in set(names)}
@@ -222,7 +223,8 @@ class Resolver:
         items = parse_value("!tuple '{}'".format(node.value.replace("'", "''")), node, node.scope)
         for item in items.walk():
             if item.is_scalar and isinstance(item.value, str) and REFERENCE.search(item.value):
-                item.tag, item.spelling = "!ref", None
+                item.tag = "!ref"
+                item.spelling = None
         return self.resolve(items)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from brain_core.data.gaps import Gap
 from brain_core.data.loader import ResumableLoader, datasets_of, innermost, repeated_batch, samplers_of
@@ -17,7 +17,7 @@ from brain_core.extras import imported
 from brain_core.logs import logger
 from brain_core.rng import capture_own_rng, capture_rng, preserved_rng, restore_own_rng, restore_rng
 from brain_core.signals import shielded_iterator
-from brain_core.torch_private import has_started_workers, stop_persistent_workers
+from brain_core.torch_private import has_reached_end, has_started_workers, stop_persistent_workers
 from brain_core.trees import leaves
 
 
@@ -61,7 +61,7 @@ class Feed:
         self._epoch_start: dict[str, Any] | None = None
         self._has_started = self._is_exhausted = self._may_be_spent = False
         self._finished: tuple[int, dict[str, Any] | None] = (0, None)
-        self._order = _Order(None, iter(()), 0, {}, {})
+        self._iterator: Iterator[Any] | None = None  # The loader's own, while it is being read.
         self._ended_at = math.inf  # How many batches the epoch had, once it has run out.
         self._loses_examples = not restored_elsewhere and any(map(_has_shuffle_buffer, datasets_of(loader) or [loader]))
         has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
@@ -88,7 +88,8 @@ class Feed:
             self._seek(0)
             self._epoch_start = {"rng": capture_rng(), "sources": self._random_sources()}
             return self._count(self._from_the_start())
-        self.taken, self._epoch_start = saved["taken"], saved["epoch_start"]
+        self.taken = saved["taken"]
+        self._epoch_start = saved["epoch_start"]
         if saved.get("exhausted"):
             self.restore_between_epochs(saved)
             self._ended_at = self.taken
@@ -98,36 +99,19 @@ class Feed:
 
     def finish(self) -> None:
         """End the epoch."""
-        self._finished, (self.taken, self._epoch_start) = (self.taken, self._epoch_start), (0, None)
+        self._finished = (self.taken, self._epoch_start)
+        self.taken = 0
+        self._epoch_start = self._iterator = None
 
     def reopen(self, *, is_exhausted: bool) -> None:
         """Undo :meth:`finish`, for a checkpoint that is to resume just before it."""
-        (self.taken, self._epoch_start), self._is_exhausted = self._finished, is_exhausted
-
-    def indices_of(self, number: int) -> list[int] | None:
-        """Those of a batch of this epoch, from 1, if the loader is torch's own. Its order is drawn again for this."""
-        loader, start = self.loader, self._epoch_start
-        is_torchs = all(type(each).__module__.startswith("torch.utils.") for each in (loader, *samplers_of(loader)))
-        if not (is_torchs and start and isinstance(loader.batch_sampler, Sized) and length_of(loader.sampler)):
-            return None
-        if loader.persistent_workers or not loader.in_order:
-            return None
-        if self._order.epoch is not start or self._order.taken >= number:
-            arguments = {"batch_sampler": loader.batch_sampler, "generator": loader.generator, "collate_fn": list}
-            batches = itertools.chain.from_iterable([DataLoader(_Indices(), **arguments)])  # Nothing is drawn yet.
-            self._order = _Order(start, batches, 0, start["rng"], start["sources"])
-        order, now = self._order, self._random_sources()
-        with preserved_rng():
-            restore_rng(order.rng)
-            self._restore_random_sources(order.sources)
-            indices = next(itertools.islice(order.batches, number - order.taken - 1, None), None)
-            self._order = _Order(start, order.batches, number, capture_rng(), self._random_sources())
-        self._restore_random_sources(now)
-        return indices
+        (self.taken, self._epoch_start) = self._finished
+        self._is_exhausted = is_exhausted
 
     def check_workers(self, saved: Mapping[str, Any]) -> None:
         """Warn if the loader's random draws, or a stream's order, will not be what they were."""
-        then, now = saved.get("workers"), self._workers()
+        then = saved.get("workers")
+        now = self._workers()
         if (
             then is not None
             and then != now
@@ -171,24 +155,31 @@ class Feed:
         repeat = repeated_batch(self.loader)
         for batch in batches:
             self.taken += 1
+            if has_reached_end(self._iterator):  # The stream may have reset its own state to that of a new pass.
+                self._ended_at = self.taken
             is_repeat = self.taken == repeat or getattr(self.loader, "is_at_repeat", False)
             yield Gap(batch, is_filler=True) if is_repeat else batch
         self._ended_at = self.taken
+        self._iterator = None
+
+    def _iterate(self) -> Iterator[Any]:
+        self._iterator = shielded_iterator(self.loader)
+        return self._iterator
 
     def _catch_up(self, saved: Mapping[str, Any]) -> Iterator[Any]:
         restore_rng(saved["epoch_start"]["rng"])
         self._restore_random_sources(saved["epoch_start"]["sources"])
         if self._stateful and saved["loader"] is not None:
             self.loader.load_state_dict(saved["loader"])
-            batches = shielded_iterator(self.loader)
+            batches = self._iterate()
         elif self._has_stateful_stream() and self._restore_datasets(saved):
-            batches = shielded_iterator(self.loader)
+            batches = self._iterate()
         elif isinstance(self.loader, ResumableLoader):
             self.loader.skip = self.taken
-            batches = shielded_iterator(self.loader)
+            batches = self._iterate()
             self._check_exactness(saved)
         elif self._seek(self.taken):
-            batches = shielded_iterator(self.loader)
+            batches = self._iterate()
         else:
             skip = 0 if self._restored_elsewhere else self.taken
             replay = f"{skip} batches of this epoch are loaded again and thrown away"
@@ -200,7 +191,7 @@ class Feed:
                     f"make_dataloader, so the resume may not be exact. {replay}, with the random state that the "
                     "epoch began with."
                 )
-            batches = shielded_iterator(self.loader)
+            batches = self._iterate()
             collections.deque(itertools.islice(batches, skip), maxlen=0)
         self._restore_random_sources(_of_datasets(saved["sources"]))
         if not self._has_stateful_stream():
@@ -208,7 +199,9 @@ class Feed:
         return batches
 
     def _from_the_start(self) -> Iterator[Any]:
-        batches, may_be_spent, self._may_be_spent = shielded_iterator(self.loader), self._may_be_spent, False
+        batches = self._iterate()
+        may_be_spent = self._may_be_spent
+        self._may_be_spent = False
         return self._again_if_empty(batches) if may_be_spent else batches
 
     def _again_if_empty(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -216,7 +209,7 @@ class Feed:
         yield from batches
         if not self.taken:
             with preserved_rng():
-                batches = shielded_iterator(self.loader)
+                batches = self._iterate()
             yield from batches
 
     def _workers(self) -> int:
@@ -238,7 +231,8 @@ class Feed:
         return {at: each.state_dict() for at, each in self._stateful_datasets().items()} if self._has_started else {}
 
     def _restore_datasets(self, saved: Mapping[str, Any]) -> bool:
-        states, datasets = saved.get("datasets") or {}, self._stateful_datasets()
+        states = saved.get("datasets") or {}
+        datasets = self._stateful_datasets()
         for at in states.keys() & datasets.keys():
             datasets[at].load_state_dict(states[at])
             self._has_started = True
@@ -295,21 +289,6 @@ def _keeps_epoch_to_itself(dataset: Any) -> bool:
 
 def _is_shared(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_shared()
-
-
-class _Order(NamedTuple):
-    """An epoch's order, as far as it has been drawn again, with the random state that goes on from there."""
-
-    epoch: object
-    batches: Iterator[list[int]]
-    taken: int
-    rng: Mapping[str, Any]
-    sources: Mapping[str, Any]
-
-
-class _Indices(Dataset[Any]):
-    def __getitem__(self, index: Any) -> Any:
-        return index
 
 
 def _of_datasets(sources: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,17 +22,19 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from brain_core.data.batches import is_record
 from brain_core.data.feed import length_of
 from brain_core.data.loader import innermost, samplers_of
 from brain_core.options import BRAIN_KEYS
 from brain_core.redaction import is_secret
-from brain_core.trees import children
+from brain_core.trees import children, is_record
 from brain_core.volatile import is_volatile
 
 # How much is looked at: the items of a list or the rows of an array, the numbers of one array, and levels of nesting.
-_ITEMS, _NUMBERS, _DEPTH = 256, 2**16, 6
-_FILES, _TABLE_ROWS = 8, 32
+_ITEMS = 256
+_NUMBERS = 2**16
+_DEPTH = 6
+_FILES = 8
+_TABLE_ROWS = 32
 # Another machine may round the user's preprocessing otherwise.
 _TOLERANCE = 1e-5
 # A data set's private bookkeeping. In a stream of Hugging Face's, it differs from one process to the next.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from brain_core.data.sharding import Shard
 from brain_core.rng import derive_seed, seed_everything
@@ -32,7 +32,8 @@ class ResumableLoader(SteerableLoader):
         super().__init__(dataset, **arguments)
         # torch draws the workers' seed from this at each epoch, unless they persist. We draw it ourselves, so
         # that a resumed process and an uninterrupted one take the same number of draws.
-        self.shuffler, self.generator = self.generator, torch.Generator()
+        self.shuffler = self.generator
+        self.generator = torch.Generator()
         self.data_rank = self.skip = 0
         self.requests = _Requests(self.sampler if self.batch_sampler is None else self.batch_sampler)
         self._issued: collections.deque[tuple[int, Any]] = collections.deque(
@@ -42,7 +43,8 @@ class ResumableLoader(SteerableLoader):
     def __iter__(self) -> Any:
         seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.shuffler))
         self.generator.manual_seed(seed)
-        skip, self.skip = self.skip, 0
+        skip = self.skip
+        self.skip = 0
         self._issued.clear()
         numbered = enumerate(self.requests.sampler, 1)
         self._issued.extend(itertools.islice(numbered, skip))
@@ -137,7 +139,10 @@ def build_loader(dataset: Any, arguments: dict[str, Any], shard: tuple[int, int]
 
 
 def recent_indices(loader: Any, number: int) -> list[Any] | None:
-    """The places in the data set of a recent batch's examples, if the loader is one that remembers them."""
+    """The places in the data set of a recent batch's examples, if the loader remembers them or reads in order."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(loader) is DataLoader and type(batches) is BatchSampler and type(batches.sampler) is SequentialSampler:
+        return list(range(len(batches.sampler))[(number - 1) * batches.batch_size : number * batches.batch_size])
     remembers = isinstance(loader, ResumableLoader) and loader.in_order
     return indices if remembers and isinstance(indices := loader.request(number), list) else None
 

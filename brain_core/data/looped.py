@@ -35,8 +35,10 @@ class LoopedLoader:
         if self._saved is None:
             self._yielded = 0
         else:
-            saved, self._saved = self._saved, None
-            self._passes, self._yielded = saved["passes"], saved["yielded"]
+            saved = self._saved
+            self._saved = None
+            self._passes = saved["passes"]
+            self._yielded = saved["yielded"]
             self._batches = self._feed.start(self._passes, saved["feed"])
         return self._epoch()
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from brain_core.data.batches import is_record, leading_size
 from brain_core.data.lengths import is_stream
 from brain_core.data.loader import ResumableLoader, samplers_of
-from brain_core.data.selection import select_examples
+from brain_core.data.sizes import leading_size
+from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import broadcast
 from brain_core.torch_private import loader_with
-from brain_core.trees import children, rebuilt
+from brain_core.trees import children, is_record, rebuilt
 
 #: The results for one batch. Each comes with its rows of the batch, or ``None`` if it is for all of them.
 Parts = list[tuple[list[int] | None, Any]]
@@ -91,4 +91,4 @@ def _singles(values: list[Any], counts: list[int]) -> list[Any]:
             columns = {key: _singles([each[key] for each in fields], counts) for key in fields[0]}
             rows = zip(*columns.values(), strict=True)
             return [rebuilt(first, dict(zip(columns, row, strict=True))) for row in rows]
-    return [select_examples(value, [row], count) for value, count in pairs for row in range(count)]
+    return [BatchView(value).rows([row], count) for value, count in pairs for row in range(count)]

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
 
-from brain_core.data.batches import leading_size, size_of_object
 from brain_core.data.gaps import Gap
 from brain_core.data.loader import datasets_of, innermost, samplers_of, splits_over_ranks
+from brain_core.data.sizes import leading_size, size_of_object
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.rng import capture_own_rng, preserved_rng, restore_own_rng
@@ -30,7 +30,8 @@ from brain_core.trees import is_container, leaves
 # Fewer equal batches than this may be a coincidence.
 _BATCHES = 8
 # At a stream's end: how many of its examples are compared, and the share of them that no two ranks have by chance.
-_SAMPLE, _SHARED = 128, 0.75
+_SAMPLE = 128
+_SHARED = 0.75
 _VALUES_PER_ROW = 64
 _PLAIN = (str, bytes, int, float, type(None))
 

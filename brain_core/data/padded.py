@@ -49,7 +49,8 @@ class PaddedBatch:
     def __init__(
         self, examples: Sequence[Mapping[str, Any]], padding_values: Mapping[str, float] | None = None
     ) -> None:
-        self._keys, self.batchsize = _common_keys(examples), len(examples)
+        self._keys = _common_keys(examples)
+        self.batchsize = len(examples)
         padding_values = padding_values or {}
         if unknown := [key for key in padding_values if key not in self._keys]:
             raise ValueError(f"padding_values names {unknown[0]!r}, but the examples' keys are {self._keys}.")

@@ -30,8 +30,10 @@ class Shard:
         self, sampler: Iterable[Any], rank: int, ranks: int, *, group: int | None, drop_last: bool = False
     ) -> None:
         self.sampler = sampler
-        self.rank, self.ranks = rank, ranks
-        self._group, self._drop_last = group, drop_last
+        self.rank = rank
+        self.ranks = ranks
+        self._group = group
+        self._drop_last = drop_last
 
     def __iter__(self) -> Iterator[Any]:
         # All ranks draw, so that those which share a random state go on sharing it.

@@ -112,11 +112,13 @@ def polls() -> Callable[[bool], bool]:
         return lambda vote: any(gather_from_ranks(vote))
     store = cast(Any, dist.group.WORLD).get_group_store()
     # The keys must differ from those of earlier polls, even from before the job was restarted.
-    ranks, turns = world_size(), itertools.count(broadcast(uuid.uuid4().int))
+    ranks = world_size()
+    turns = itertools.count(broadcast(uuid.uuid4().int))
 
     def poll(vote: bool) -> bool:
         global _votes_cast
-        turn, _votes_cast = next(turns), _votes_cast + 1
+        turn = next(turns)
+        _votes_cast = _votes_cast + 1
         ayes, voters = divmod(store.add(f"{turn} votes", 1 + vote * (ranks + 1)), ranks + 1)
         if voters < ranks:
             return bool(int(store.get(f"{turn} result")))

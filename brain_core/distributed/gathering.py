@@ -43,7 +43,8 @@ class Gathering(DispatchMode):
 
     def _whole(self, shard: Tensor) -> Tensor:
         # Whether a view is still alive may differ between ranks, so that must not decide who communicates.
-        gathered, viewed = joined(shard), self._viewed(shard)
+        gathered = joined(shard)
+        viewed = self._viewed(shard)
         if viewed is not None:
             return _on(viewed, shard)
         whole = gathered.clone(memory_format=torch.contiguous_format)

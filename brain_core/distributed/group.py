@@ -76,7 +76,8 @@ logger.addFilter(lambda record: is_main())
 def working_alone() -> Iterator[None]:
     """Turn the package's collectives into no-ops, for code that only one rank runs."""
     global _working_alone
-    before, _working_alone = _working_alone, True
+    before = _working_alone
+    _working_alone = True
     try:
         yield
     finally:
@@ -90,7 +91,8 @@ def select_device(requested: str | None) -> torch.device:
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if device.type in ("cpu", "mps"):
         return device
-    local_rank, count = _variable("LOCAL_RANK"), torch.accelerator.device_count()
+    local_rank = _variable("LOCAL_RANK")
+    count = torch.accelerator.device_count()
     if device.index == 0 and local_rank not in (None, "0") and count > 1:
         raise OptionError(f"device is {device}, which would put every rank on one device. Set it to {device.type}.")
     if device.index is None:

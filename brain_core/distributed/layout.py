@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from brain_core.distributed.blanks import Blanks
+from brain_core.distributed.meta_init import MetaInit
 from brain_core.distributed.placement import place
 from brain_core.distributed.plans import DataParallel, Plan, callable_modules
-from brain_core.distributed.replica import Replica
+from brain_core.distributed.replica import Averager, Replica, averager_of
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import intercepting
 from brain_core.spans import NOTHING, Context, all_of
@@ -25,7 +24,7 @@ class Layout:
     """Applies the ``parallel`` plan, and keeps the ranks' copies the same.
 
     Attributes:
-        blanks: What was built on the meta device.
+        meta_init: What was built on the meta device.
         averages_late: Whether the training passes go past DDP, and leave all traffic to the start of a window and to
             its update. Then a rank whose pass fails halfway can run it again, with no other rank waiting inside it.
     """
@@ -33,15 +32,15 @@ class Layout:
     def __init__(self, modules: nn.ModuleDict, device: torch.device, plan: Plan | None) -> None:
         self.modules = modules
         self._plan = plan or DataParallel()
-        self.mesh = self._plan._mesh(device)
+        self.mesh = self._plan.build_mesh(device)
         self.averages_late = False
         self._spread = False
         self._compiled = False
-        self._replicas: list[Replica] = []
-        self._averagers: dict[Tensor, list[Replica]] = {}
+        self._replicas: list[Averager] = []
+        self._averagers: dict[Tensor, list[Averager]] = {}
         self._mixes_tensor_types = False
-        self.blanks = Blanks(modules)
-        if self.mesh.ranks == 1 or not self._plan._shards_modules:
+        self.meta_init = MetaInit(modules)
+        if self.mesh.ranks == 1 or not self._plan.shards_modules:
             self._place()
 
     def compile(self) -> None:
@@ -56,27 +55,27 @@ class Layout:
         has_peers = self.mesh.ranks > 1
         if self._spread:
             if has_peers:
-                self._plan._settle(self.modules)
+                self._plan.settle(self.modules)
             return
         self._spread = True
-        self.blanks.note()
+        self.meta_init.note()
         if has_peers:
             self._shard()
-        if has_peers and self._plan._shards_modules:
+        if has_peers and self._plan.shards_modules:
             self._place()
-        if self.blanks:
-            self.blanks.fill(initialise, self.mesh, offloaded=self._plan._offloads)
+        if self.meta_init:
+            self.meta_init.fill(initialise, self.mesh, offloaded=self._plan.offloads)
             self._place()  # A buffer may have been assigned anew.
         if has_peers:
-            self._plan._wrap(self.modules, self.mesh, find_unused_parameters)
-            self._replicas = [module for module in self.modules.values() if isinstance(module, Replica)]
+            self._plan.wrap(self.modules, self.mesh, find_unused_parameters)
+            self._replicas = [averager_of(each) for each in self.modules.values() if isinstance(each, Replica)]
             self._note_averagers()
 
     def _shard(self) -> None:
         """Give every rank the weights of rank 0, or its part of them."""
         before = list(self.modules.parameters())
         self.mesh.align_([*before, *persistent_buffers(self.modules).values()])
-        self._plan._spread(self.modules, self.mesh)
+        self._plan.spread(self.modules, self.mesh)
         after = set(self.modules.parameters())
         for parameter in before:
             if parameter not in after:
@@ -89,13 +88,13 @@ class Layout:
 
     def follow_freezing(self) -> None:
         """Between windows, let DDP know of weights that were frozen or thawed. Every rank must call this."""
-        if sum(replica._follow_freezing() for replica in self._replicas):
+        if sum(replica.follow_freezing() for replica in self._replicas):
             self._note_averagers()
 
     def _note_averagers(self) -> None:
         self._averagers = {}
         for replica in self._replicas:
-            for parameter in itertools.compress(replica._weights, replica._trained):
+            for parameter in replica.weights:
                 self._averagers.setdefault(parameter, []).append(replica)
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
@@ -113,19 +112,19 @@ class Layout:
     def no_sync(self, use: bool) -> Context:
         """Hold back DDP's gradient traffic inside the block."""
         if self.averages_late:
-            return all_of(replica._bypassing_ddp() for replica in self._replicas)
+            return all_of(replica.bypassed() for replica in self._replicas)
         if not (use and self._replicas):
             return NOTHING
-        return all_of(replica._ddp.no_sync() for replica in self._replicas)
+        return all_of(replica.ddp.no_sync() for replica in self._replicas)
 
     def has_communication_hooks(self) -> bool:
         """Whether the user has changed how DDP averages."""
-        return any(replica._has_communication_hook() for replica in self._replicas)
+        return any(replica.has_communication_hook for replica in self._replicas)
 
     def share_buffers(self) -> None:
         """Do what DDP would before a window's first forward pass."""
         for replica in self._replicas:
-            share_buffers(replica._ddp)
+            share_buffers(replica.ddp)
 
     def average_late(self, stepped: Sequence[Tensor]) -> None:
         """Do what DDP would in a window's last backward pass. A hook may step more than these parameters."""
@@ -138,7 +137,7 @@ class Layout:
         with contextlib.ExitStack() as stack:
             for module in self.modules.modules():
                 if isinstance(module, Replica):
-                    stack.enter_context(module._bypassing_ddp())
+                    stack.enter_context(averager_of(module).bypassed())
                 elif isinstance(module, nn.parallel.DistributedDataParallel):
                     stack.enter_context(intercepting(module, "forward", functools.partial(_instead, module.module)))
             yield
@@ -154,10 +153,10 @@ class Layout:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluate rank 0's model on every rank, and with no collective if the data is sharded."""
-        self.blanks.check()
+        self.meta_init.check()
         if self.mesh.ranks > 1:
             self.mesh.align_(persistent_buffers(self.modules).values())
-        with self._plan._evaluating(self.modules):
+        with self._plan.evaluating(self.modules):
             yield
 
     def take_unsynced(self, parameters: Sequence[Tensor], in_model: Sequence[Tensor]) -> list[bool]:
@@ -165,14 +164,14 @@ class Layout:
         if self.mesh.data_ranks == 1:
             return [False] * len(parameters)
         unsynced = []
-        used: set[Replica] = set()
+        used: set[Averager] = set()
         for parameter, own in zip(parameters, in_model, strict=True):
             replicas = self._averagers.get(own, ())
             used.update(replicas)
-            synced = any(replica._synced for replica in replicas) or is_sharded(parameter)
+            synced = any(replica.is_synced for replica in replicas) or is_sharded(parameter)
             unsynced.append(parameter.grad is not None and not synced)
         for replica in used:
-            replica._synced = False
+            replica.is_synced = False
         return unsynced
 
     @torch.no_grad()
@@ -203,7 +202,7 @@ class Layout:
         """The buffers that DDP does not keep equal to those of rank 0, whose values a checkpoint holds."""
         if not self.mesh.rank:
             return {}
-        shared = {buffer for replica in self._replicas for buffer in replica.buffers()}
+        shared = {buffer for replica in self._replicas for buffer in replica.ddp.buffers()}
         buffers = persistent_buffers(self.modules).items()
         return {name: buffer for name, buffer in buffers if buffer not in shared and not is_sharded(buffer)}
 

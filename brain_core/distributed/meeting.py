@@ -21,9 +21,11 @@ from brain_core.signals import exit_now
 from brain_core.torch_private import abort_process_groups
 
 #: The seconds that a rank waits at its exit for the others, and that it has to end in once one has crashed.
-PATIENCE, DEADLINE = 10.0, 30.0
+PATIENCE = 10.0
+DEADLINE = 30.0
 
-_TOGETHER, _APART = "together", "apart"
+_TOGETHER = "together"
+_APART = "apart"
 _WEEK = datetime.timedelta(weeks=1)
 
 Store = Any  # torch's stubs lack half of its methods.
@@ -67,13 +69,17 @@ class Parting:
     """
 
     def __init__(self, store: Store, rank: int, ranks: int) -> None:
-        self._store, self._rank, self._ranks, self._process = store, rank, ranks, os.getpid()
+        self._store = store
+        self._rank = rank
+        self._ranks = ranks
+        self._process = os.getpid()
         self._news = _APART
         self._is_leaving = threading.Event()
         self._listener = threading.Thread(target=self._listen, args=[store.clone()], name="parting", daemon=True)
         self._listener.start()
         atexit.register(self._leave)
-        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_error
+        self._earlier_hook = sys.excepthook
+        sys.excepthook = self._on_error
 
     def _listen(self, store: Store) -> None:
         store.set_timeout(_WEEK)

@@ -27,22 +27,22 @@ class Plan:
 
     shard_evaluation = keep_devices = False
     # A model that is to be sharded may not fit on one device before that.
-    _shards_modules = _offloads = False
+    shards_modules = offloads = False
 
-    def _mesh(self, device: torch.device) -> Mesh:
+    def build_mesh(self, device: torch.device) -> Mesh:
         return Mesh(device, rank(), world_size(), world_size(), self.shard_evaluation, evaluates_together=False)
 
-    def _spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
+    def spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
         """Shard the modules, which may still be on the meta device."""
 
-    def _wrap(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
+    def wrap(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         """Wrap the modules, which have their memory by now."""
 
-    def _settle(self, modules: nn.ModuleDict) -> None:
+    def settle(self, modules: nn.ModuleDict) -> None:
         """Undo what a forward pass without a backward pass has left."""
 
     @contextlib.contextmanager
-    def _evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
+    def evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
         yield
 
 
@@ -59,9 +59,11 @@ class DataParallel(Plan):
     def __init__(
         self, *, shard_evaluation: bool = False, sync_batchnorm: bool = True, keep_devices: bool = False
     ) -> None:
-        self.shard_evaluation, self.sync_batchnorm, self.keep_devices = shard_evaluation, sync_batchnorm, keep_devices
+        self.shard_evaluation = shard_evaluation
+        self.sync_batchnorm = sync_batchnorm
+        self.keep_devices = keep_devices
 
-    def _wrap(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
+    def wrap(self, modules: nn.ModuleDict, mesh: Mesh, find_unused_parameters: bool) -> None:
         for name, module in list(modules.items()):
             weights = list(module.parameters())
             kinds = {weight.device.type for weight in weights}
@@ -93,7 +95,7 @@ class FullyShard(Plan):
         offload_policy: A ``torch.distributed.fsdp.CPUOffloadPolicy``, to keep the shards in main memory.
     """
 
-    _shards_modules = True
+    shards_modules = True
 
     def __init__(
         self,
@@ -121,8 +123,8 @@ class FullyShard(Plan):
         self.tensor_parallel = tensor_parallel
         self.offload_policy = offload_policy
 
-    def _mesh(self, device: torch.device) -> Mesh:
-        mesh = dataclasses.replace(super()._mesh(device), evaluates_together=not self.shard_evaluation)
+    def build_mesh(self, device: torch.device) -> Mesh:
+        mesh = dataclasses.replace(super().build_mesh(device), evaluates_together=not self.shard_evaluation)
         if mesh.ranks == 1:
             return mesh
         slices = (self.tensor_parallel and self.tensor_parallel.ranks) or 1
@@ -133,15 +135,15 @@ class FullyShard(Plan):
             )
         return dataclasses.replace(mesh, data_ranks=mesh.ranks // slices)
 
-    def _spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
+    def spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 
         roots = set(callable_modules(modules))
         units = roots | self._blocks_in(modules)
         devices, slices = mesh.device_meshes(self.shards)
         if self.tensor_parallel is not None and slices is not None:
-            self.tensor_parallel._slice(modules, slices)
-        self._offloads = isinstance(self.offload_policy, CPUOffloadPolicy)
+            self.tensor_parallel.slice(modules, slices)
+        self.offloads = isinstance(self.offload_policy, CPUOffloadPolicy)
         policies = {name: policy for name in ("mp_policy", "offload_policy") if (policy := getattr(self, name))}
         holders: dict[nn.Parameter, set[nn.Module]] = {}
         for module in modules.modules():
@@ -160,15 +162,16 @@ class FullyShard(Plan):
                     "of modules. Put both inside one module."
                 )
 
-    def _settle(self, modules: nn.ModuleDict) -> None:
+    def settle(self, modules: nn.ModuleDict) -> None:
         """A root stays gathered, and an optimizer built on those copies would train nothing."""
         for unit in _units(modules):
             unit.reshard()
 
     @contextlib.contextmanager
-    def _evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
+    def evaluating(self, modules: nn.ModuleDict) -> Iterator[None]:
         """With sharded data the ranks run unequal numbers of batches, so no forward pass may communicate."""
-        held, roots = _units(modules) if self.shard_evaluation else [], callable_modules(modules)
+        held = _units(modules) if self.shard_evaluation else []
+        roots = callable_modules(modules)
         for unit in held:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
@@ -177,7 +180,7 @@ class FullyShard(Plan):
         finally:
             for unit in held:
                 unit.set_reshard_after_forward(unit not in roots, recurse=False)
-            self._settle(modules)
+            self.settle(modules)
 
     def _blocks_in(self, modules: nn.ModuleDict) -> set[nn.Module]:
         if self.blocks is None:
@@ -206,24 +209,24 @@ class TensorParallel(Plan):
         ranks: Over how many ranks a layer is split, inside :class:`FullyShard`. Alone, the plan takes all.
     """
 
-    _shards_modules = True
+    shards_modules = True
 
     def __init__(self, plan: Mapping[str, Any], *, ranks: int | None = None) -> None:
         self.plan = dict(plan)
         self.ranks = _count("TensorParallel's ranks", ranks)
 
-    def _mesh(self, device: torch.device) -> Mesh:
+    def build_mesh(self, device: torch.device) -> Mesh:
         if self.ranks and world_size() not in (1, self.ranks):
             raise ValueError(
                 f"TensorParallel is for {self.ranks} ranks, but there are {world_size()}. To give the others batches "
                 "of their own, put it in FullyShard(tensor_parallel=...)."
             )
-        return dataclasses.replace(super()._mesh(device), data_ranks=1, evaluates_together=True)
+        return dataclasses.replace(super().build_mesh(device), data_ranks=1, evaluates_together=True)
 
-    def _spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
-        self._slice(modules, mesh.device_mesh())
+    def spread(self, modules: nn.ModuleDict, mesh: Mesh) -> None:
+        self.slice(modules, mesh.device_mesh())
 
-    def _slice(self, modules: nn.ModuleDict, devices: Any) -> None:
+    def slice(self, modules: nn.ModuleDict, devices: Any) -> None:
         from torch.distributed.tensor.parallel import parallelize_module
 
         names = [name.split(".") for name, _ in modules.named_modules()]

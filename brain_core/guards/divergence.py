@@ -19,7 +19,8 @@ from brain_core.records import APPLY, StepRecord, Verdict
 # A regression must exceed this many times the loss's usual change from one update to the next.
 _NOISE = 2.0
 # Growth of the loss or gradient norm that no order of the data explains, and the same for rival losses.
-_EXPLOSION, _RIVAL_EXPLOSION = 15.0, 100.0
+_EXPLOSION = 15.0
+_RIVAL_EXPLOSION = 100.0
 # Gradients that have grown by this factor show a model that is disturbed, as by a restart, but still learning.
 _LIVELY = 1.5
 # A loss is level if it moves by less than this share of its rise in a third of the time. A steady climb gives 1/3.
@@ -60,7 +61,9 @@ class _EpochProfile:
         self.finished += bool(self.current)
         for place, level in self.current.items():
             self.lowest[place] = min(level, self.lowest.get(place, level))
-        self.current, self.epoch, self.began = {}, record.epoch, began
+        self.current = {}
+        self.epoch = record.epoch
+        self.began = began
 
     def visit(self, step: int, window: int, level: float) -> float | None:
         """Note the level, and return what earlier epochs lead one to expect about here."""
@@ -103,12 +106,14 @@ class _History:
     opening: Opening | None = None
 
     def mark_sound(self, level: float, norm: float, noise: float) -> None:
-        self.sound_norm, self.trail, self.shocked = norm, [], False
+        self.sound_norm = norm
+        self.trail = []
+        self.shocked = False
         self.noise += (noise - self.noise) / 3
         self.largest = max(self.largest, abs(level))
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """The latest block's first step, and whether it was near the best, or beyond the tolerance since ``sound_step``."""
 
     first_step: int
@@ -134,6 +139,8 @@ class DivergenceGuard(Guard):
         patience: How many medians in a row must be beyond the tolerance.
     """
 
+    storage_key = "DivergenceGuard"
+
     def __init__(self, *, tolerance: float = 0.1, window: int = 20, patience: int = 3) -> None:
         self.tolerance = settings.positive(self, "tolerance", tolerance)
         self.window = settings.count(self, "window", window, least=3)
@@ -143,10 +150,11 @@ class DivergenceGuard(Guard):
     def check(self, record: StepRecord) -> Verdict:
         if record.optimizers not in self._histories:
             self._histories[record.optimizers] = _History(opening=Opening(record.step))
-        verdict, history = self._follow(record), self._histories[record.optimizers]
+        verdict = self.follow(record)
+        history = self._histories[record.optimizers]
         if (opening := history.opening) is None or record.loss is None or not record.is_finite:
             return verdict
-        if len(opening.losses) == UPDATES or self._has_rivals():
+        if len(opening.losses) == UPDATES or self.has_rivals():
             history.opening = None
             return verdict
         opening.losses.append(record.loss)
@@ -157,7 +165,7 @@ class DivergenceGuard(Guard):
             return Verdict.alarm(f"{finding}. {_BAD_START}", since=opening.first_step)
         return verdict
 
-    def _follow(self, record: StepRecord) -> Verdict:
+    def follow(self, record: StepRecord) -> Verdict:
         """Judge the record against the best level so far."""
         history = self._histories.get(record.optimizers)
         if history is None:
@@ -178,18 +186,22 @@ class DivergenceGuard(Guard):
 
         has_rival = sum(other.last_step >= history.first_step for other in self._histories.values()) > 1
         finding = self._judge_rival(history) if has_rival else self._judge(history)
-        history.losses, history.norms = [], []
+        history.losses = []
+        history.norms = []
         return APPLY if finding is None else Verdict.alarm(f"{finding}. {_ADVICE}", since=history.sound_step)
 
     def _judge(self, history: _History) -> str | None:
-        level, norm = median(history.losses), median(history.norms)
+        level = median(history.losses)
+        norm = median(history.norms)
         noise = median(abs(after - before) for before, after in itertools.pairwise(history.losses))
         if history.start is None:
-            history.start, history.noise = fmean(history.losses), noise
+            history.start = fmean(history.losses)
+            history.noise = noise
         history.best = min(history.best, level)
         expected = history.profile.visit(history.last_step, self.window, level)
         reference = history.best if expected is None else max(history.best, expected)
-        rise, scale = level - reference, max(history.start - history.best, abs(reference))
+        rise = level - reference
+        scale = max(history.start - history.best, abs(reference))
         # Progress makes a small rise harmless, but not one that an explosion has left behind.
         allowance = max(self.tolerance * (abs(reference) if history.shocked else scale), _NOISE * history.noise)
         explosive = max(history.start, reference + _EXPLOSION * abs(reference), reference + 4 * allowance)
@@ -210,7 +222,8 @@ class DivergenceGuard(Guard):
         drift = median(history.trail[-third:]) - median(history.trail[-2 * third : -third] or [level])
         # A model that has collapsed loses its gradients, and then less is asked of the loss to count as level.
         flat = _LEVEL * rise * (2 if _LIVELY * norm < history.sound_norm else 1)
-        falling, climbing = drift < -flat, drift > flat
+        falling = drift < -flat
+        climbing = drift > flat
         if history.regressed >= self.patience:
             change = f"{reference:.4g} to {level:.4g} since step {history.sound_step} (medians of {self.window})"
             if history.shocked or (level > history.start and norm > _EXPLOSION * history.sound_norm):
@@ -231,40 +244,41 @@ class DivergenceGuard(Guard):
         if history.largest and abs(level) > _RIVAL_EXPLOSION * largest:
             history.regressed += 1
         else:
-            history.regressed, history.largest = 0, max(history.largest, abs(level))
+            history.regressed = 0
+            history.largest = max(history.largest, abs(level))
             if abs(level) <= 2 * largest or not history.sound_step:
                 history.sound_step = history.first_step
         if history.regressed < self.patience:
             return None
         return f"the loss has exploded from at most {largest:.4g} to {level:.4g} since step {history.sound_step}"
 
-    def _has_rivals(self) -> bool:
+    def has_rivals(self) -> bool:
         return len(self._histories) > 1
 
-    def _opening(self) -> Opening | None:
+    def opening(self) -> Opening | None:
         """The run's first updates, while they last. Where optimizers take turns, their losses tell nothing."""
         return next(iter(self._histories.values())).opening if len(self._histories) == 1 else None
 
-    def _judge_growth(self, growth: float) -> str:
+    def judge_growth(self, growth: float) -> str:
         """The reason for an alarm, if there is one, given the factor by which the weights have grown so far."""
-        opening = self._opening()
+        opening = self.opening()
         finding = opening and opening.judge_growth(growth, 1 + _LARGE * self.tolerance)
         return f"{finding}. {_BAD_START}" if finding else ""
 
-    def _last_block(self, record: StepRecord) -> _Block | None:
+    def last_block(self, record: StepRecord) -> Block | None:
         """The block that the record has just completed, if it has."""
         history = self._histories[record.optimizers]
         if history.losses or record.loss is None or not record.is_finite:
             return None
-        return _Block(history.first_step, len(history.trail) <= 1, history.regressed > 0, history.sound_step)
+        return Block(history.first_step, len(history.trail) <= 1, history.regressed > 0, history.sound_step)
 
     @staticmethod
-    def _finding_in(verdict: Verdict) -> str:
+    def finding_in(verdict: Verdict) -> str:
         return verdict.reason.removesuffix(f". {_ADVICE}")
 
-    def _sound_until(self) -> float:
+    def sound_until(self) -> float:
         """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""
-        if (opening := self._opening()) is not None and opening.leap() > 1:
+        if (opening := self.opening()) is not None and opening.leap() > 1:
             return opening.first_step
         now = max((history.last_step for history in self._histories.values()), default=0)
         active = [history for history in self._histories.values() if history.last_step >= now - 10 * self.window]

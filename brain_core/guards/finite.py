@@ -32,6 +32,8 @@ class FiniteGuard(Guard):
     Each set of optimizers has its own patience, so a healthy discriminator cannot excuse a NaN generator.
     """
 
+    storage_key = "FiniteGuard"
+
     def __init__(self, patience: Callable[[], int]) -> None:
         self._patience = patience
         self._histories: dict[tuple[str, ...], _History] = {}
@@ -66,7 +68,8 @@ class FiniteGuard(Guard):
         history.streak += 1
         history.failures.append((history.updates, record.step))
         history.failures = [entry for entry in history.failures if entry[0] > history.updates - _RECENT]
-        cause, failures = _cause(record), len(history.failures)
+        cause = _cause(record)
+        failures = len(history.failures)
         if history.streak > patience:
             return Verdict.alarm(
                 f"{cause}. That makes {history.streak} non-finite update(s) in a row, and "

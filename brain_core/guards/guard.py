@@ -43,4 +43,6 @@ class Alarm(TrainingDiverged):
         self, message: str, record: StepRecord | None = None, since: int | None = None, *, blames_data: bool = False
     ) -> None:
         super().__init__(message)
-        self.record, self.since, self.blames_data = record, since, blames_data
+        self.record = record
+        self.since = since
+        self.blames_data = blames_data

@@ -17,9 +17,11 @@ from brain_core.records import Action, StepRecord, Verdict
 # Updates are looked at in batches, which costs a tiny model's step far less.
 _BATCH = 64
 # How many ordinary losses say what is ordinary, and how many in a row end a leap or make it a lasting one.
-_MEMORY, _RUN = 40, 3
+_MEMORY = 40
+_RUN = 3
 # A gradient this many times the largest so far shrinks Adam's steps some thirtyfold, for thousands of steps.
-_GIANT, _FIRST_NORMS = 1000.0, 10
+_GIANT = 1000.0
+_FIRST_NORMS = 10
 _STRETCHES_KEPT = 32
 
 
@@ -76,7 +78,8 @@ class Health:
     """
 
     def __init__(self, clip_level: Callable[[], float], warn: Callable[[str], None]) -> None:
-        self._clip_level, self._warn = clip_level, warn
+        self._clip_level = clip_level
+        self._warn = warn
         self._pending: list[tuple[StepRecord, Verdict]] = []
         self._stretches: list[_Stretch] = []
         self._warnings: list[str]
@@ -179,7 +182,8 @@ class Health:
         return self._stretches[-1] if self._stretches and self._stretches[-1].end == math.inf else None
 
     def _catch_up(self) -> None:
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         for record, verdict in pending:
             trend = self._trends[record.optimizers]
             if verdict.action is Action.APPLY:
@@ -194,7 +198,8 @@ class Health:
             self._look_for_creep(trend, record)
 
     def _look_for_leap(self, trend: _Trend, record: StepRecord, refused: bool) -> None:
-        loss, ordinary = record.loss, trend.ordinary
+        loss = record.loss
+        ordinary = trend.ordinary
         excess = 0.0
         if loss is not None and ordinary and math.inf > loss > (high := max(ordinary)):
             usual = median(ordinary)
@@ -204,7 +209,9 @@ class Health:
             # The weights that gave this loss are those after the step before.
             self._begin(record.step - 1, record.step).by_skips_alone &= excess <= 1
             trend.leapt_at = record.step if trend.bad_at is None else trend.leapt_at
-            trend.bad_at, trend.bad_run, trend.calm_run = record.step, trend.bad_run + 1, 0
+            trend.bad_at = record.step
+            trend.bad_run = trend.bad_run + 1
+            trend.calm_run = 0
             if loss is not None and excess > 1:
                 trend.peak = max(trend.peak, loss)
                 is_known = loss <= trend.survived + abs(trend.survived)  # As from hard data in each epoch.
@@ -215,17 +222,20 @@ class Health:
         elif trend.bad_at is None:
             trend.ordinary = ordinary if loss is None else [*ordinary[1 - _MEMORY :], loss]
         elif not excess:
-            trend.bad_run, trend.calm_run, trend.finding = 0, trend.calm_run + 1, ""
+            trend.bad_run = 0
+            trend.calm_run = trend.calm_run + 1
+            trend.finding = ""
             if trend.calm_run >= _RUN:
                 trend.survived = max(trend.survived, trend.peak)
                 self._settle(trend, trend.bad_at - 1)
 
     def _look_for_creep(self, trend: _Trend, record: StepRecord) -> None:
-        verdict = self._slow._follow(record)  # A bad start has no better weights to protect.
-        if (block := self._slow._last_block(record)) is None:
+        verdict = self._slow.follow(record)  # A bad start has no better weights to protect.
+        if (block := self._slow.last_block(record)) is None:
             return
-        was_regressed, trend.regressed = trend.regressed, block.regressed
-        trend.slow_finding = self._slow._finding_in(verdict)
+        was_regressed = trend.regressed
+        trend.regressed = block.regressed
+        trend.slow_finding = self._slow.finding_in(verdict)
         if block.regressed:
             self._begin(block.sound_step, record.step).by_skips_alone = False
         elif block.is_sound and trend.bad_at is not None and block.first_step >= trend.leapt_at:
@@ -242,9 +252,13 @@ class Health:
             trend.giant_step = record.step if norm > max(norms, default=0.0) else trend.giant_step
             norms.append(norm)
             norms.sort()
-            step, norm, usual = trend.giant_step, norms[-1], norms[-2] if len(norms) == _FIRST_NORMS else 0.0
+            step = trend.giant_step
+            norm = norms[-1]
+            usual = norms[-2] if len(norms) == _FIRST_NORMS else 0.0
         elif record.grad_norm > norms[-1]:
-            step, norm, usual = record.step, min(record.grad_norm, self._clip_level()), norms[-1]
+            step = record.step
+            norm = min(record.grad_norm, self._clip_level())
+            usual = norms[-1]
             norms[-1] = max(norm, usual)
         else:
             return
@@ -262,7 +276,10 @@ class Health:
         return stretch
 
     def _settle(self, trend: _Trend, last_bad: int) -> None:
-        trend.bad_at, trend.bad_run, trend.finding, trend.peak = None, 0, "", -math.inf
+        trend.bad_at = None
+        trend.bad_run = 0
+        trend.finding = ""
+        trend.peak = -math.inf
         if (stretch := self._open()) and not self._is_in_trouble():
             stretch.end = last_bad
             if stretch.by_skips_alone or last_bad < stretch.noticed:  # The losses since vouch for those weights.
@@ -272,5 +289,6 @@ class Health:
         return {**self.outlook(), "stretches": [dataclasses.asdict(each) for each in self._stretches]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._pending, self._stretches = [], [_Stretch(**each) for each in state["stretches"]]
+        self._pending = []
+        self._stretches = [_Stretch(**each) for each in state["stretches"]]
         self._adopt(state)

@@ -38,7 +38,8 @@ class Levels:
 
     def add(self, loss: float, step: int, leap: tuple[float, int] | None) -> None:
         """Take in a finite loss. During a leap, ``leap`` has the highest loss before it and the last step."""
-        self.latest, self.count = [*self.latest[1 - BLOCK :], loss], self.count + 1
+        self.latest = [*self.latest[1 - BLOCK :], loss]
+        self.count = self.count + 1
         if self.count % BLOCK:
             return
         self.level = median(self.latest)
@@ -48,7 +49,8 @@ class Levels:
                 self.first, self.well_at = leap
                 self.best = self.first
         if self.level < self.best:
-            self.best, self.noise = self.level, sorted(self.latest)[-2] - self.level
+            self.best = self.level
+            self.noise = sorted(self.latest)[-2] - self.level
         if not self.is_worse():
             self.well_at = step
 

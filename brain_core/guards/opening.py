@@ -15,7 +15,8 @@ _STALLED = 0.07
 # Where a block's losses span more than this factor, the first batch's says nothing about the initial weights.
 _ERRATIC = 30.0
 # Multiples of the first loss: one that no bump stays above, and one that no bump reaches.
-_FAR, _ABSURD = 100.0, 1e5
+_FAR = 100.0
+_ABSURD = 1e5
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,7 +42,9 @@ class Opening:
         """What is wrong, if the loss has leapt, and has stayed far up or come to rest with nothing learnt."""
         if (leap := self.leap()) < bar:
             return None
-        first, level, spread = self.losses[0], median(self.losses[-BLOCK:]), self._spread()
+        first = self.losses[0]
+        level = median(self.losses[-BLOCK:])
+        spread = self._spread()
         lowest = min(self.losses[BLOCK:]) / first
         is_stuck = lowest > max(bar / 2, math.sqrt(leap) / 2)
         has_faded = spread < 2 and bar * median(self.norms[-BLOCK:]) < self.norms[0]
@@ -54,7 +57,9 @@ class Opening:
         """What is wrong, given the factor by which the weights have grown: it is large, and has done no good."""
         if len(self.losses) < BLOCK:
             return None
-        first, level, spread = self.losses[0], median(self.losses[-BLOCK:]), self._spread()
+        first = self.losses[0]
+        level = median(self.losses[-BLOCK:])
+        spread = self._spread()
         grown = f"the weights have grown {growth:.3g}-fold in {len(self.losses)} updates"
         if growth > 1 + (bar - 1) / 4 and spread <= _ERRATIC and self.leap() > bar * spread:
             return f"the loss leapt from {first:.4g} to {self.leap() * first:.4g} at once, and {grown}"

@@ -11,8 +11,8 @@ from brain_core.guards.guard import Guard
 from brain_core.guards.scale import ScaleGuard
 from brain_core.guards.spike import SpikeGuard
 from brain_core.guards.statistics import StatisticsGuard
-from brain_core.parts import by_class
 from brain_core.records import APPLY, Action, StepRecord, Verdict
+from brain_core.storage_keys import by_storage_key
 
 
 class GuardPanel:
@@ -39,9 +39,11 @@ class GuardPanel:
         ``growth`` is that of the normalisation statistics, if the model has any.
         """
         self.recent.append(record)
-        worst, author = APPLY, ""
+        worst = APPLY
+        author = ""
         if growth is not None and record.is_finite and record.optimizers:
-            worst, author = self.statistics.check(growth), SpikeGuard.__name__
+            worst = self.statistics.check(growth)
+            author = SpikeGuard.__name__
         note = worst.reason if worst.action is Action.APPLY else ""
         for guard in self.guards if record.optimizers else self._built_in:
             verdict = guard.check(record)
@@ -53,7 +55,8 @@ class GuardPanel:
                     "Verdict.skip(reason) or Verdict.alarm(reason)."
                 )
             if verdict.action > worst.action:
-                worst, author = verdict, type(guard).__name__
+                worst = verdict
+                author = type(guard).__name__
             elif verdict.action is Action.APPLY and verdict.reason:
                 warn(f"Step {record.step}: {verdict.reason}")
         if note and worst.action is Action.APPLY:  # Any other verdict puts the statistics back.
@@ -61,10 +64,10 @@ class GuardPanel:
         return worst, author
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: guard.state_dict() for name, guard in by_class([*self.guards, self.statistics]).items()}
+        return {name: guard.state_dict() for name, guard in by_storage_key([*self.guards, self.statistics]).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A guard that was added since the state was saved starts afresh."""
-        for name, guard in by_class([*self.guards, self.statistics]).items():
+        for name, guard in by_storage_key([*self.guards, self.statistics]).items():
             if name in state:
                 guard.load_state_dict(state[name])

@@ -20,6 +20,8 @@ class ScaleGuard(Guard):
         max_scale: A scale above this gives a warning.
     """
 
+    storage_key = "ScaleGuard"
+
     def __init__(self, *, min_scale: float = 1e-4, max_scale: float = 2.0**32) -> None:
         if not 0 < min_scale < max_scale:
             raise ValueError(f"ScaleGuard needs 0 < min_scale < max_scale, but got {min_scale}, {max_scale}.")

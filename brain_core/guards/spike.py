@@ -15,7 +15,8 @@ from brain_core.records import APPLY, StepRecord, Verdict
 # The limits are first set after this many updates, and renewed as often, so that most steps only compare.
 _RENEWAL = 20
 # So many outliers within so many updates are a part of the data.
-_COMMON, _RECENT = 20, 100
+_COMMON = 20
+_RECENT = 100
 # So many outliers at equal distances are a part of the objective.
 _BEATS = 4
 
@@ -68,7 +69,8 @@ class _Rhythm:
 
     def includes(self, record: StepRecord, threshold: float) -> bool:
         """Take in an outlier, and say whether it is on the beat and about as large as the others."""
-        earlier, step = self.beats, record.step
+        earlier = self.beats
+        step = record.step
         self.beats = [*earlier[1 - 3 * _BEATS :], (step, record.epoch, record.grad_norm)]
         if not earlier or record.grad_norm > threshold * statistics.median(norm for _, _, norm in earlier):
             return False
@@ -114,6 +116,8 @@ class SpikeGuard(Guard):
         patience: The most outliers in a row that are skipped.
     """
 
+    storage_key = "SpikeGuard"
+
     def __init__(self, *, threshold: float = 10.0, window: int = 128, patience: int = 5) -> None:
         self.threshold = settings.positive(self, "threshold", threshold)
         self.window = settings.count(self, "window", window, least=_RENEWAL)
@@ -127,7 +131,9 @@ class SpikeGuard(Guard):
         if history is None:
             history = self._histories[record.optimizers] = _History()
         history.updates += 1
-        verdict, loss, norm = APPLY, record.loss, record.grad_norm
+        verdict = APPLY
+        loss = record.loss
+        norm = record.grad_norm
         if loss is not None and loss > history.loss.limit and history.loss.is_spike(loss, self.window, self.threshold):
             verdict = self._judge_outlier(history, record, "loss", loss, history.loss)
         elif norm > history.norm.limit and history.norm.is_spike(norm, self.window, self.threshold):

@@ -12,7 +12,8 @@ from brain_core.records import APPLY, Verdict
 # With BatchNorm's usual momentum, this takes a batch with thirty times the usual variance.
 _LEAST_LEAP = 4.0
 # Where the statistics swing by themselves, a leap is this many times the largest of the latest swings.
-_SWINGS, _RECENT = 10.0, 20
+_SWINGS = 10.0
+_RECENT = 20
 # The first batch may be on any scale. Pixels from 0 to 255 stay below this.
 _FIRST_LEAP = 1000.0
 _WARNINGS = 5
@@ -31,6 +32,8 @@ class StatisticsGuard:
     Attributes:
         is_first: Whether it has yet to pass an update. That one sets the scale, so it is skipped only if it overflows.
     """
+
+    storage_key = "StatisticsGuard"
 
     def __init__(self, patience: int | None) -> None:
         self._patience = patience
@@ -64,7 +67,8 @@ class StatisticsGuard:
             return Verdict.apply(harm if self._warnings <= _WARNINGS else "")
         if self._streak <= self._patience:
             return Verdict.skip(f"{finding}. {_ADVICE}")
-        count, self._streak = self._streak, 0
+        count = self._streak
+        self._streak = 0
         if math.isfinite(growth):
             return Verdict.apply(f"{finding}. After {count} such updates, SpikeGuard takes this scale as normal.")
         return Verdict.alarm(f"{finding} in {count} updates in a row. {_ADVICE}")
@@ -82,4 +86,6 @@ class StatisticsGuard:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._recent = collections.deque(state["recent"], maxlen=_RECENT)
-        self._streak, self._warnings, self.is_first = state["streak"], state["warnings"], state["is_first"]
+        self._streak = state["streak"]
+        self._warnings = state["warnings"]
+        self.is_first = state["is_first"]

@@ -49,12 +49,12 @@ class Adapter:
                 checkpointer.custom_save_hooks[key] = self._save
                 checkpointer.custom_load_hooks.setdefault(key, self._load)
 
-    def _serve(self, client: Client) -> None:
-        """As ``Checkpointer._serve``. It takes the place of any earlier client."""
+    def serve(self, client: Client) -> None:
+        """As ``Checkpointer.serve``. It takes the place of any earlier client."""
         checkpointer = self._checkpointer
         for undo in vars(checkpointer).pop("_undo_service", ()):
             undo()
-        vars(checkpointer)["_client"] = client
+        vars(checkpointer)["client"] = client
         vars(checkpointer)["_undo_service"] = [
             intercept(checkpointer, name, functools.partial(around, client))
             for name, around in (
@@ -105,6 +105,7 @@ class Adapter:
 
 def _saving(client: Client, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with uninterrupted():
+        client.before_save()
         return save(*args, **kwargs)
 
 
@@ -114,5 +115,6 @@ def _keeping(client: Client, save: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _loading(client: Client, load: Callable[..., Any], checkpoint: Any, /, *args: Any, **kwargs: Any) -> Any:
+    client.before_load(checkpoint)
     with client.loading(checkpoint.path):
         return load(checkpoint, *args, **kwargs)

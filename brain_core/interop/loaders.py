@@ -10,17 +10,26 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from brain_core.data import making
 from brain_core.data.feed import Feed
 from brain_core.data.loader import splits_over_ranks
+from brain_core.distributed.mesh import Mesh
 from brain_core.extras import imported
 from brain_core.interop import is_from_speechbrain
 from brain_core.logs import logger
+from brain_core.stage import Stage
 from brain_core.torch_private import has_started_workers
 
 _DEFAULT_SEED = 563375142
 
 
-def loader_arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, ddp_training: bool) -> dict[str, Any]:
+def make_loader(dataset: Any, stage: Stage, arguments: dict[str, Any], hparams: Any, mesh: Mesh) -> Any:
+    """Build this rank's loader, for a data set of SpeechBrain's or any other."""
+    ddp_training = stage == Stage.TRAIN and mesh.data_ranks > 1
+    return making.make_loader(dataset, stage, _arguments(dataset, arguments, hparams, ddp_training=ddp_training), mesh)
+
+
+def _arguments(dataset: Any, arguments: dict[str, Any], hparams: Any, *, ddp_training: bool) -> dict[str, Any]:
     """Give a ``DynamicItemDataset`` the batches that SpeechBrain's Brain would, so that a run can move in mid-epoch."""
     random_sorting = getattr(hparams, "sorting", "random") == "random"
     batch_sampler = arguments.get("batch_sampler")
@@ -85,7 +94,9 @@ class _Shuffled:
     """A sampler's items, in an order that depends only on the seed and the epoch."""
 
     def __init__(self, sampler: Any, seed: int) -> None:
-        self.sampler, self.seed, self.epoch = sampler, seed, 0
+        self.sampler = sampler
+        self.seed = seed
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

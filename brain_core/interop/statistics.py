@@ -19,11 +19,6 @@ def hooked_modules(modules: nn.Module, hparams: Mapping[str, Any]) -> dict[str, 
     return {name: m for m, name in found.items() if find_save_hook(m) and next(m.parameters(), None) is None}
 
 
-def normalizers_in(modules: nn.Module) -> list[nn.Module]:
-    """Those that one bad batch would ruin. An update binds new tensors to their attributes, and writes into none."""
-    return [module for module in modules.modules() if is_from_speechbrain(module, "InputNormalization", "GlobalNorm")]
-
-
 def place_statistics(modules: nn.Module, device: torch.device) -> None:
     """``InputNormalization`` learns its device from its own ``to``, which a parent's ``to`` does not call."""
     for module in modules.modules():

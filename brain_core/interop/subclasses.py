@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brain_core.distributed.group import rank
+from brain_core.distributed.group import launched, rank
 from brain_core.extras import imported
+from brain_core.interop.options import precision_flags
 from brain_core.logs import logger
+from brain_core.protocols import Run
 
 _UNCALLED = (
     "_fit_train",
@@ -35,6 +37,11 @@ class SpeechBrainNames:
     def rank(self) -> int:
         """This process's rank."""
         return rank()
+
+    @functools.cached_property
+    def distributed_launch(self) -> bool:
+        """Whether a launcher has started this process."""
+        return launched()
 
     @functools.cached_property
     def device_type(self: Any) -> str:
@@ -66,7 +73,13 @@ class SpeechBrainNames:
             self.check_loss_isfinite(torch.tensor(math.nan, device=self.device))
 
 
-def warn_of_uncalled_overrides(brain_class: type) -> None:
+def adapt_subclass(brain: Run, run_opts: Any) -> None:
+    """Give a new Brain the attributes that follow from its run, and warn of what it cannot count on."""
+    _warn_of_uncalled_overrides(type(brain))
+    vars(brain).update(precision_flags(run_opts, vars(brain.hparams)))
+
+
+def _warn_of_uncalled_overrides(brain_class: type) -> None:
     """Say which of the subclass's methods only SpeechBrain's loop would call, or count steps beside ours."""
     if uncalled := [name for name in _UNCALLED if hasattr(brain_class, name)]:
         logger.warning(f"{brain_class.__name__} defines {', '.join(uncalled)}, which this Brain never calls.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import json
@@ -22,23 +23,27 @@ from brain_core.checkpoints.finiteness import numbers_of
 from brain_core.checkpoints.folders import move
 from brain_core.checkpoints.hooks import find_save_hook
 from brain_core.checkpoints.wrappers import plain_key, plain_state
+from brain_core.context import RunContext
+from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import rank, working_alone
 from brain_core.distributed.shards import is_sharded, joined
 from brain_core.diversion import own_folder
-from brain_core.recovery.diagnosis import Diagnosis, attempt, first_failure, nonfinite_optimizer_state
+from brain_core.records import StepRecord
+from brain_core.recovery.diagnosis import Diagnosis, FailedStep, attempt, first_failure, nonfinite_optimizer_state
 from brain_core.recovery.lockstep import in_lockstep
-from brain_core.recovery.rehearsal import Scene
-from brain_core.recovery.rerun import FailedStep
-from brain_core.recovery.values import copy_of
+from brain_core.recovery.rerun import SavedWindow
 from brain_core.redaction import WITHHELD, redact, redact_arguments
-from brain_core.state.run import RunState
-from brain_core.state.snapshots import take_snapshot
+from brain_core.state.discovery import Kind
+from brain_core.state.snapshot import Snapshot
 
-FORMAT = 1
-INDEX, WEIGHTS, STEP = "incident.json", "weights.pt", "step.pt"
+FORMAT = 2
+INDEX = "incident.json"
+WEIGHTS = "weights.pt"
+STEP = "step.pt"
 #: The environment variable that holds the path of the bundle to replay.
 BUNDLE = "BRAIN_CORE_REPLAY"
+_DIAGNOSIS = "diagnosis.txt"
 _KEPT = 5
 _NAME = re.compile(r"(\d+)-step-\d+")
 
@@ -50,15 +55,15 @@ except OSError:
 
 
 class Incidents:
-    """Writes one Brain's bundles under ``folder``, if there is one."""
+    """Writes one Brain's bundles in its output folder, if it has one."""
 
-    def __init__(self, scene: Scene, folder: Path | None) -> None:
-        self._scene, self._folder = scene, folder
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._fit = ("", 0)
 
     def count_fit(self) -> tuple[str, int]:
-        """Tell a call of ``fit`` from the process's others: by the Brain's class and modules, and then by number."""
-        run = self._scene.run
+        """Identify this call of ``fit`` within the process: by the Brain's class and modules, and then by number."""
+        run = self._context.brain
         kind = f"{type(run).__name__}({', '.join(run.modules)})"
         _fits[kind] += 1
         self._fit = kind, _fits[kind]
@@ -69,10 +74,12 @@ class Incidents:
 
         The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
         """
-        if (folder := own_folder(self._folder)) is None:
+        if (folder := own_folder(self._context.folder)) is None:
             return ""
-        state, mesh = self._scene.state, self._scene.mesh
-        modules, writes = state.layout.modules, mesh.rank == diagnosis.rank
+        context = self._context
+        mesh = context.mesh
+        modules = context.modules
+        writes = mesh.rank == diagnosis.rank
 
         def write() -> str:
             with in_lockstep(mesh):
@@ -85,13 +92,14 @@ class Incidents:
                 "directory": _first_directory,
                 "fit": self._fit,
                 "place": diagnosis.place,
-                "recent": [dataclasses.asdict(record) for record in state.updater.guards.recent],
+                "recent": [dataclasses.asdict(record) for record in context.guards.recent],
             }
-            texts = {INDEX: json.dumps(index, indent=1), "diagnosis.txt": f"{redact(message)}\n"}
+            texts = {INDEX: json.dumps(index, indent=1), _DIAGNOSIS: f"{redact(message)}\n"}
             with working_alone():
-                weights = {"state": whole, "hooked": take_snapshot(self_saving_modules(modules))}
-                objects = {STEP: _circumstances(state, step), WEIGHTS: weights}
-            return _instructions(_store(folder / "incidents", state.counters.global_step, texts, objects))
+                weights = {"state": whole, "hooked": Snapshot.take(self_saving_modules(modules)).states}
+                weights["attributes"] = context.state.attributes.changes(Kind.LEARNT)
+                objects = {STEP: _circumstances(context, step), WEIGHTS: weights}
+            return _instructions(_store(folder / "incidents", context.counters.global_step, texts, objects))
 
         notes = gather_from_ranks(attempt(write))
         failure = first_failure(notes)
@@ -106,13 +114,22 @@ def read_index(bundle: Path) -> dict[str, Any]:
         raise ValueError(
             f"{bundle} is not an incident ({error}). Give one of the folders in OUTPUT_FOLDER/incidents."
         ) from None
-    if not isinstance(index, dict) or index.get("format") != FORMAT:
-        raise ValueError(f"{bundle} was written by another version of brain_core. Replay it with that version.")
+    if not isinstance(index, dict) or index.get("format") not in range(1, FORMAT + 1):
+        raise ValueError(f"{bundle} was written by a later version of brain_core. Replay it with that version.")
     return index
 
 
+def failed_step(saved: dict[str, Any]) -> FailedStep | None:
+    """The step in what a bundle's ``step.pt`` holds, if its alarm came from one."""
+    if (step := saved["step"]) is None:
+        return None
+    fields = {name: step[name] for name in ("batches", "weights", "rng", "size", "divisor", "updates")}
+    window = SavedWindow(last_batch=saved["counters"]["step"], **fields)
+    return FailedStep(StepRecord(**step["record"]), window, step["pristine"], step["losses"])
+
+
 def withheld_flags(arguments: list[str]) -> dict[int, str]:
-    """The place of each secret in a recorded command line, with its flag. One that follows no flag has none."""
+    """The index of each secret in a recorded command line, with its flag, or an empty string if it follows none."""
     flags = {}
     for place, word in enumerate(arguments):
         if word.endswith(WITHHELD):
@@ -141,23 +158,32 @@ def _whole_state(modules: Any, *, keep: bool) -> Any:
     return state
 
 
-def _circumstances(state: RunState, step: FailedStep | None) -> dict[str, Any]:
-    modules = state.layout.modules
-    suspect = {} if step else nonfinite_optimizer_state(modules, state.optimizers.named)
+def _circumstances(context: RunContext, step: FailedStep | None) -> dict[str, Any]:
+    modules = context.modules
+    suspect = {} if step else nonfinite_optimizer_state(modules, context.optimizers.named)
     return {
-        "step": step and dataclasses.replace(step, batches=[copy_of(batch) for batch in step.batches]),
+        "step": step and _as_plain(step),
         "optimizer_state": {name: numbers_of(tensor) for name, tensor in suspect.items()},
-        **state.capture(["counters"]),
-        "epoch": state.bookmark.progress.position.epoch,
+        "counters": {**context.counters.state_dict(), "step": context.loop.frame.step},
+        "epoch": context.loop.position.epoch,
         "training": {plain_key(modules, name): module.training for name, module in modules.named_modules()},
         "trainable": {plain_key(modules, name): each.requires_grad for name, each in modules.named_parameters()},
     }
+
+
+def _as_plain(step: FailedStep) -> dict[str, Any]:
+    """Stored data names none of our classes."""
+    window = {**vars(step.window), "batches": [BatchView(batch).copy() for batch in step.window.batches]}
+    return {**window, "record": dataclasses.asdict(step.record), "pristine": step.pristine, "losses": step.losses}
 
 
 def _store(folder: Path, step: int, texts: dict[str, str], objects: dict[str, Any]) -> Path:
     """Add a whole bundle or none, and then keep the first and the latest: the first is often the cause of the rest."""
     folder.mkdir(parents=True, exist_ok=True)
     earlier = sorted((int(match[1]), path) for path in folder.iterdir() if (match := _NAME.fullmatch(path.name)))
+    for _, path in earlier:  # A run that was killed after the alarm has met it again.
+        if path.name.endswith(f"-step-{step}") and _has_texts(path, texts):
+            return path.absolute()
     bundle = folder.absolute() / f"{earlier[-1][0] + 1 if earlier else 1:03}-step-{step}"
     draft = folder / ".draft"
     remove = functools.partial(shutil.rmtree, ignore_errors=True)
@@ -177,6 +203,18 @@ def _store(folder: Path, step: int, texts: dict[str, str], objects: dict[str, An
     for _, path in earlier[1 : 2 - _KEPT]:
         remove(path)
     return bundle
+
+
+def _has_texts(bundle: Path, texts: dict[str, str]) -> bool:
+    """Whether the bundle tells of the same command and diagnosis, with the same loss and norm in its last step."""
+
+    def gist(index: dict[str, Any]) -> str:
+        return repr([index["arguments"], index["directory"], index["place"], index["recent"][-1:]])
+
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        is_same = (bundle / _DIAGNOSIS).read_text("utf-8") == texts[_DIAGNOSIS]
+        return is_same and gist(read_index(bundle)) == gist(json.loads(texts[INDEX]))
+    return False
 
 
 def _arguments() -> list[str] | None:

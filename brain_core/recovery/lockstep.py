@@ -23,7 +23,7 @@ def is_collective(operator: Any) -> bool:
 
 
 def has_subclasses(types: Any) -> bool:
-    """Whether a dispatch mode should stand back, and see instead what a DTensor or the like turns the call into."""
+    """Whether a dispatch mode should defer to a tensor subclass such as DTensor, and see the calls that it makes."""
     return any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types)
 
 

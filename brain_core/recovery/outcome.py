@@ -1,19 +1,23 @@
-"""A run's last words, if it ends in worse shape than it has been."""
+"""Warning if a run ends far worse than its best."""
 
 from __future__ import annotations
 
-from brain_core.callback import Callback
-from brain_core.guards.health import Health
+from brain_core.callback import BuiltIn, Priority
+from brain_core.context import RunContext
 from brain_core.logs import logger
-from brain_core.protocols import EventSink, Run
-from brain_core.state.saves import Saves
+from brain_core.protocols import Run
+from brain_core.resume.saves import Saves
 
 
-class LastWords(Callback):
-    """No guard has raised the alarm, so ``fit`` returns. It must not pass for a success all the same."""
+class Outcome(BuiltIn):
+    """Warns of a run that ends far worse than its best with no alarm, since ``fit`` then returns as if it succeeded."""
 
-    def __init__(self, health: Health, saves: Saves, event: EventSink) -> None:
-        self._health, self._saves, self._event = health, saves, event
+    priority = Priority.OUTCOME
+
+    def __init__(self, context: RunContext, saves: Saves) -> None:
+        self._health = context.health
+        self._event = context.event
+        self._saves = saves
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         if error is not None:

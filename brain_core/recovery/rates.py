@@ -1,4 +1,4 @@
-"""When trouble began, whether the learning rate may have caused it, and what to cap that at."""
+"""When a divergence began, whether the learning rate may have caused it, and what to cap the rate at."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from brain_core.records import StepRecord
 Rates = dict[str, list[float]]
 
 # Multiples of the usual gradient norm: beyond the first it is raised, and beyond the second it has jumped.
-_RAISED, _JUMPED = 4.0, 30.0
-# A rate has leapt if it is this many times any that the run had come through.
-_LEAP = 10.0
+_RAISED = 4.0
+_JUMPED = 30.0
+# A rate is suspect if it is this many times the highest that the run has survived.
+_JUMP = 10.0
 
 
 def note_highest(highest: Rates, used: Mapping[str, Sequence[Any]], *, read_tensors: bool = False) -> None:
-    """Raise ``highest`` to the rates last used. To read one that is a tensor may be to wait for the device."""
+    """Raise ``highest`` to the rates last used. Reading a rate on a GPU syncs, so that needs ``read_tensors``."""
     for name, rates in used.items():
         known = highest.setdefault(name, [])
         known += [0.0] * (len(rates) - len(known))
@@ -34,9 +35,9 @@ def as_rates(used: Mapping[str, Sequence[Any]]) -> Rates:
 
 
 def find_onset(records: Sequence[StepRecord], since: int) -> tuple[int, bool]:
-    """The step at which the gradients began to grow, if that was before ``since``, and whether they leapt at once.
+    """The step at which the gradients began to grow, if that was before ``since``, and whether they jumped at once.
 
-    A rate that is too high builds up to wild gradients, where a damaged weight or bad data gives them in one step.
+    Too high a rate makes gradients grow gradually, while a damaged weight or bad data makes them huge in one step.
     """
     # An fp16 overflow is routine, unless it is what raised the alarm.
     records = [record for record in records if not record.overflowed or record is records[-1]]
@@ -57,19 +58,19 @@ def lowered_caps(caps: Rates, survived: Rates, highest: Rates, last: Rates, fact
     """The caps after an alarm.
 
     Args:
-        caps: Those in force.
+        caps: The current caps.
         survived: The highest rates up to the snapshot that is restored.
         highest: The highest rates up to the alarm.
-        last: The rates around the trouble.
+        last: The higher of the rates at the snapshot and at the alarm.
         factor: What a rate under suspicion is multiplied by.
-        suspect: Whether the rates are under suspicion even if they have not leapt.
+        suspect: Whether to cap even a rate that is not far above ``survived``.
     """
     lowered = {name: list(each) for name, each in caps.items()}
     for name, peaks in highest.items():
         for group, peak in enumerate(peaks):
             safe = _of(survived, name, group)
             culprit = peak if peak > safe else _of(last, name, group)
-            if culprit and (suspect or (safe and peak > _LEAP * safe)):
+            if culprit and (suspect or (safe and peak > _JUMP * safe)):
                 own = lowered.setdefault(name, [])
                 own += [math.inf] * (len(peaks) - len(own))
                 own[group] = min(own[group], factor * culprit, safe or math.inf)

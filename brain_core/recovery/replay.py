@@ -21,25 +21,29 @@ import torch
 from brain_core.checkpoints.manifest import PREFIX
 from brain_core.checkpoints.modes import set_modes
 from brain_core.checkpoints.wrappers import load_plain_state, plain_key
-from brain_core.recovery.diagnosis import diagnose_state, diagnose_step
+from brain_core.context import RunContext
+from brain_core.migrations import read_incident_step
+from brain_core.recovery.diagnosis import FailedStep, diagnose_state, diagnose_step, trace_step
 from brain_core.recovery.incidents import (
     BUNDLE,
     STEP,
     WEIGHTS,
+    failed_step,
     how_to_replay_by_hand,
     read_index,
     self_saving_modules,
     withheld_flags,
 )
-from brain_core.recovery.rehearsal import Scene
-from brain_core.recovery.rerun import FailedStep, rerun
 from brain_core.redaction import WITHHELD
 from brain_core.stage import Stage
-from brain_core.state.snapshots import restore_snapshot
+from brain_core.state.discovery import Kind
+from brain_core.state.snapshot import Snapshot
 
 # Holds the file in which the command expects the outcome. It is unset if the user has set the bundle by hand.
 _OUTCOME = "BRAIN_CORE_REPLAY_OUTCOME"
-_REPRODUCED, _NOT_REPRODUCED, _FAILED = 0, 1, 2
+_REPRODUCED = 0
+_NOT_REPRODUCED = 1
+_FAILED = 2
 _LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -99,20 +103,20 @@ def _with_secrets(arguments: list[str], secrets: Sequence[str]) -> list[str]:
     return [word.replace(WITHHELD, values[flags[at]]) if at in flags else word for at, word in enumerate(arguments)]
 
 
-def take_over(scene: Scene, fit: tuple[str, int], start_fit: Callable[[], None]) -> None:
+def take_over(context: RunContext, fit: tuple[str, int], start_fit: Callable[[], None]) -> None:
     """In a replay's process, exit from the incident's ``fit``. An earlier one runs, but leaves no checkpoint."""
     bundle = Path(os.environ[BUNDLE])
     index = read_index(bundle)
     kind, number = index["fit"]
     is_failed_fit = fit[0] == kind and (fit[1] == number or _OUTCOME not in os.environ)
-    if scene.run.checkpointer is not None:
-        _divert(scene.run.checkpointer, with_checkpoints=not is_failed_fit)
+    if context.brain.checkpointer is not None:
+        _divert(context.brain.checkpointer, with_checkpoints=not is_failed_fit)
     if not is_failed_fit:
         print(f"The incident is from call {number} of fit on a {kind}, so this fit runs first.", flush=True)
         return
     try:
         start_fit()
-        status = _REPRODUCED if _run_again(scene, bundle, index["place"]) else _NOT_REPRODUCED
+        status = _REPRODUCED if _run_again(context, bundle, index["place"]) else _NOT_REPRODUCED
     except Exception:
         if _OUTCOME not in os.environ:
             raise
@@ -132,18 +136,17 @@ def _divert(checkpointer: Any, *, with_checkpoints: bool) -> None:
     checkpointer.checkpoints_dir = scratch
 
 
-def _run_again(scene: Scene, bundle: Path, place: str | None) -> bool:
-    # A batch may be any object, so this is a full unpickling.
-    saved = torch.load(bundle / STEP, map_location="cpu", weights_only=False)
-    _prepare(scene, saved, torch.load(bundle / WEIGHTS, map_location="cpu", weights_only=False))
-    step: FailedStep | None = saved["step"]
-    print(f"Replaying step {scene.state.counters.global_step}.")
+def _run_again(context: RunContext, bundle: Path, place: str | None) -> bool:
+    saved = read_incident_step(bundle / STEP)
+    _prepare(context, saved, torch.load(bundle / WEIGHTS, map_location="cpu", weights_only=False))
+    step = failed_step(saved)
+    print(f"Replaying step {context.counters.global_step}.")
     if step is not None and step.record.is_finite:
-        return _compare_losses(scene, step)
+        return _compare_losses(context, step)
     if step is None:
-        diagnosis = diagnose_state(scene.run.modules, lambda: saved["optimizer_state"])
+        diagnosis = diagnose_state(context.modules, lambda: saved["optimizer_state"])
     else:
-        diagnosis = diagnose_step(scene, step)
+        diagnosis = diagnose_step(context, step)
     if diagnosis.failed:
         raise RuntimeError(diagnosis.text)
     reproduced = diagnosis.place is not None and place in (None, diagnosis.place)
@@ -152,10 +155,10 @@ def _run_again(scene: Scene, bundle: Path, place: str | None) -> bool:
     return reproduced
 
 
-def _prepare(scene: Scene, saved: dict[str, Any], weights: dict[str, Any]) -> None:
+def _prepare(context: RunContext, saved: dict[str, Any], weights: dict[str, Any]) -> None:
     """Take the Brain through the hooks that come before a step, and give it the incident's state."""
-    run = scene.run
-    scene.state.restore({"counters": saved["counters"]})
+    run = context.brain
+    context.loop.load_state_dict({"counters": saved["counters"], "position": {}})
     for value in vars(run.hparams).values():
         if saved["epoch"] is not None and isinstance(getattr(value, "current", None), int):  # An epoch counter.
             value.current = saved["epoch"]
@@ -164,21 +167,22 @@ def _prepare(scene: Scene, saved: dict[str, Any], weights: dict[str, Any]) -> No
     modules = run.modules
     set_modes((each, saved["training"].get(plain_key(modules, name), True)) for name, each in modules.named_modules())
     load_plain_state(modules, weights["state"])
-    restore_snapshot(self_saving_modules(modules), weights["hooked"])
+    Snapshot(weights["hooked"]).restore(self_saving_modules(modules))
+    context.state.attributes.load(weights.get("attributes", []), Kind.LEARNT)
     for name, parameter in modules.named_parameters():
         parameter.requires_grad_(saved["trainable"].get(plain_key(modules, name), parameter.requires_grad))
-    scene.state.updater.buffers.expect_changes()
+    context.state.transaction.expect_changes()
 
 
-def _compare_losses(scene: Scene, step: FailedStep) -> bool:
-    """A finite alarm comes of many steps. All that one step can show is that its loss is what it was."""
-    losses = rerun(scene, step).losses
+def _compare_losses(context: RunContext, step: FailedStep) -> bool:
+    """An alarm on finite values builds up over many steps, so one step can only show that its loss is unchanged."""
+    losses = trace_step(context, step).losses
     reproduced = len(losses) == len(step.losses) and all(
         math.isclose(now, then, rel_tol=1e-3) for now, then in zip(losses, step.losses, strict=True)
     )
     now, then = (", ".join(f"{loss:.6g}" for loss in each) for each in (losses, step.losses))
     print(f"The loss is {now}, and was {then} in the run.")
-    if not reproduced and step.rng is None:
+    if not reproduced and step.window.rng is None:
         print("The step's random state was not kept, so dropout and the like drew other numbers.")
     print("Reproduced." if reproduced else "Not reproduced.")
     return reproduced

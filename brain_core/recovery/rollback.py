@@ -1,4 +1,4 @@
-"""Answering an alarm by going back to a snapshot from before the trouble began."""
+"""Answering an alarm by going back to a snapshot from before the divergence began."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from brain_core.callback import Callback
+from brain_core.callback import BuiltIn, Priority
+from brain_core.context import RunContext
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.diversion import own_folder
 from brain_core.guards import settings
 from brain_core.guards.divergence import DivergenceGuard
 from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
-from brain_core.protocols import Requests, Run
-from brain_core.records import Step
-from brain_core.recovery.diagnosis import Failure, attempt
+from brain_core.protocols import Run
+from brain_core.records import Step, StepRecord
+from brain_core.recovery.futility import FutilityCheck
 from brain_core.recovery.growth import growth
 from brain_core.recovery.rates import Rates, as_rates, find_onset, limited, lowered_caps, note_highest, within
 from brain_core.recovery.search import DEPTH, RateSearch
-from brain_core.recovery.shelf import Shelf, Snapshot
-from brain_core.spans import Spans
-from brain_core.state.run import RunState, tensors_of
-from brain_core.trees import mapped
+from brain_core.recovery.snapshot_store import SnapshotStore, StoredSnapshot
+from brain_core.resume.autosave import SaveRequests
+from brain_core.resume.settings import Settings
+from brain_core.state.run import tensors_of
 
 # A young run changes fast, so its snapshots are a tenth of its age apart, but at least this many steps.
 _LEAST_INTERVAL = 20
@@ -43,7 +43,7 @@ _REACH = 10
 _SECONDS_WHEN_PREEMPTED = 2.0
 
 
-class Outcome(NamedTuple):
+class Recovery(NamedTuple):
     """The step that the run went back to, or ``None`` if it must stop, and what to tell the user."""
 
     to_step: int | None
@@ -67,7 +67,7 @@ class _Ledger:
         due: The step of the next snapshot.
         answered: The step of the last alarm.
         restored: The step that the last try went back to.
-        on_trial_until: Trouble that begins by this step means that the last try has failed.
+        on_trial_until: A divergence that begins by this step means that the last try has failed.
         highest: The highest learning rates that led to the present weights.
         search: The search for a rate that is under way. It sets the caps.
         has_searched: Whether one was ever begun. A second would find the same.
@@ -94,7 +94,7 @@ class Rollback:
 
     Args:
         max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.
-        lr_factor: The cap, as a share of the learning rate that was in use during the trouble.
+        lr_factor: The cap, as a share of the learning rate that was in use during the divergence.
         interval: The most steps between two snapshots.
         keep: How many snapshots are kept, each a copy of this rank's weights and optimizer state in main memory.
             One more exists while a snapshot is being taken or restored.
@@ -112,28 +112,30 @@ class Rollback:
             raise ValueError(f"Rollback's on_disk must be true or false, not {on_disk!r}. It uses output_folder.")
         self.on_disk = on_disk
 
-    def _rewinder(self, state: RunState, folder: Path | None, spans: Spans, requests: Requests) -> Rewinder:
-        return Rewinder(self, state, folder, spans, requests)
+    def build_rewinder(self, context: RunContext, config: Settings, requests: SaveRequests) -> Rewinder:
+        """Build the rewinder for one Brain. This object holds settings only, so several Brains can share it."""
+        return Rewinder(self, context, config, requests)
 
 
-class Rewinder(Callback):
+class Rewinder(BuiltIn):
     """Takes one Brain's snapshots, and goes back to them, as a :class:`Rollback` says.
 
-    Attributes:
-        sound: The step of the latest snapshot, whose updates were all applied.
-        applied_at: The latest step with an applied update.
+    Args:
+        config: What the command has built the optimizers and schedulers with.
     """
 
-    def __init__(
-        self, settings: Rollback, state: RunState, folder: Path | None, spans: Spans, requests: Requests
-    ) -> None:
-        self._settings, self._state, self._folder, self._spans = settings, state, folder, spans
+    priority = Priority.ROLLBACK
+
+    def __init__(self, settings: Rollback, context: RunContext, config: Settings, requests: SaveRequests) -> None:
+        self._settings = settings
+        self._context = context
+        self._config = config
         self._requests = requests
-        self._counters, self._optimizers = state.counters, state.optimizers
-        self._guard = next((each for each in state.updater.guards.guards if isinstance(each, DivergenceGuard)), None)
+        self._counters = context.counters
+        self._optimizers = context.optimizers
+        self._guard = next((each for each in context.guards.guards if isinstance(each, DivergenceGuard)), None)
         self._stepped: list[Any] = []
-        self.sound: Step | None = None
-        self.applied_at = 0
+        self.futility = FutilityCheck(context)
         self._start_afresh()
 
     @property
@@ -142,69 +144,77 @@ class Rewinder(Callback):
         return self._ledger.search is not None
 
     def on_fit_start(self, run: Run) -> None:
-        if self._settings.on_disk and self._folder is None:
+        if self._settings.on_disk and self._context.folder is None:
             raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")
         if not self._counters.global_step:
             self._start_afresh()
-        settings = self._state.settings
+        settings = self._config
         settings.fit_rates(self._ledger.caps)
         settings.fit_rates(self._ledger.highest)
         self._optimizers.cap(self._ledger.caps)
         # An optimizer's state in a snapshot goes by the order of its parameters.
-        self._shelf.snapshots = [
+        self._store.snapshots = [
             each
-            for each in self._shelf.snapshots
+            for each in self._store.snapshots
             if settings.has_same_order(each.notes.setdefault("built", settings.built))
         ]
-        for each in self._shelf.snapshots:
+        for each in self._store.snapshots:
             settings.fit_rates(each.notes["highest"], each.notes["built"])
             settings.fit_rates(each.notes["rates"], each.notes["built"])
-        folder = own_folder(self._folder)
-        self._shelf.open(folder and folder / "snapshots", self._counters.global_step)
-        if not self._shelf.snapshots:
+        folder = own_folder(self._context.folder)
+        self._store.open(folder and folder / "snapshots", self._counters.global_step)
+        if self._store.snapshots:  # Those of an earlier process leave out weights that may yet be written to.
+            self._context.state.note_frozen()
+        else:
             self._take_snapshot()
 
     def on_step_end(self, run: Run, step: Step) -> None:
         if step.alarmed:
             return
-        with self._spans.span("recovery"):
+        with self._context.spans.span("recovery"):
             if step.applied:
-                self.applied_at = self._counters.global_step
+                self.futility.applied_at = self._counters.global_step
                 note_highest(self._ledger.highest, self._optimizers.last_lrs)
                 if self._ledger.search is not None:
                     self._climb(self._ledger.search, step)
                 if not step.skipped and (self._counters.global_step >= self._ledger.due or self._has_none_to_fit()):
                     self._take_snapshot()
-                    self.sound = _with_own_batches(step)
+                    self.futility.keep(step)
                     self._look_for_bad_start()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        self.sound = None
-        self._shelf.close(self._needed() if error is None else None)
+        self.futility.keep(None)
+        self._store.close(self._needed() if error is None else None)
         if error is not None:
             return
-        if self._ledger.caps and not self._state.health.findings():
+        if self._ledger.caps and not self._context.health.findings():
             logger.warning(self._verdict_on_rate())
         if loss := self._loss(1):
             logger.warning(f"The model may be undertrained: {loss}. Raise the number of epochs to train on.")
 
-    def recover(self, alarm: Alarm, *, bad_data: bool) -> Outcome:
-        """Go back to before the trouble. ``bad_data`` says that the alarm's batches were not finite themselves."""
-        state, ledger, tries = self._state, self._ledger, self._settings.max_tries
+    def recover(self, alarm: Alarm, *, bad_data: bool) -> Recovery:
+        """Go back to before the divergence. ``bad_data`` says that the alarm's batches were not finite themselves."""
+        context = self._context
+        ledger = self._ledger
+        tries = self._settings.max_tries
         is_a_try = not isinstance(alarm, SearchOver)
         if is_a_try and ledger.tries >= tries:
-            return Outcome(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
-        now, applied = state.counters.global_step, state.counters.optimizer_step
-        record, since = alarm.record, now if alarm.since is None else min(alarm.since, now)
-        # What a save finds has spoilt no loss yet, so no update is known to be at fault.
+            return Recovery(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
+        now = self._counters.global_step
+        applied = self._counters.optimizer_step
+        record = alarm.record
+        since = now if alarm.since is None else min(alarm.since, now)
+        # Non-finite state that a save finds has affected no loss yet, so no update is known to be at fault.
         sudden = not isinstance(alarm, _BadStart | SearchOver)
         if record is not None:
-            alike = [each for each in state.updater.guards.recent if each.optimizers == record.optimizers]
+            alike = [each for each in context.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
         failed_again = since <= ledger.on_trial_until and not bad_data
 
         candidates = self._candidates(since, failed_again)
-        caps, search, suspect = ledger.caps, ledger.search, failed_again or not sudden
+        caps = ledger.caps
+        search = ledger.search
+        suspect = failed_again or not sudden
         rates = "is left as it is: nothing points to it"
         if bad_data:
             rates = "is left as it is: the batches held non-finite values"
@@ -212,10 +222,12 @@ class Rewinder(Callback):
             rates = "is left as it is: the updates of fit_batch are unguarded"
         elif search is not None:
             if suspect:
-                caps, candidates = search.result(), self._candidates(min(since, search.best_step()), False)
+                caps = search.result()
+                candidates = self._candidates(min(since, search.best_step()), False)
                 # A resume may have lost the snapshots from before the best point, which is no reason to stop.
-                candidates = candidates or self._shelf.loadable()
-                search, rates = None, f"is capped at {self._listed(caps)} from here on"
+                candidates = candidates or self._store.loadable()
+                search = None
+                rates = f"is capped at {self._listed(caps)} from here on"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
             if search := self._new_search(candidates[0], suspect=suspect):
                 failed = self._listed(search.failed)
@@ -223,27 +235,31 @@ class Rewinder(Callback):
             elif (caps := self._lowered_caps(candidates[0], suspect=suspect)) != ledger.caps:
                 candidates = self._gentlest_first(candidates, caps, applied)
                 rates = f"may be the cause, so from here on it is capped at {self._listed(caps)}"
-        snapshot = next((each for each in candidates if self._shelf.restore(each)), None)
+        snapshot = next((each for each in candidates if self._store.restore(each)), None)
         if snapshot is None:
-            return Outcome(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
-        state.restore({"counters": {"optimizer_step": snapshot.notes["optimizer_step"]}})
-        state.settings.apply(snapshot.notes["built"])
-        state.health.rewind(now, snapshot.notes.get("health"))
+            return Recovery(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
+        self._counters.optimizer_step = snapshot.notes["optimizer_step"]
+        self._config.apply(snapshot.notes["built"])
+        context.health.rewind(now, snapshot.notes.get("health"))
 
-        undone, begins_search = applied - state.counters.optimizer_step, search and not ledger.search
+        undone = applied - self._counters.optimizer_step
+        begins_search = search and not ledger.search
         if search is not None:
             search.rewind(snapshot.step)
-            caps, ledger.has_searched = search.caps(), True
-        ledger.caps, ledger.search = caps, search
+            caps = search.caps()
+            ledger.has_searched = True
+        ledger.caps = caps
+        ledger.search = search
         self._optimizers.cap(caps)
         ledger.highest = copy.deepcopy(snapshot.notes["highest"])
         ledger.tries += is_a_try
         ledger.undone += undone
         ledger.answered = now
-        if not (bad_data or begins_search):  # Else no weights or rates are on trial that later trouble could fail.
-            ledger.restored, ledger.on_trial_until = snapshot.step, now + undone + _PROBATION
+        if not (bad_data or begins_search):  # Else a later alarm has no weights or rates of this try to blame.
+            ledger.restored = snapshot.step
+            ledger.on_trial_until = now + undone + _PROBATION
         ledger.due = now + self._gap()
-        return Outcome(
+        return Recovery(
             snapshot.step,
             f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
             f"(try {ledger.tries} of {tries}). The learning rate {rates}.",
@@ -259,8 +275,9 @@ class Rewinder(Callback):
 
     def _loss(self, factor: int) -> str:
         """What the tries have cost, if that is over ``factor`` times what is left and nothing has made up for it."""
-        ledger, kept = self._ledger, self._counters.optimizer_step
-        if self._state.bookmark.progress.limit_reached or ledger.undone <= factor * kept:
+        ledger = self._ledger
+        kept = self._counters.optimizer_step
+        if self._context.loop.limit_reached or ledger.undone <= factor * kept:
             return ""
         return (
             f"{ledger.tries} rollback(s) have undone {ledger.undone} of the run's {kept + ledger.undone} updates, "
@@ -268,65 +285,76 @@ class Rewinder(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        preempted = any(gather_from_ranks(self._requests()[0]))
-        snapshots = self._shelf.state_dict(_SECONDS_WHEN_PREEMPTED if preempted else math.inf)
-        return {"ledger": dataclasses.asdict(self._ledger), "snapshots": snapshots}
+        preempted = any(gather_from_ranks(self._requests.preemption.caught))
+        snapshots = self._store.state_dict(_SECONDS_WHEN_PREEMPTED if preempted else math.inf)
+        # A rollback looks at the recent updates, and a resumed run must give the same answer.
+        names = [field.name for field in dataclasses.fields(StepRecord)]
+        recent = [{name: getattr(each, name) for name in names} for each in self._context.guards.recent]
+        return {"ledger": {**dataclasses.asdict(self._ledger), "recent": recent}, "snapshots": snapshots}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         known = {field.name for field in dataclasses.fields(_Ledger)}
         self._ledger = _Ledger(**{name: value for name, value in state["ledger"].items() if name in known})
         self._ledger.search = RateSearch(**search) if (search := state["ledger"].get("search")) else None
-        self._shelf.load_state_dict(state["snapshots"])
+        self._store.load_state_dict(state["snapshots"])
+        self._context.guards.recall(StepRecord(**fields) for fields in state["ledger"]["recent"])
 
     def _start_afresh(self) -> None:
-        settings, self._ledger = self._settings, _Ledger()
-        self._shelf = Shelf(self._state, settings.keep, _REACH * max(settings.interval, _PROBATION), settings.on_disk)
+        settings = self._settings
+        reach = _REACH * max(settings.interval, _PROBATION)
+        self._ledger = _Ledger()
+        self._store = SnapshotStore(self._context, self._config, settings.keep, reach, on_disk=settings.on_disk)
 
     def _take_snapshot(self) -> None:
-        ledger, used = self._ledger, self._optimizers.last_lrs
-        if any(map(nn.parameter.is_lazy, tensors_of(self._state.layout.modules))):
+        ledger = self._ledger
+        used = self._optimizers.last_lrs
+        if any(map(nn.parameter.is_lazy, tensors_of(self._context.modules))):
             return
         note_highest(ledger.highest, used, read_tensors=True)
         notes = {
             "optimizer_step": self._counters.optimizer_step,
             "highest": copy.deepcopy(ledger.highest),
             "rates": as_rates(used),
-            "built": self._state.settings.built,
-            "health": self._state.health.outlook(),
+            "built": self._config.built,
+            "health": self._context.health.outlook(),
         }
-        self._shelf.take(self._counters.global_step, notes, self._needed(), measure=self._watches_start())
+        self._store.take(self._counters.global_step, notes, self._needed(), measure=self._watches_start())
         ledger.due = self._counters.global_step + self._gap()
 
     def _has_none_to_fit(self) -> bool:
         """Whether a hook has just put in an optimizer that cannot load any of the snapshots."""
-        before, self._stepped = self._stepped, [*self._optimizers.named.values()]
-        return before != self._stepped and not self._shelf.loadable()
+        before = self._stepped
+        self._stepped = [*self._optimizers.named.values()]
+        return before != self._stepped and not self._store.loadable()
 
     def _watches_start(self) -> bool:
         if self._guard is None or self._ledger.has_searched:
             return False
-        return not self._counters.optimizer_step or self._guard._opening() is not None
+        return not self._counters.optimizer_step or self._guard.opening() is not None
 
     def _look_for_bad_start(self) -> None:
-        snapshots, now = self._shelf.snapshots, self._counters.global_step
+        snapshots = self._store.snapshots
+        now = self._counters.global_step
         if self._guard is None or not snapshots or not _is_initial(snapshots[0]) or snapshots[-1].step != now:
             return
-        initial, latest = snapshots[0].notes.get("sizes"), snapshots[-1].notes.get("sizes")
-        if initial and latest and (reason := self._guard._judge_growth(growth(initial, latest))):
+        initial = snapshots[0].notes.get("sizes")
+        latest = snapshots[-1].notes.get("sizes")
+        if initial and latest and (reason := self._guard.judge_growth(growth(initial, latest))):
             raise _BadStart(f"Training diverged by step {now}: {reason}", since=snapshots[0].step + 1)
 
-    def _new_search(self, snapshot: Snapshot, *, suspect: bool) -> RateSearch | None:
-        """Trouble that goes back to the initial weights leaves no rate that is known to work, so one must be found."""
-        if self._guard is None or self._ledger.has_searched or not _is_initial(snapshot) or self._guard._has_rivals():
+    def _new_search(self, snapshot: StoredSnapshot, *, suspect: bool) -> RateSearch | None:
+        """Start a rate search if the divergence goes back to the initial weights, since no rate is known to work."""
+        if self._guard is None or self._ledger.has_searched or not _is_initial(snapshot) or self._guard.has_rivals():
             return None
-        opening = self._guard._opening()
+        opening = self._guard.opening()
         if not suspect and (opening is None or opening.leap() == 1):
             return None
         note_highest(self._ledger.highest, self._optimizers.last_lrs, read_tensors=True)
         return RateSearch(copy.deepcopy(self._ledger.highest)) if any(map(any, self._ledger.highest.values())) else None
 
     def _climb(self, search: RateSearch, step: Step) -> None:
-        ledger, now = self._ledger, self._counters.global_step
+        ledger = self._ledger
+        now = self._counters.global_step
         note_highest(ledger.highest, self._optimizers.last_lrs, read_tensors=True)
         search.note(now, sum(update.record.loss or 0.0 for update in step.updates), ledger.highest)
         ledger.caps = search.caps()
@@ -337,10 +365,10 @@ class Rewinder(Callback):
                 f"The search for a learning rate is over at step {now}: the loss was lowest by step {best}.", since=best
             )
 
-    def _needed(self) -> Snapshot | None:
+    def _needed(self) -> StoredSnapshot | None:
         """The snapshot that would be restored if what the guards now suspect became an alarm."""
-        guards = self._state.updater.guards.guards
-        doubts = [guard._sound_until() for guard in guards if hasattr(guard, "_sound_until")]
+        guards = self._context.guards.guards
+        doubts = [guard.sound_until() for guard in guards if hasattr(guard, "sound_until")]
         if self._ledger.search is not None:
             doubts = [self._ledger.search.best_step()]
         since = max(min([self._counters.global_step, *doubts]), 1)
@@ -349,14 +377,14 @@ class Rewinder(Callback):
     def _gap(self) -> int:
         return min(self._settings.interval, max(_LEAST_INTERVAL, self._counters.optimizer_step // 10))
 
-    def _candidates(self, since: float, failed_again: bool) -> list[Snapshot]:
-        """The snapshots from before the trouble, best first: the latest that is clear of it, and of a failed try."""
+    def _candidates(self, since: float, failed_again: bool) -> list[StoredSnapshot]:
+        """The snapshots from before ``since``, best first: the latest that is well before it and any failed try."""
         clear = min(since - _MARGIN, self._ledger.restored) if failed_again else since - _MARGIN
-        before = [each for each in self._shelf.loadable() if each.step < since]
+        before = [each for each in self._store.loadable() if each.step < since]
         return [each for each in reversed(before) if each.step < clear] + [e for e in before if e.step >= clear]
 
-    def _gentlest_first(self, candidates: list[Snapshot], caps: Rates, applied: int) -> list[Snapshot]:
-        """A warm-up that goes too high harms the weights before the loss shows it, so prefer some that it spared."""
+    def _gentlest_first(self, candidates: list[StoredSnapshot], caps: Rates, applied: int) -> list[StoredSnapshot]:
+        """Prefer snapshots whose rates stayed within the caps: a warm-up can harm weights before the loss shows it."""
         best = candidates[0].notes
         if best["highest"] == self._ledger.highest:
             return candidates
@@ -364,10 +392,11 @@ class Rewinder(Callback):
         spared = [s for s in candidates if s.notes["optimizer_step"] >= earliest and within(s.notes["highest"], caps)]
         return spared + [each for each in candidates if each not in spared]
 
-    def _lowered_caps(self, snapshot: Snapshot, *, suspect: bool) -> Rates:
-        ledger, optimizers = self._ledger, self._optimizers
+    def _lowered_caps(self, snapshot: StoredSnapshot, *, suspect: bool) -> Rates:
+        ledger = self._ledger
+        optimizers = self._optimizers
         note_highest(ledger.highest, optimizers.last_lrs, read_tensors=True)
-        # A schedule with restarts may happen to be near zero at either end of the trouble.
+        # A schedule with restarts may happen to be near zero at the snapshot or at the alarm.
         last = as_rates(optimizers.last_lrs)
         note_highest(last, snapshot.notes["rates"])
         return lowered_caps(
@@ -389,16 +418,6 @@ class Rewinder(Callback):
         return " and ".join(f"{text} for {name}" if several else text for name, text in shown.items())
 
 
-def _with_own_batches(step: Step) -> Step | None:
-    """A loader may fill the same memory again."""
-
-    def copied(value: Any) -> Any:
-        return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
-
-    kept = attempt(lambda: step._replace(batches=mapped(step.batches, copied)))
-    return None if isinstance(kept, Failure) or not step.updates else kept
-
-
-def _is_initial(snapshot: Snapshot) -> bool:
+def _is_initial(snapshot: StoredSnapshot) -> bool:
     """A lazy module has no weights before its first update."""
     return bool(snapshot.notes["optimizer_step"] <= 1)

@@ -11,7 +11,8 @@ from statistics import fmean, median
 from brain_core.recovery.rates import Rates
 
 # The climb begins this many times below the rate that failed, and reaches it after so many updates.
-DEPTH, _UPDATES = 1000, 120
+DEPTH = 1000
+_UPDATES = 120
 # How many losses make one mean.
 _SMOOTHING = 20
 # The loss lags behind the rate, and a short climb survives rates that a whole run does not.
@@ -35,7 +36,7 @@ class RateSearch:
     rates: list[Rates] = dataclasses.field(default_factory=list)
 
     def caps(self) -> Rates:
-        """Those for the next update."""
+        """The caps for the next update."""
         return _scaled(self.failed, DEPTH ** (len(self.steps) / _UPDATES - 1))
 
     def note(self, step: int, loss: float, highest: Rates) -> None:

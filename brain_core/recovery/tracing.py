@@ -19,9 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from brain_core import torch_private
-from brain_core.checkpoints.finiteness import kinds_in, numbers_of, widened
+from brain_core.checkpoints.finiteness import is_mask, kinds_in, numbers_of, widened
+from brain_core.data.view import BatchView, as_tensor
+from brain_core.logs import some_of
 from brain_core.recovery.lockstep import has_subclasses, is_collective
-from brain_core.recovery.values import as_tensor, bad_examples, fields_of, is_mask
 from brain_core.trees import leaves, tensors
 
 LOSS = "the loss"
@@ -91,19 +92,21 @@ class Tracer(torch_private.DispatchMode):
     def note_state(self, kind: str, name: str, tensor: Tensor) -> None:
         """Mark a ``weight``, ``buffer`` or ``attribute`` if it is not finite to begin with. Its first name stays."""
         if not self._known(tensor) and (kinds := kinds_in(tensor)):
-            detail, tick = f"it holds {_listed(kinds)}", 0
+            detail = f"it holds {_listed(kinds)}"
+            tick = 0
             if kind == "attribute":  # No skip restores it, so it may be an effect, and any other cause comes first.
-                detail, tick = f"{detail}, which this step or an earlier one may have left there", sys.maxsize
+                detail = f"{detail}, which this step or an earlier one may have left there"
+                tick = sys.maxsize
             intended = kinds == ["-inf"] and (kind != "weight" or is_mask(tensor))
             self._mark(tensor, Origin("weight", f"the {kind} {name}", detail, tick, intended=intended))
 
     def note_batch(self, batch: Any) -> None:
         """Mark the batch's non-finite fields."""
         self._bad_array = None
-        for name, field in fields_of(batch):
+        for name, field in BatchView(batch).fields():
             tensor = as_tensor(field)
             if kinds := kinds_in(tensor):
-                detail = f"it holds {_listed(kinds)}{bad_examples(tensor, batch)}"
+                detail = f"it holds {_listed(kinds)}{_bad_examples(tensor, BatchView(batch))}"
                 origin = Origin("input", f"the input {name}", detail, self._tick, self.batch, is_mask(tensor))
                 if tensor is field:
                     self._mark(tensor, origin)
@@ -132,7 +135,8 @@ class Tracer(torch_private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if has_subclasses(types):
             return NotImplemented
-        kwargs, name = kwargs or {}, _name_of(func)
+        kwargs = kwargs or {}
+        name = _name_of(func)
         if getattr(func, "is_view", False) or name in _NO_NEW_VALUES:
             return func(*args, **kwargs)
         self._tick += 1
@@ -178,11 +182,12 @@ class Tracer(torch_private.DispatchMode):
 
         if causes:
             cause = _worst(causes)
-            # What the forward pass has survived is not at fault for what the backward pass makes of it.
+            # Non-finite values that the forward pass survived are not blamed for a failure in the backward pass.
             harmless = cause.intended or (backward and cause.source == "forward")
             if not harmless or (not backward and "NaN" not in kinds):
                 return cause
-            detail, intended = f", given non-finite values from {cause.place}", False
+            detail = f", given non-finite values from {cause.place}"
+            intended = False
         else:
             literal = any(isinstance(each, float) and math.isinf(each) for _, each in leaves(arguments))
             intended = "NaN" not in kinds and (literal or any(map(is_mask, inputs)))
@@ -194,7 +199,8 @@ class Tracer(torch_private.DispatchMode):
 
         operator = _name_of(func)
         if backward:
-            operator, place = node.name(), f"the backward pass of {node.metadata.get(self, self._recomputing or place)}"
+            operator = node.name()
+            place = f"the backward pass of {node.metadata.get(self, self._recomputing or place)}"
         else:
             place = _forward(place)
         dtype = " in fp16" if output.dtype is torch.float16 else ""
@@ -222,8 +228,8 @@ class Tracer(torch_private.DispatchMode):
                 self._mark(output, _worst(causes) if causes else self._bad_array or own)
 
     def _claim(self, values: Any) -> None:
-        """Put the graph's newest nodes down to the present place. Backward hooks would forbid in-place operators."""
-        nodes: list[Any] = [field.grad_fn for _, field in fields_of(values) if isinstance(field, Tensor)]
+        """Attribute the graph's new nodes to the current place. Backward hooks would forbid in-place operators."""
+        nodes: list[Any] = [field.grad_fn for _, field in BatchView(values).fields() if isinstance(field, Tensor)]
         while nodes:
             node = nodes.pop()
             if node is not None and self not in node.metadata:
@@ -282,7 +288,8 @@ def _range_of(inputs: list[Tensor]) -> str:
     arrays = [widened(values) for values in map(numbers_of, inputs) if values is not None and not values.is_complex()]
     if not arrays:
         return ""
-    low, high = min(each.min().item() for each in arrays), max(each.max().item() for each in arrays)
+    low = min(each.min().item() for each in arrays)
+    high = max(each.max().item() for each in arrays)
     return f", given finite values from {low:.3g} to {high:.3g}"
 
 
@@ -298,3 +305,13 @@ def _class_name(module: nn.Module) -> str:
     """FSDP swaps in a subclass of its own."""
     kind = type(module)
     return (kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind).__name__
+
+
+def _bad_examples(field: Tensor, batch: BatchView) -> str:
+    """Which examples of the field are not finite, by id or else by position, if it has a row for each."""
+    if field.is_nested or field.layout != torch.strided or field.shape[:1] != (batch.size,):
+        return ""
+    ids = batch.ids
+    rows = (~field.isfinite()).reshape(len(field), -1).any(1).nonzero().flatten().tolist()
+    names = some_of([ids[row] for row in rows] if ids else rows, 16)
+    return f" in {'example' if ids else 'row'}{'s' * (len(rows) > 1)} {names}"

@@ -1,1 +1,1 @@
-"""All that a run is: what it has learnt, where it stands, and its place in a checkpoint."""
+"""A run's state: what it has learnt, where the loop stands, and how both are copied and restored."""

@@ -17,18 +17,18 @@ from brain_core.interception import intercepting, patching
 from brain_core.spans import all_of
 from brain_core.torch_private import NormLayer
 
-# By id: the modules that are out of training mode only for a while, those of them that had weights to train, and
-# those that a fit has had in training mode.
+# By id: the modules that are out of training mode only for a while, the paused modules that had trainable weights,
+# and the modules that a fit has had in training mode.
 # Several Brains may take turns with one model, so the process has one record.
 _paused: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _was_trainable: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _has_trained: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-# The ids of the layers that stay in eval mode, and have the training flag all the same.
+# The ids of the layers that count as in eval mode, although with_training_flag has set their flag.
 _flagged: set[int] = set()
 
 
 def chosen_for_eval(modules: nn.ModuleDict) -> dict[str, nn.Module]:
-    """The frozen entries that the user has put in eval mode, and the normalisation layers likewise, by plain key."""
+    """The frozen entries and the normalisation layers that the user has put in eval mode, by plain key."""
     return {key: module for key, (module, is_chosen) in eval_choices(modules).items() if is_chosen}
 
 
@@ -65,9 +65,9 @@ def set_choice(module: nn.Module, *, stays_in_eval: bool) -> None:
 
 
 def note_choices_between_calls(modules: nn.ModuleDict) -> None:
-    """Outside a fit, ``eval()`` on a module that a test has left in eval mode cannot be seen. Go by what can be.
+    """Infer the user's ``eval()`` calls between fits, which leave no trace on a module that a test left in eval mode.
 
-    That is a module which has been frozen since, or whose parent has been put back in training mode without it.
+    A module counts as chosen if it has been frozen since, or if its parent is back in training mode without it.
     """
     for key, module in modules.named_modules():
         parent = modules.get_submodule(key.rpartition(".")[0])
@@ -85,7 +85,7 @@ def note_arrival(modules: nn.ModuleDict) -> None:
 
 @contextlib.contextmanager
 def hearing_eval_calls() -> Iterator[None]:
-    """For hooks that run after a validation, when a call of ``eval()`` changes nothing that could be seen later."""
+    """Record ``eval()`` calls in the block. After a validation they change no flag, so could not be detected later."""
     depth = 0
 
     def hear(train: Callable[..., nn.Module], module: nn.Module, mode: bool = True) -> nn.Module:
@@ -107,7 +107,7 @@ def hearing_eval_calls() -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_training_flag(layer: nn.Module) -> Iterator[None]:
-    """Set that flag alone on a layer in eval mode, for the length of the block. The user's choice stands."""
+    """Set only ``layer.training`` inside the block. The layer still counts as chosen for eval mode."""
     _flagged.add(id(layer))
     layer.training = True
     try:
@@ -121,6 +121,11 @@ def resume_training(module: nn.Module, modules: nn.ModuleDict) -> None:
     """Put the module, which is ``modules`` or a part of them, in training mode, except where the user has chosen."""
     with all_of(intercepting(each, "train", _unchanged) for each in chosen_for_eval(modules).values()):
         module.train()
+    end_pause(module)
+
+
+def end_pause(module: nn.Module) -> None:
+    """Call this once the module is back in training mode, so that a later ``eval()`` counts as a choice again."""
     for each in module.modules():
         if each.training:
             _has_trained[id(each)] = each
@@ -148,7 +153,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _is_singled_out(modules: nn.ModuleDict, key: str) -> bool:
-    """Whether the layers around this one are in training mode. Those of a pretrained model are not."""
+    """Whether the layer's parent and siblings are in training mode, unlike in a newly loaded pretrained model."""
     parent = modules.get_submodule(key.rpartition(".")[0])
     return all(_is_training(each) for each in (parent, *parent.children()) if not isinstance(each, NormLayer))
 

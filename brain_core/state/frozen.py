@@ -1,4 +1,4 @@
-"""The frozen weights that a snapshot leaves out, and how a restore comes by them."""
+"""The frozen weights that a snapshot leaves out, and how a restore gets their values."""
 
 from __future__ import annotations
 
@@ -16,23 +16,24 @@ from brain_core.distributed.shards import local_part
 from brain_core.optim import in_model, is_optimizer
 
 _FROZEN = "__brain_core_frozen__"
+_EXTRA_ROOM = 16 * 2**20  # For what a teacher has beyond its student's trainable weights.
 
 
 def note_frozen(parts: Mapping[str, Any], origins: Origins) -> None:
     """Have snapshots leave out each weight of the parts that is frozen, and is not known to have changed."""
     modules = [part for part in parts.values() if isinstance(part, nn.Module) and find_save_hook(part) is None]
-    if all(weight.requires_grad for module in modules for weight in module.parameters()):
+    if not any(origins.is_frozen(weight) for module in modules for weight in module.parameters()):
         return
     weights = dict.fromkeys(each for module in modules for each in weights_in(module, module.state_dict()).values())
     optimizers = filter(is_optimizer, parts.values())
     stepped = {each for part in optimizers for each in in_model(part, list(getattr(part, "state", ())))}
     for weight in weights:
-        if not (weight.requires_grad or weight in origins or weight in stepped or kinds_in(weight)):
+        if origins.is_frozen(weight) and not (weight in origins or weight in stepped or kinds_in(weight)):
             origins.of(weight)
 
-    # Nothing announces a write to a frozen weight, as to an averaged teacher, so its first values would be lost to
-    # the earliest snapshots. The smallest are kept once, as far as that takes no more room than those that train.
-    room = sum(_size(weight) for weight in weights if weight.requires_grad)
+    # A write to a frozen weight, such as an averaged teacher's, comes unannounced and would lose the values that
+    # earlier snapshots need. So copy the smallest frozen weights once, up to about the trainable weights' size.
+    room = _EXTRA_ROOM + sum(_size(weight) for weight in weights if not origins.is_frozen(weight))
     for weight in sorted(filter(origins.is_untouched, weights), key=_size):
         origins[weight].rely_on(weight)
         if (room := room - _size(weight)) >= 0:
@@ -41,7 +42,8 @@ def note_frozen(parts: Mapping[str, Any], origins: Origins) -> None:
 
 def without_frozen(parts: Mapping[str, Any], states: Mapping[str, Any], origins: Origins) -> dict[str, Any]:
     """The parts' states, with a digest for each untouched weight that was noted, or that a checkpoint left out."""
-    reduced, left_out = dict(states), set()
+    reduced = dict(states)
+    left_out = set()
     for name, part in parts.items():
         if isinstance(part, nn.Module) and isinstance(states[name], dict):
             reduced[name] = copy.copy(states[name])
@@ -59,11 +61,12 @@ def frozen_values(part: Any, state: Any, origins: Origins) -> dict[str, tuple[Te
     """By key, each weight that the part's snapshot leaves out, and the values that it had then.
 
     Raises:
-        CheckpointError: If those are lost.
+        CheckpointError: If a weight's values have been overwritten.
     """
     entries = state.items() if isinstance(part, nn.Module) and isinstance(state, dict) else ()
     digests = {key: value[_FROZEN] for key, value in entries if isinstance(value, dict) and _FROZEN in value}
-    weights, found = weights_in(part, part.state_dict()) if digests else {}, {}
+    weights = weights_in(part, part.state_dict()) if digests else {}
+    found = {}
     for key, digest in digests.items():
         weight = weights.get(key)
         values = None if weight is None or origins.of(weight).digest != digest else origins[weight].values(weight)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sized
 from typing import Any, NamedTuple
 
-from brain_core.counters import Counters
 from brain_core.options import RunOptions
 
 
@@ -19,7 +18,8 @@ class Plan(NamedTuple):
 
     def total_steps(self) -> int:
         """The updates of the whole run, or an error that says what is not known."""
-        options, epochs = self.options, getattr(self.epochs, "limit", None)
+        options = self.options
+        epochs = getattr(self.epochs, "limit", None)
         if not isinstance(epochs, int):
             epochs = len(self.epochs) if isinstance(self.epochs, Sized) else None
         if most := options.most_epochs:
@@ -35,21 +35,25 @@ class Plan(NamedTuple):
             missing = "the training loader has no length. Give its data set a __len__, or set looped_nominal_epoch"
         raise ValueError(f"TotalSteps cannot count the run's updates, since {missing}. Or set optimizer_step_limit.")
 
-    def steps_left(self, counters: Counters, epoch: Any) -> int | None:
-        """Those that are still to come in the midst of that epoch's training, if they are known."""
-        limit, counter, later = self.options.optimizer_step_limit, self.epochs, None
+    def steps_left(self, epoch: Any, batches_done: int, updates_done: int) -> int | None:
+        """The updates that are still to come, after so many of that epoch's batches, if they are known."""
+        limit = self.options.optimizer_step_limit
+        counter = self.epochs
+        later = None
         if isinstance(getattr(counter, "limit", None), int) and isinstance(epoch, int):
             later = max(counter.limit - epoch, 0)
         elif isinstance(counter, range | list | tuple) and epoch in counter:
             later = len(counter) - counter.index(epoch) - 1
-        whole, rest = self._steps(0), self._steps(counters.step)
+        whole = self._steps(0)
+        rest = self._steps(batches_done)
         by_data = None if later is None or whole is None or rest is None else later * whole + rest
-        by_limit = None if limit is None else limit - counters.optimizer_step
+        by_limit = None if limit is None else limit - updates_done
         return min((steps for steps in (by_data, by_limit) if steps is not None), default=None)
 
     def _steps(self, done: int) -> int | None:
         """The windows of an epoch, after so many of its batches."""
-        batches, options = self.batches, self.options
+        batches = self.batches
+        options = self.options
         if most := options.most_batches:
             batches = min(batches or most, most)
         return None if batches is None else math.ceil(max(batches - done, 0) / options.grad_accumulation_factor)

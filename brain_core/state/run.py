@@ -1,168 +1,172 @@
-"""The one owner of a run's state, which checkpoints, rollback and replay all go through."""
+"""The one answer to "what is the run's state?", for checkpoints, rollbacks, skips and reruns."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.optim import Optimizer
 
 from brain_core.callback import Callback
+from brain_core.checkpoints.checkpointer import Checkpointer
+from brain_core.checkpoints.encoding import encode
 from brain_core.checkpoints.hooks import find_save_hook
-from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.origins import Origins
-from brain_core.checkpoints.writer import Writer
-from brain_core.guards.health import Health
-from brain_core.interception import intercepting
+from brain_core.distributed.group import working_alone
 from brain_core.optim import is_optimizer, model_parameters_of
-from brain_core.options import RunOptions
-from brain_core.parts import by_class
 from brain_core.protocols import Stateful
-from brain_core.spans import all_of
-from brain_core.state.bookmark import Bookmark
-from brain_core.state.built import groups_of
-from brain_core.state.fits import Fits
-from brain_core.state.frozen import frozen_values, note_frozen
-from brain_core.state.identity import Identity
-from brain_core.state.settings import Settings
-from brain_core.state.snapshots import OnCopy, restore_snapshot, take_snapshot
-from brain_core.state.switches import Switches
-from brain_core.torch_private import version_of
-from brain_core.trees import leaves
-from brain_core.update.updater import Updater
+from brain_core.state.adapters import adapter_for
+from brain_core.state.attributes import Attributes, Changes
+from brain_core.state.backup import Backup, Budget
+from brain_core.state.discovery import Discovery, Kind, is_data
+from brain_core.state.frozen import note_frozen
+from brain_core.state.snapshot import Snapshot
+from brain_core.state.transaction import Transaction
+from brain_core.storage_keys import by_storage_key
+
+_ATTRIBUTES = "attributes"
 
 
 class RunState:
-    """Everything that a run's future depends on, as parts by name. Each part gives and takes its own state.
+    """Knows each part that was learnt by a fixed storage key, and copies and restores them together.
 
-    What was :meth:`learnt` is what a rollback rewinds. The other parts only ever move on.
+    Args:
+        updater: Has the loss scale and the guards' statistics.
+        hooked: The modules that save through hooks, by their paths.
+        transaction: The transaction over learnt state that each window begins.
 
     Attributes:
-        extras: What has state beside the modules and optimizers: callbacks, and modules that save through hooks.
-        origins: Knows the weights that never trained, which no capture copies.
+        callbacks: The callbacks that have state, by storage key.
+        extras: The ``callbacks`` and the ``hooked`` modules, by the names of their files in a checkpoint.
+        found: By address, the objects with a ``state_dict`` that the program keeps and has not registered.
     """
 
     def __init__(
         self,
-        updater: Updater,
-        bookmark: Bookmark,
-        options: RunOptions,
+        discovery: Discovery,
+        attributes: Attributes,
+        transaction: Transaction,
+        optimizers: Mapping[str, Optimizer],
+        schedulers: Mapping[str, Any],
+        updater: Stateful,
         hooked: Mapping[str, nn.Module],
         callbacks: Sequence[Callback],
     ) -> None:
-        self.updater, self.bookmark = updater, bookmark
-        self.layout, self.counters, self.optimizers = updater.layout, updater.counters, updater.optimizers
-        self.callbacks = by_class(each for each in callbacks if hasattr(each, "state_dict"))
+        self.discovery = discovery
+        self.attributes = attributes
+        self.transaction = transaction
+        self._optimizers = optimizers
+        self._schedulers = schedulers
+        self._updater = updater
+        self.callbacks = by_storage_key(each for each in callbacks if hasattr(each, "state_dict"))
         self.extras = {**hooked, **{f"callback_{name}": each for name, each in self.callbacks.items()}}
-        self.health, self.settings = updater.health, Settings(self.learnt, self.layout.modules)
-        self.switches = Switches(options, self.layout.modules)
-        self.fits = Fits()
-        self.identity = Identity(self.layout.modules, options, self.callbacks)
-        self._onward: dict[str, Stateful] = {"bookmark": bookmark, "counters": self.counters, "skips": updater.skips}
-        self._onward |= {"health": self.health, "switches": self.switches}
-        self._recoverables: Mapping[str, Any] = {}
-        self.origins, self.writer = Origins(), Writer()
+        self.found: dict[str, Any] = {}
+        self._own_origins = Origins()
+        self._rerun_progress = self.new_transaction(Kind.PROGRESS)
 
-    def include(self, name: str, part: Stateful) -> None:
-        """Add a part that no rollback rewinds."""
-        self._onward[name] = part
+    @property
+    def origins(self) -> Origins:
+        """Knows the weights that never trained, which no snapshot copies. Our checkpointer shares its own."""
+        checkpointer = self.discovery.checkpointer
+        return checkpointer.origins if isinstance(checkpointer, Checkpointer) else self._own_origins
 
-    def follow(self, recoverables: Mapping[str, Any]) -> None:
-        """Count whatever comes to be among a checkpointer's recoverables as learnt."""
-        self._recoverables = recoverables
-
-    def capture(self, names: Iterable[str], *, lend: bool = False, on_copy: OnCopy | None = None) -> dict[str, Any]:
-        """Copy the state of these parts to main memory. Every rank must call this."""
-        parts = self._onward | self.learnt()
-        chosen = {name: parts[name] for name in names}
-        note_frozen(chosen, self.origins)
-        return take_snapshot(chosen, self.origins, lend=lend, on_copy=on_copy)
-
-    def check(self, captured: Mapping[str, Any]) -> None:
-        """Raise ``CheckpointError`` if frozen weights that the capture leaves out have been overwritten."""
-        for name, part in self.learnt().items():
-            frozen_values(part, captured.get(name), self.origins)
-
-    def restore(self, captured: Mapping[str, Any]) -> None:
-        """Give each part its state, if that was captured. The capture stays good for another use."""
-        restore_snapshot(self.learnt(), captured, self.origins)
-        for name, part in self._onward.items():
-            if name in captured:
-                part.load_state_dict(copy.deepcopy(captured[name]))
-
-    def learnt(self) -> dict[str, Any]:
-        """The modules, optimizers, schedulers, scaler, guard statistics, extras and the user's recoverables."""
-        modules = self.layout.modules
-        # Snapshots on disk go by these names, and by the parts' classes.
-        parts: dict[str, Any] = {"modules": modules, "updater": self.updater}
-        parts |= {f"optimizer {name}": optimizer for name, optimizer in self.optimizers.named.items()}
-        parts |= {f"scheduler {name}": scheduler for name, scheduler in self.optimizers.schedulers.items()}
+    def declared(self) -> dict[str, Any]:
+        """The learnt parts that the Brain was given or has built, and the user's recoverables."""
+        modules = self.discovery.modules
+        parts: dict[str, Any] = {"modules": modules, "updater": self._updater}
+        parts |= {f"optimizer {name}": optimizer for name, optimizer in self._optimizers.items()}
+        parts |= {f"scheduler {name}": scheduler for name, scheduler in self._schedulers.items()}
         parts |= {f"hooked {name}": part for name, part in self.extras.items()}
-        known, inside = set(map(id, parts.values())), set(map(id, tensors_of(modules)))
-        for name, part in self._recoverables.items():
+        known = set(map(id, parts.values()))
+        inside = set(map(id, tensors_of(modules)))
+        for name, part in self.discovery.recoverables.items():
             tensors = tensors_of(part) if isinstance(part, nn.Module) else []
-            covered = id(part) in known or (tensors and inside.issuperset(map(id, tensors)))
-            if name != BRAIN and not covered and not _tracks_position(part) and _can_be_copied(part):
+            is_covered = id(part) in known or (tensors and inside.issuperset(map(id, tensors)))
+            # An object that only the checkpointer's custom hooks can save cannot be copied.
+            can_be_copied = hasattr(part, "state_dict") or find_save_hook(part) is not None
+            if can_be_copied and not (is_covered or is_data(part) or is_address(name)):
                 parts[f"recoverable {name}"] = part
         return parts
 
-    def marks(self) -> list[Any]:
-        """Cheap to take, and different once a hook has moved a rate, a scheduler or another of the user's objects."""
-        parts = [*self.learnt().values(), *(part for name, part in self._recoverables.items() if name != BRAIN)]
-        return [mark for part in parts if not _tracks_position(part) for mark in _marks_of(part)]
+    def learnt(self) -> dict[str, Any]:
+        """The :meth:`declared` parts, and the parts that :meth:`find` has found."""
+        return self.declared() | {f"recoverable {address}": part for address, part in self.found.items()}
+
+    def find(self) -> dict[str, Any]:
+        """Search the program again, and return ``found``."""
+        declared = self.declared().values()
+        known = {*map(id, declared), *(id(part) for name, part in self._recoverables_by_name())}
+        inside = {id(each) for part in declared if isinstance(part, nn.Module) for each in tensors_of(part)}
+        earlier = set(map(id, self.found.values()))
+        self.found = {}
+        for address, part in self.discovery.search().stateful.items():
+            if id(part) in known or not is_address(address) or self.attributes.is_scratch(address):
+                continue
+            if isinstance(part, nn.Module):
+                if not inside.issuperset(tensors := set(map(id, tensors_of(part)))):
+                    self.found[address] = part
+                    inside |= tensors
+            elif id(part) in earlier or _can_be_stored(part):
+                self.found[address] = part
+        return self.found
+
+    # Long-lived copies
+
+    def note_frozen(self) -> None:
+        """Choose the frozen weights that snapshots leave out, and copy the smallest in case they change."""
+        self.find()
+        parts = self.learnt()
+        # A teacher or a loss network may require gradients, though no optimizer will ever change it.
+        stepped = {weight for part in parts.values() if is_optimizer(part) for weight in model_parameters_of(part)}
+        held = {each for part in self.found.values() if isinstance(part, nn.Module) for each in part.parameters()}
+        self.origins.idle = held - stepped - set(self.discovery.modules.parameters())
+        note_frozen(parts, self.origins)
+
+    def snapshot(self, *, lend: bool = False) -> Snapshot:
+        """Copy what was learnt to main memory, less the weights that have never changed. Every rank must call this."""
+        self.note_frozen()
+        snapshot = Snapshot.take(self.learnt(), self.origins, lend=lend)
+        snapshot.states[_ATTRIBUTES] = self.attributes.changes(Kind.LEARNT)
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Give each learnt part the state that the snapshot has of it. The snapshot stays good for another use."""
+        parts = self.learnt()
+        changes: Changes | None = snapshot.states.get(_ATTRIBUTES)
+        with snapshot.in_saved_modes(parts):
+            snapshot.restore(parts, self.origins)
+            if changes is not None:
+                self.attributes.load(changes, Kind.LEARNT)
+
+    # Short-lived copies, in place
+
+    def new_transaction(self, *kinds: Kind) -> Transaction:
+        """A new transaction over these kinds of state, without the buffers."""
+        return Transaction(self.discovery, kinds, self._optimizers)
 
     @contextlib.contextmanager
-    def repeatable(self) -> Iterator[None]:
-        """For the hooks at a stage's start. The checkpoint has what they do, so on a resume that is undone."""
-        # A hook may write to any weight but those that the checkpoint found untouched, so no more are left out.
-        before = (
-            (take_snapshot(self.learnt(), self.origins), self.switches.read())
-            if self.bookmark.progress.current.resumed
-            else None
-        )
-        names = set(self.layout.modules)
-        optimizers = self.optimizers.named.values() if before is not None else ()
-        with (
-            self.bookmark.same_draws(),
-            all_of(intercepting(each, "add_param_group", _once(each)) for each in optimizers),
-        ):
+    def undoing(self, *, weights: bool) -> Iterator[None]:
+        """Undo the block's changes to learnt state and progress. ``weights`` backs up the trainable weights too."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._rerun_progress.release)
+            for transaction in (self.transaction, self._rerun_progress):
+                transaction.begin(wide=True)
+                stack.callback(transaction.undo)
+            for weight in self.discovery.modules.parameters() if weights else ():
+                if weight.requires_grad:
+                    stack.callback(Backup(weight, budget=Budget(math.inf)).restore)
             yield
-            if before is not None:
-                self.restore({**before[0], "modules": self._with_newcomers(before[0]["modules"], names)})
-                self.switches.write(before[1])
 
-    @contextlib.contextmanager
-    def sparing_health(self) -> Iterator[None]:
-        """For updates whose losses say nothing of how the run is doing. The guards still judge them."""
-        before, self.updater.health = self.updater.health, Health(lambda: math.inf, lambda warning: None)
-        try:
-            yield
-        finally:
-            self.updater.health = before
-
-    def _with_newcomers(self, state: dict[str, Any], names: set[str]) -> dict[str, Any]:
-        """A module that the hook has added to these stays as the hook has made it."""
-        added = {name: module for name, module in self.layout.modules.items() if name not in names}
-        if added:
-            state.update(take_snapshot({"modules": nn.ModuleDict(added)})["modules"])
-        return state
+    def _recoverables_by_name(self) -> list[tuple[str, Any]]:
+        return [(name, part) for name, part in self.discovery.recoverables.items() if not is_address(name)]
 
 
-def _once(optimizer: Any) -> Callable[..., None]:
-    """An ``add_param_group`` for a hook that runs again, and whose group the checkpoint has brought back already."""
-
-    def add_unless_held(add: Callable[[dict[str, Any]], None], param_group: dict[str, Any]) -> None:
-        given = param_group["params"]
-        members = [given] if isinstance(given, Tensor) else list(given)
-        held = set(model_parameters_of(optimizer))
-        if not all((each[1] if isinstance(each, tuple) else each) in held for each in members):
-            add({**param_group, "params": members})
-
-    return add_unless_held
+def is_address(name: str) -> bool:
+    """Whether a recoverable's name is that of a part which was found, and not registered by the user."""
+    return name.startswith(("self.", "hparams.", "modules.", "recoverables["))
 
 
 def tensors_of(module: nn.Module) -> list[Any]:
@@ -170,25 +174,13 @@ def tensors_of(module: nn.Module) -> list[Any]:
     return [*module.parameters(), *module.buffers()]
 
 
-def _marks_of(part: Any) -> list[Any]:
-    if isinstance(part, nn.Module):
-        part = [weight for weight in part.parameters() if not nn.parameter.is_lazy(weight)]
-    elif is_optimizer(part):
-        part = groups_of(part)
-    else:
-        part = getattr(part, "__dict__", None)
-    return [
-        version_of(leaf) if isinstance(leaf, Tensor) else repr(leaf)
-        for _, leaf in leaves(part)
-        if isinstance(leaf, int | float | str) or (isinstance(leaf, Tensor) and not nn.parameter.is_lazy(leaf))
-    ]
-
-
-def _can_be_copied(part: object) -> bool:
-    """An object that only the checkpointer's custom hooks can save cannot."""
-    return hasattr(part, "state_dict") or find_save_hook(part) is not None
-
-
-def _tracks_position(part: object) -> bool:
-    """Whether a recoverable is an epoch counter, a loader or a sampler, which a rollback leaves alone."""
-    return isinstance(part, DataLoader) or (hasattr(part, "__iter__") and not isinstance(part, nn.Module))
+def _can_be_stored(part: object) -> bool:
+    """Whether the object's state can be encoded. The user did not register it, so it must not make a save fail."""
+    if is_optimizer(part):
+        return True
+    try:
+        with working_alone():
+            encode(adapter_for(part).state_dict(), ())
+    except Exception:
+        return False
+    return True

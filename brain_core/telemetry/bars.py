@@ -10,17 +10,17 @@ from typing import Any
 
 from tqdm import tqdm
 
-from brain_core.callback import Batches, Callback
+from brain_core.callback import Batches, BuiltIn, Priority
 from brain_core.distributed.group import is_main
 from brain_core.protocols import Run
 from brain_core.stage import Stage
-from brain_core.state.progress import Progress
+from brain_core.state.loop import LoopState
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 30.0
 
 
-class Bars(Callback):
+class Bars(BuiltIn):
     """Shows each stage's progress on rank 0.
 
     Args:
@@ -28,19 +28,24 @@ class Bars(Callback):
         describe: Gives the figures beside the bar. It is called only when its text will be seen.
     """
 
-    def __init__(self, progress: Progress, shown: bool | None, describe: Callable[[], str]) -> None:
-        self._progress, self._shown, self._describe = progress, shown, describe
+    priority = Priority.BARS
+
+    def __init__(self, loop: LoopState, shown: bool | None, describe: Callable[[], str]) -> None:
+        self._loop = loop
+        self._shown = shown
+        self._describe = describe
         self._began: tuple[float, int] | None = None
 
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> contextlib.AbstractContextManager[Batches]:
         if not (is_main() and (not run.noprogressbar if self._shown is None else self._shown)):
             return contextlib.nullcontext(batches)
         return contextlib.closing(self._with_bar(batches))
 
     def _with_bar(self, batches: Batches) -> Generator[Any, None, None]:
-        current, done = self._progress.current, self._progress.counters.step
+        current = self._loop.frame
+        done = self._loop.frame.step
         if current.stage is Stage.TRAIN and self._began is None:
-            self._began = time.monotonic(), self._progress.counters.global_step
+            self._began = time.monotonic(), self._loop.counters.global_step
         redraws = sys.stderr.isatty() or "ipykernel" in sys.modules
         display, pause = (_bar, _REDRAW_SECONDS) if redraws else (_lines, _LINE_SECONDS)
         with display(current.title(current.epoch), done, current.length) as show:
@@ -57,10 +62,11 @@ class Bars(Callback):
 
     def _time_left(self) -> str:
         """For the whole run, at this fit's pace so far, validations and saves included."""
-        progress, counters = self._progress, self._progress.counters
-        if progress.current.stage is not Stage.TRAIN or self._began is None:
+        loop = self._loop
+        if loop.frame.stage is not Stage.TRAIN or self._began is None:
             return ""
-        steps, left = counters.global_step - self._began[1], progress.plan.steps_left(counters, progress.current.epoch)
+        steps = loop.counters.global_step - self._began[1]
+        left = loop.steps_left(loop.frame.epoch)
         if not steps or left is None:
             return ""
         return f", run ends in {tqdm.format_interval((time.monotonic() - self._began[0]) / steps * left)}"

@@ -47,11 +47,13 @@ class _TrackerLogger(abc.ABC):
         """Start a new curve if `step` is 0; otherwise continue the run's curve after `step`."""
         self.close()
         # Set first: a client that fails to start, perhaps after a long timeout, is not retried at each row.
-        self._opened, self._exit_code = True, 0
+        self._opened = True
+        self._exit_code = 0
         # At step 0 the curve goes on only if it has not left step 0: an evaluation before training.
         if output_folder != self._output_folder or (step == 0 and self._step > 0):
             self._run_id = None
-        self._output_folder, self._step = output_folder, step
+        self._output_folder = output_folder
+        self._step = step
 
         own = None if output_folder is None else Path(output_folder, self._extra)
         folder = self._folder or own or Path(self._extra)
@@ -79,11 +81,13 @@ class _TrackerLogger(abc.ABC):
 
     def close(self) -> None:
         """Write out all that is pending. The logger can be opened again."""
-        client, self._client, self._opened = self._client, None, False
+        client = self._client
+        self._client = None
+        self._opened = False
         if client is not None:
             self._finish(client)
 
-    def _note_error(self, error: BaseException) -> None:
+    def note_error(self, error: BaseException) -> None:
         """The run ends with this error, which the client would never see: it is closed before the process exits."""
         code = error.code if isinstance(error, SystemExit) else 1
         self._exit_code = code if isinstance(code, int) else int(code is not None)
@@ -176,7 +180,8 @@ class WandbLogger(_TrackerLogger):
 class CometLogger(_TrackerLogger):
     """Log to Comet. What is left unset here comes from the client's own settings."""
 
-    _package, _extra = "comet_ml", "comet"
+    _package = "comet_ml"
+    _extra = "comet"
     _NAME_LIMIT = 100
 
     def __init__(
@@ -190,7 +195,9 @@ class CometLogger(_TrackerLogger):
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(folder)
-        self._project, self._workspace, self._offline = project, workspace, offline
+        self._project = project
+        self._workspace = workspace
+        self._offline = offline
         self._identity = {"name": _text(name), "tags": _texts(tags)}
 
     def _start(self, folder: Path, run_id: str | None, step: int, hparams: dict[str, Any]) -> str:

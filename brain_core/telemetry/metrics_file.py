@@ -15,6 +15,8 @@ from brain_core.checkpoints.lock import exclusively
 from brain_core.logs import logger
 
 _NAME = "metrics.jsonl"
+# A finished fit has these events again each time that a resume passes over it. A row holds them once.
+_CLOSING = ("end", "warning")
 _OWNERS = ".metrics.owners"  # By checkpoint folder, the name of its run's file.
 
 
@@ -24,7 +26,8 @@ def claim_file(folder: Path, checkpoints_dir: str | os.PathLike[str] | None, *, 
     Args:
         fresh: Whether a new run begins, so that an earlier file is set aside.
     """
-    path, record = folder / _NAME, folder / _OWNERS
+    path = folder / _NAME
+    record = folder / _OWNERS
     # Checkpoints inside the folder go by the rest of their path, which stays when the folder is moved.
     inside = os.path.realpath(folder) + os.sep
     owner = None if checkpoints_dir is None else os.path.realpath(checkpoints_dir).removeprefix(inside)
@@ -73,7 +76,9 @@ class MetricsFile:
         row = _strict(row)
         start = self._last_start + len(self._last_line)
         if row["step"] <= self.last_row["step"]:
-            events = [*self.last_row.get("events", ()), *row.get("events", ())]
+            events = [*self.last_row.get("events", ())]
+            said = {_gist(each) for each in events if each.get("kind") in _CLOSING}
+            events += [each for each in row.get("events", ()) if _gist(each) not in said]
             row = {**self.last_row, **row, "step": self.last_row["step"], **({"events": events} if events else {})}
             start = self._last_start
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
@@ -139,7 +144,8 @@ class SharedMetricsFile:
     """
 
     def __init__(self, claim: Callable[..., Path], lock: Path, *, fresh: bool) -> None:
-        self._claim, self._lock = claim, lock
+        self._claim = claim
+        self._lock = lock
         with self._opened(fresh=fresh) as file:
             self.last_row = file.last_row
 
@@ -158,6 +164,10 @@ class SharedMetricsFile:
                 raise OSError("a run is training there")
             with contextlib.closing(MetricsFile(self._claim(fresh=fresh), None)) as file:
                 yield file
+
+
+def _gist(event: dict[str, Any]) -> tuple[Any, str]:
+    return event.get("kind"), str(event.get("message")).partition(". ")[0]
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

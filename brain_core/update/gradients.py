@@ -13,13 +13,14 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.torch_private import flattened, foreach_mul_, foreach_norm
 
-HALVES, _FP32 = (torch.float16, torch.bfloat16), torch.float32
-# The CPU has no fused foreach kernel, and up to this many elements a copy costs less than a call for the norm.
+HALVES = (torch.float16, torch.bfloat16)
+_FP32 = torch.float32
+# The CPU has no fused foreach kernel, so up to this size concatenating gradients is cheaper than a norm for each.
 _SMALL = 2048
 
 
 def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tensor], list[Tensor]]:
-    """Scan the gradients once, and return norms that cover the whole ones, and those of this rank's shards.
+    """Scan the gradients once, and return two lists of norms: for unsharded gradients, and for this rank's shards.
 
     The squares of the shards' norms add up over all ranks to the true square, however often each shard is
     replicated. Nothing is read back to the host.
@@ -39,7 +40,8 @@ def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tenso
     if not others:
         return norms, []
 
-    whole, shards = [], []
+    whole = []
+    shards = []
     for parameter in others:
         if is_sharded(parameter.grad):
             shards.append(_reduced_gradient(parameter))
@@ -99,7 +101,7 @@ def clear_gradients(groups: Iterable[Iterable[Tensor]]) -> None:
 
 
 def _reduced_gradient(parameter: Any) -> Tensor:
-    """Tensor parallelism can leave a gradient as a sum still to be taken, whose parts' norms mean nothing."""
+    """Reduce a gradient that tensor parallelism has left as partial sums, whose norms would mean nothing."""
     if any(placement.is_partial() for placement in parameter.grad.placements):
         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
     grad: Tensor = parameter.grad

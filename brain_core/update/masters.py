@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,13 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from brain_core.distributed.shards import local_part
-from brain_core.interception import intercept
 from brain_core.optim import parameters_of
 from brain_core.torch_private import flattened, foreach_copy_
 from brain_core.update.gradients import HALVES, clear_gradients
 
 # The elements that one call handles. More would save launches, but take memory, or on the CPU overflow its cache.
-_BUCKET, _CPU_BUCKET = 2**24, 2**16
+_BUCKET = 2**24
+_CPU_BUCKET = 2**16
 
 
 class MasterWeights:
@@ -60,13 +61,14 @@ class Masters:
 
     def attach(self, optimizer: Optimizer) -> None:
         """Hook into the optimizer, so that code that steps or saves it by itself is right too."""
-        self._optimizer, vars(optimizer)["_masters"] = optimizer, self
+        vars(optimizer)["_masters"] = self
+        self._optimizer = weakref.proxy(optimizer)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
-        intercept(optimizer, "zero_grad", self._zero_both)  # For good: the optimizer is built for these masters.
+        vars(optimizer)["zero_grad"] = self._zero_both  # Never undone: the optimizer is built for these masters.
 
     def take_gradients(self) -> None:
         """Move the model's gradients to the masters, in fp32."""
@@ -76,7 +78,8 @@ class Masters:
             if model.grad is not None and master.grad is None and _is_laid_out_like(model.grad, model):
                 fresh.append(master)
             elif model.grad is not None:
-                grad, model.grad = model.grad.float(), None
+                grad = model.grad.float()
+                model.grad = None
                 master.grad = grad if master.grad is None else master.grad + grad
         for masters, models in self._buckets(fresh):
             for master in masters:
@@ -91,8 +94,8 @@ class Masters:
         yield
         self._lead_model(self.models)
 
-    def _zero_both(self, zero_grad: Callable[[bool], None], set_to_none: bool = True) -> None:
-        zero_grad(set_to_none)
+    def _zero_both(self, set_to_none: bool = True) -> None:
+        self._optimizer.__class__.zero_grad(self._optimizer, set_to_none)
         clear_gradients([self.models.values()])
 
     def _master_for(self, parameter: Tensor) -> Tensor:
@@ -119,10 +122,11 @@ class Masters:
 
     @torch.no_grad()
     def _follow_model(self, masters: Iterable[Tensor]) -> None:
-        """The model may have been written to since (pretrained weights, a clamp): it wins where it differs."""
+        """Copy into the masters any model values written since the last step (pretrained weights, a clamp)."""
         for bucket in self._buckets(masters):
             wide, narrow = ([*map(local_part, each)] for each in bucket)
-            ours, theirs = flattened(wide), flattened(narrow)
+            ours = flattened(wide)
+            theirs = flattened(narrow)
             merged = torch.where(ours.to(theirs.dtype) == theirs, ours, theirs).split([each.numel() for each in wide])
             foreach_copy_(wide, [part.view_as(each) for part, each in zip(merged, wide, strict=True)])
 
@@ -130,7 +134,7 @@ class Masters:
     def _lead_model(self, masters: Iterable[Tensor]) -> None:
         for wide, narrow in self._buckets(masters):
             foreach_copy_([*map(local_part, narrow)], [*map(local_part, wide)])
-            torch.autograd.graph.increment_version(narrow)  # A shard's count of writes is not its DTensor's.
+            torch.autograd.graph.increment_version(narrow)  # A DTensor's version is separate from its shard's.
 
     def _buckets(self, masters: Iterable[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Masters and their parameters, in groups that one foreach kernel can take."""
@@ -157,12 +161,13 @@ class Masters:
 
     @torch.no_grad()
     def _after_load(self, optimizer: Optimizer) -> None:
-        saved, self._loading = self._loading, []
+        saved = self._loading
+        self._loading = []
         for parameter, value in zip(parameters_of(optimizer), saved, strict=False):
             if value is not None and parameter in self.models:
                 parameter.copy_(value)
 
 
 def _is_laid_out_like(grad: Tensor, parameter: Tensor) -> bool:
-    """A gradient may be sparse, or under tensor parallelism a sum that is still to be taken."""
+    """A gradient may be sparse, or under tensor parallelism an unreduced partial sum."""
     return not grad.is_sparse and getattr(grad, "placements", None) == getattr(parameter, "placements", None)

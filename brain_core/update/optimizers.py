@@ -29,7 +29,8 @@ class Optimizers:
     """
 
     def __init__(self, scheduler_factory: Callable[[Optimizer], Any] | None, spans: Spans) -> None:
-        self._scheduler_factory, self._spans = scheduler_factory, spans
+        self._scheduler_factory = scheduler_factory
+        self._spans = spans
         self.named: dict[str, Optimizer] = {}
         self.schedulers: dict[str, Any] = {}
         self.last_lrs: dict[str, list[Any]] = {}
@@ -54,7 +55,7 @@ class Optimizers:
         return new
 
     def gather(self, optimizers: Mapping[str, Optimizer]) -> dict[str, list[Tensor]]:
-        """The parameters of an update, by optimizer. One that is listed twice has one gradient, and comes once."""
+        """The parameters of an update, by optimizer. A parameter that optimizers share is listed only once."""
         parameters = {}
         for name, optimizer in optimizers.items():
             if masters := masters_of(optimizer):
@@ -86,7 +87,7 @@ class Optimizers:
                 scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizers and schedulers themselves are parts of their own."""
+        """Only the last learning rates: the optimizers and schedulers are saved separately."""
         return {"rates": {name: [rate and float(rate) for rate in rates] for name, rates in self.last_lrs.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

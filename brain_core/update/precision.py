@@ -29,7 +29,7 @@ def autocast_context(device: torch.device, precision: str) -> contextlib.Abstrac
 
 
 class _Autocast:
-    """One ``torch.autocast`` object that is entered inside itself leaves autocast on for good."""
+    """Makes a new ``torch.autocast`` on each entry, since re-entering one object leaves autocast on for good."""
 
     def __init__(self, device_type: str, dtype: torch.dtype) -> None:
         self._make = functools.partial(torch.autocast, device_type, dtype)
@@ -98,13 +98,15 @@ class LossScaling:
         return self.scale(self._one) if self.scaler.is_enabled() else None
 
     def note(self, record: StepRecord) -> None:
-        """Take an update's outcome. Several may share one scaled backward pass, so the scale stays for now."""
+        """Record an update's outcome. The scale waits for ``settle``, since updates may share one backward pass."""
         self.unsettled.append(record)
 
     def settle(self) -> None:
         """Back off, or count one more clean step towards growth. If the loss was bad, and not the scale, do neither."""
-        records, self.unsettled = self.unsettled, []
-        overflowed, hold = any(each.overflowed for each in records), not all(each.loss_is_finite for each in records)
+        records = self.unsettled
+        self.unsettled = []
+        overflowed = any(each.overflowed for each in records)
+        hold = not all(each.loss_is_finite for each in records)
         if not hold:
             # Nothing is magnified at a scale of 1, so one failure points to its batch. Backing off for each such
             # batch would take a healthy run's scale to the floor.
@@ -118,7 +120,7 @@ class LossScaling:
             self.scaler.update()
 
     def hold(self) -> None:
-        """Begin anew with the same scale and count of clean steps. The scaler forgets what has been unscaled."""
+        """Reset the scaler's record of what it has unscaled, and keep its scale and its count of clean steps."""
         self.scaler.update(self.current())
 
     def state_dict(self) -> dict[str, Any]:

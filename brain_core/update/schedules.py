@@ -52,12 +52,12 @@ def with_total_steps(factory: Callable[[Any], Any] | None, total: Callable[[], i
 
 
 def follows_validation(scheduler: object) -> bool:
-    """Whether it is stepped after each validation, and not after each update."""
+    """Whether the scheduler is stepped after each validation, and not after each update."""
     return isinstance(scheduler, ReduceLROnPlateau)
 
 
 def check_validation_followers(schedulers: Mapping[str, Any], *, validates: bool) -> None:
-    """Refuse one that would never be stepped, or would take a falling loss for a plateau."""
+    """Refuse a ``ReduceLROnPlateau`` that would never be stepped, or would take a falling loss for a plateau."""
     for scheduler in filter(follows_validation, schedulers.values()):
         if not validates:
             raise ValueError("ReduceLROnPlateau is stepped on the validation loss, but fit has no valid_set.")
@@ -69,6 +69,6 @@ def check_validation_followers(schedulers: Mapping[str, Any], *, validates: bool
 
 
 def step_on_validation(schedulers: Mapping[str, Any], loss: float) -> None:
-    """Step those that are."""
+    """Step the schedulers that follow the validation loss."""
     for scheduler in filter(follows_validation, schedulers.values()):
         scheduler.step(loss)

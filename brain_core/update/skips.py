@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from brain_core.callback import Callback
-from brain_core.data.batches import example_ids
+from brain_core.callback import BuiltIn, Priority
+from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.logs import logger, some_of
 from brain_core.protocols import EventSink, Run
@@ -18,8 +18,10 @@ _IDS_SHOWN = 64
 _STEPS_KEPT = 10
 
 
-class SkipLog(Callback):
-    """Words each skip and alarm, records it as an event, and keeps a tally by cause."""
+class SkipLog(BuiltIn):
+    """Writes the message for each skip and alarm, records skips as events, and keeps a tally by cause."""
+
+    priority = Priority.SKIP_LOG
 
     def __init__(self, event: EventSink) -> None:
         self._event = event
@@ -31,14 +33,12 @@ class SkipLog(Callback):
         self._event("warning", message)
 
     def report(self, update: Update, window: Window, *, name_optimizers: bool) -> str:
-        """Return the message for a refused update. A skip's is logged here; an alarm's is the caller's."""
-        record, verdict, cause = update.record, update.verdict, _cause(update)
-        entry = self._tally.setdefault(cause, {"count": 0, "steps": []})
-        entry["count"] += 1
-        if len(entry["steps"]) < _STEPS_KEPT:
-            entry["steps"].append(record.step)
-
-        bad_ranks = list(update.reading.bad_ranks)
+        """Return the message for a refused update. A skip is logged here, and an alarm is left to the caller."""
+        record = update.record
+        verdict = update.verdict
+        cause = _cause(update)
+        count = self._count(cause, record.step)
+        bad_ranks = list(update.stats.bad_ranks)
         place = f"step {record.step}"
         if name_optimizers and record.optimizers:
             place += f" for {', '.join(record.optimizers)}"
@@ -50,15 +50,24 @@ class SkipLog(Callback):
         if verdict.action is Action.ALARM:
             return f"Training diverged at {place}: {reason}.{examples}"
 
-        outcome = "Skipped" if window.guarded else "Could not guard"
+        outcome = "Skipped" if window.manual.guarded else "Could not guard"
         message = f"{outcome} {place}: {reason}.{examples}"
         self._event("overflow" if record.overflowed else "skip", message)
-        count = entry["count"]
-        if count < _ALWAYS_SHOWN:
-            logger.warning(message)
-        elif str(count)[1:].strip("0") == "":  # 20, 30 ... 100, 200 ... 1000, 2000 ...
-            logger.warning(f"{message} That makes {count} for {cause}, so only some are logged from here on.")
+        _log(message, cause, count)
         return message
+
+    def report_hook_step(self, step: int, name: str, reason: str) -> None:
+        """Log and count the skipped step of an optimizer that a hook steps."""
+        cause = f"non-finite gradients in {name}"
+        self._event("skip", message := f"Skipped {name} at step {step}: {reason}.")
+        _log(message, cause, self._count(cause, step))
+
+    def _count(self, cause: str, step: int) -> int:
+        entry = self._tally.setdefault(cause, {"count": 0, "steps": []})
+        entry["count"] += 1
+        if len(entry["steps"]) < _STEPS_KEPT:
+            entry["steps"].append(step)
+        return int(entry["count"])
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         """Say which updates were skipped and why, if any were."""
@@ -77,6 +86,13 @@ class SkipLog(Callback):
         self._tally = {cause: {**entry, "steps": list(entry["steps"])} for cause, entry in state.items()}
 
 
+def _log(message: str, cause: str, count: int) -> None:
+    if count < _ALWAYS_SHOWN:
+        logger.warning(message)
+    elif str(count)[1:].strip("0") == "":  # 20, 30 ... 100, 200 ... 1000, 2000 ...
+        logger.warning(f"{message} That makes {count} for {cause}, so only some are logged from here on.")
+
+
 def _cause(update: Update) -> str:
     record = update.record
     if record.is_finite:
@@ -87,7 +103,7 @@ def _cause(update: Update) -> str:
 
 
 def _examples(window: Window, bad_ranks: list[int]) -> str:
-    by_rank = gather_from_ranks([name for batch in window.batches for name in example_ids(batch)])
+    by_rank = gather_from_ranks([name for batch in window.batches for name in BatchView(batch).ids])
     ids = list(dict.fromkeys(name for rank in bad_ranks or range(len(by_rank)) for name in by_rank[rank]))
     if not ids:
         return ""

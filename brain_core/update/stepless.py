@@ -19,10 +19,10 @@ from brain_core.update.window import Window
 
 
 class Stepless:
-    """The user's code may be accumulating, or may have passed over a bad batch by itself, and on this rank alone.
+    """Judges a window without an update: the user's code may be accumulating, or have dropped a batch on this rank.
 
-    So the window's losses are read in the place of its first update. Where other ranks do step, this one meets
-    them in each of the usual updates, and all skip.
+    The window's losses are read in place of its first update. If other ranks do step, this rank joins the
+    all-reduce of each ``usual`` update, and all ranks skip.
 
     Attributes:
         usual: The optimizers of each update, in the last window that had any.
@@ -36,31 +36,33 @@ class Stepless:
 
     def judge(self, window: Window, scaling: LossScaling | None) -> None:
         """Every rank that has made no update must call this."""
-        updater, named = self._updater, self._updater.optimizers.named
-        # Where no step has been judged, the losses are all that is known of the run, the finite ones too.
-        knows_steps = window.guarded and bool(self.usual or (named and updater.counters.optimizer_step))
-        window.is_absent = True
+        updater = self._updater
+        named = self._updater.optimizers.named
+        # Until a step has been judged, the guards have only the losses to go by, so they get the finite ones too.
+        knows_steps = window.manual.guarded and bool(self.usual or (named and updater.counters.optimizer_step))
+        window.manual.is_absent = True
         for optimizers in self.usual or [{name: named[name]} for name in named] or [{}]:
             parameters: dict[str, list[Tensor]] = {name: [] for name in optimizers}
-            reading = updater.read(window, optimizers, parameters, scaling)
-            is_sound = not reading.absent and math.isfinite(reading.loss or 0.0)
-            if not reading.absent and not knows_steps:
-                parameters, reading = {}, reading._replace(norms={})
+            stats = updater.read(window, optimizers, parameters, scaling)
+            is_sound = not stats.absent and math.isfinite(stats.loss or 0.0)
+            if not stats.absent and not knows_steps:
+                parameters = {}
+                stats = stats._replace(norms={})
             elif is_sound:
                 return
-            tells_scaler = window.guarded and not is_sound  # It would count a clean step that was never made.
-            update = updater.judge(window, reading, parameters, {}, scaling if tells_scaler else None)
+            tells_scaler = window.manual.guarded and not is_sound  # The scaler must not count a step never made.
+            update = updater.judge(window, stats, parameters, {}, scaling if tells_scaler else None)
             if update.verdict.action is not Action.APPLY:
                 updater.discard(window, update)
-            if not reading.absent:
+            if not stats.absent:
                 self._carry_skip(window)
                 return
 
     def _carry_skip(self, window: Window) -> None:
-        """The batches that are accumulated with a bad one are skipped with it, as those of a window are."""
-        if window.skipped and window.guarded:
+        """Make the user's next step skip too, if its accumulated gradients include this skipped window's."""
+        if window.skipped and window.manual.guarded:
             optimizers = self._updater.optimizers.named.values()
             groups = [[each for each in model_parameters_of(own) if each.grad is not None] for own in optimizers]
-            self.owes_skip |= any(gather_from_ranks(window.has_backward and any(groups)))
+            self.owes_skip |= any(gather_from_ranks(window.manual.has_backward and any(groups)))
             for group in groups if self.owes_skip else ():
                 spoil_gradients(group, torch.tensor(True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
-from brain_core.records import Action, Reading, Update
+from brain_core.records import Action, GradStats, Update
 from brain_core.update.window import Window
 
 
@@ -23,23 +23,23 @@ class Weighting:
         self._heaviest = 0.0
 
     def divisor(self, size: int, first_weight: float) -> float | None:
-        """That of a new window, or ``None`` if it has only one batch in all."""
+        """The divisor of a new window's weights, or ``None`` if it has only one batch over all ranks."""
         if self._ranks > 1:
             return size * (self._heaviest or max(gather_from_ranks(first_weight)) or 1.0)
         return size * (max(self._heaviest, first_weight) or 1.0) if size > 1 else None
 
-    def correction(self, window: Window, reading: Reading, name: str) -> float:
+    def correction(self, window: Window, stats: GradStats, name: str) -> float:
         """The factor for an optimizer's gradients, which come from the batches since its last update."""
         if window.divisor is None or not window.weighted:
             return 1.0
-        first = min(window.marks.get(name, 0), len(window.weights) - 1)
-        window.marks[name] = len(window.weights)
-        weight = sum(reading.weights[first:])
+        used = [len(each.stats.weights) for each in window.updates if name in each.parameters]
+        first = min(max(used, default=0), len(window.weights) - 1)
+        weight = sum(stats.weights[first:])
         return window.divisor * self._ranks / weight if weight else 1.0
 
     def note(self, update: Update) -> None:
-        """Learn from the update's weights, unless a bad batch is among them."""
-        heaviest = update.reading.heaviest
+        """Track the largest batch weight, ignoring updates with a bad batch."""
+        heaviest = update.stats.heaviest
         if heaviest > self._heaviest and (update.verdict.action is Action.APPLY or update.record.overflowed):
             self._heaviest = heaviest
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from brain_core.distributed.shards import is_sharded
 from brain_core.records import Step, Update
+from brain_core.update.precision import LossScaling
 
 
 @dataclasses.dataclass(slots=True)
@@ -19,7 +21,7 @@ class Loss:
     """A loss on its way to the next update.
 
     ``turn`` counts the losses of a micro-batch: a GAN's discriminator may have turn 0 and its generator turn 1.
-    ``is_scaled`` is false if its backward pass has gone past the GradScaler.
+    ``is_scaled`` is false if its backward pass bypassed the GradScaler.
     """
 
     value: Tensor
@@ -28,50 +30,71 @@ class Loss:
     is_scaled: bool = True
 
 
-class Window:
-    """What the loop, the driver and the updater know about the window in progress.
+@dataclasses.dataclass(slots=True)
+class ManualStep:
+    """What is known of a window only under a hand-written step.
 
     Attributes:
-        size: The most micro-batches that it takes.
-        divisor: A micro-batch's loss is multiplied by its weight over this; ``None`` leaves it untouched.
-        batches: The micro-batches as they were loaded, for naming and replaying a bad one.
-        weights: Their ``batch_weight``.
-        returned: What ``fit_batch`` returned for each.
-        examples: Their number of examples, on this rank.
-        dropped: How many more they had when they were loaded.
-        share: How much of the latest is in the pass that is running.
-        turns: How many losses the latest has given.
-        weighted: Whether ``backward`` has made gradients, which the update must then correct.
-        marks: For each optimizer, how many micro-batches its earlier updates have used.
-        judged: The losses of the latest update.
-        checked: The other values that must be finite for it.
-        is_torn: Whether the optimizers are in the middle of their step.
-        has_backward: Whether a hand-written step has run a backward pass.
-        is_absent: Whether it has left out its update on this rank, and is read for its losses alone.
-        owes_skip: Whether its gradients are added to those of a skipped window.
-        guarded: False if the user's code has had the last word on the weights.
+        has_backward: Whether the user's code has run a backward pass.
+        is_absent: Whether the user's code has made no update on this rank, so that only the losses are read.
+        owes_skip: Whether the window's gradients are added to those of a skipped window.
+        guarded: False if the user's code has changed the weights without an optimizer.
     """
 
-    def __init__(self, size: int, divisor: float | None = None) -> None:
-        self.size, self.divisor = size, divisor
-        self.batches: list[Any] = []
-        self.weights: list[float] = []
-        self.returned: list[Tensor | float] = []
-        self.examples, self.dropped, self.share, self.turns = 0.0, 0, 1.0, 0
-        self.marks: dict[str, int] = {}
-        self.judged: Sequence[Loss] = ()
-        self.checked: Sequence[Tensor] = ()
+    has_backward: bool = False
+    is_absent: bool = False
+    owes_skip: bool = False
+    guarded: bool = True
+
+
+class Diversion(Protocol):
+    """Takes a window's backward passes and updates, as a ``DryRun`` does."""
+
+    scaling: LossScaling
+
+    def backward(self, loss: Tensor) -> None: ...
+    def step(self, optimizers: Mapping[str, Optimizer], *, partial: bool) -> bool: ...
+
+
+class Window:
+    """The micro-batches whose gradients add up to one update, and what has become of them so far.
+
+    Args:
+        size: The most micro-batches that it takes.
+        divisor: A micro-batch's loss is multiplied by its weight over this; ``None`` leaves it untouched.
+        dry_run: Replaces the updater, for a window that is only inspected.
+    """
+
+    def __init__(self, size: int, divisor: float | None = None, dry_run: Diversion | None = None) -> None:
+        self.size = size
+        self.divisor = divisor
+        self.dry_run = dry_run
+        self.is_rerun = False  #: Whether Salvage has undone it, and run it again.
+
+        self.batches: list[Any] = []  #: As they were loaded, for naming and replaying a bad one.
+        self.weights: list[float] = []  #: Their ``batch_weight``.
+        self.returned: list[Tensor | float] = []  #: What ``fit_batch`` returned for each.
+        self.examples = 0.0  #: Their number of examples, on this rank.
+        self.dropped = 0  #: How many examples were removed from the batches after loading.
+
+        self.share = 1.0  #: How much of the latest batch is in the pass that is running.
+        self.turns = 0  #: How many losses the latest batch has given.
+        self.weighted = False  #: Whether ``backward`` has weighted gradients, which the update must then correct.
+        self.judged: Sequence[Loss] = ()  #: The losses of the latest update.
+        self.checked: Sequence[Tensor] = ()  #: The other values that must be finite for that update.
+
         self.updates: list[Update] = []
-        self.weighted = self.applied = self.skipped = self.is_torn = self.has_ended = self.is_rerun = False
-        self.has_backward = self.is_absent = self.owes_skip = False
-        self.guarded = True
+        self.applied = self.skipped = False
+        self.is_torn = False  #: Whether the optimizers are in the middle of their step.
+        self.manual = ManualStep()
 
     def add(self, batch: Any, weight: float, examples: float) -> None:
         """Begin a micro-batch."""
         self.batches.append(batch)
         self.weights.append(weight)
         self.examples += examples
-        self.share, self.turns = 1.0, 0
+        self.share = 1.0
+        self.turns = 0
 
     def clear(self) -> None:
         """Forget the micro-batches, in order to run them again."""
@@ -80,12 +103,11 @@ class Window:
     def result(self, ranks: int, *, alarmed: bool = False) -> Step:
         """What has become of the window, once it has ended."""
         losses: list[tuple[Any, float]]
-        self.has_ended = True
         if self.skipped:
             losses = []
-        elif self.updates and self._returned_what_was_judged():  # The update has read those already.
-            reading = self.updates[-1].reading
-            losses = [(reading.loss, sum(reading.weights) / ranks)]
+        elif self.updates and self._returned_what_was_judged():  # The update has already read these losses.
+            stats = self.updates[-1].stats
+            losses = [(stats.loss, sum(stats.weights) / ranks)]
         else:
             losses = list(zip(self.returned, self.weights, strict=not alarmed))
         return Step(

@@ -10,7 +10,7 @@ from torch import nn
 from brain_core import EMA, Guard, MasterWeights, Rollback, Salvage, SpikeGuard, TrainingDiverged, Verdict
 from tests.accelerator import stand_in
 from tests.accelerator.test_step import logged, on
-from tests.salvage import text
+from tests.recovery.salvage import text
 from tests.tasks import ADAM, FAULTS, SGD, assert_same, loader, make_batches, make_brain, mlp, train, with_fault
 
 

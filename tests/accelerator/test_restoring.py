@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from brain_core import Callback, Checkpointer, CheckpointError, Rollback
-from brain_core.state.snapshots import read_snapshot, restore_snapshot, take_snapshot, write_snapshot
+from brain_core.state.snapshot import Snapshot
 from brain_core.trees import tensors
 from tests.accelerator import stand_in
 from tests.tasks import AlarmAt, Regressor, loader, make_batches, make_brain, with_fault
@@ -44,9 +44,9 @@ def kept(parts, way, folder):
     if way == "checkpoint":
         Checkpointer(folder, parts).save_checkpoint()
         return lambda others: Checkpointer(folder, others).recover_if_possible()
-    snapshot = take_snapshot(parts)
-    write_snapshot(snapshot, path := folder / "snapshot.pt")
-    return lambda others: restore_snapshot(others, snapshot if way == "memory" else read_snapshot(others, path))
+    snapshot = Snapshot.take(parts)
+    snapshot.write(path := folder / "snapshot.pt")
+    return lambda others: (snapshot if way == "memory" else Snapshot.read(others, path)).restore(others)
 
 
 def described(state):
@@ -141,10 +141,10 @@ def test_a_run_rolls_back_and_resumes_with_a_recoverable_that_rebinds(device, tm
     bad = [with_fault(batch, "inf loss") for batch in good[:4]]
     first = fit(1, [*good[:30], *bad, *good[30:]])
     assert first.optimizer_step < 40 and first.global_step == 44
-    assert len(first.hparams.changes) == 44 - 1 - 3  # Not at the first step, nor after a bad one until the rollback.
+    assert len(first.hparams.changes) == 44 - 1  # Not at the first step. A skip puts the predictions back.
 
     resumed = fit(2, good)
-    assert len(resumed.hparams.changes) == 40
+    assert len(resumed.hparams.changes) == 43 + 40
     assert peak_of(device, resumed.checkpointer.recover_if_possible) < resumed.modules.model[1].weight.nbytes
 
 

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import warnings
-from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -50,7 +49,7 @@ def waits_for(device):
     if device == stand_in.NAME:
         with stand_in.recording() as record:
             # Only on CUDA is it safe not to wait for a batch's transfer.
-            yield lambda: record.reads + [each for each in record.blocking_uploads if "batches.py" not in each]
+            yield lambda: record.reads + [each for each in record.blocking_uploads if "transfer.py" not in each]
         return
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("ignore")
@@ -123,7 +122,7 @@ def test_the_host_waits_once_for_each_update_and_never_for_a_micro_batch(cls, pr
 
     marks = marks[2 * factor : len(batches)]  # The first two steps look the model over.
     expected = [int(number % factor == 0) for number in range(1, len(marks))]
-    assert [end - start for start, end in itertools.pairwise(marks)] == expected, Counter(waits())
+    assert [end - start for start, end in itertools.pairwise(marks)] == expected, waits()[marks[0] : marks[-1]]
     windows = [batches[start : start + factor] for start in range(0, len(batches), factor)]
     means = [torch.cat([batch[1] for batch in window]).mean().item() for window in windows]
     assert logged(tmp_path, "train/target") == pytest.approx(means, abs=1e-6)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from brain_core import Checkpointer, ddp_init_group, gather_from_ranks
-from brain_core.update.reading import Gauge
+from brain_core.update.grad_stats import GradStatsReducer
 from tests.accelerator import stand_in
 from tests.accelerator.test_step import Logging, logged
 from tests.ranks import free_port
@@ -64,7 +64,10 @@ def compare_reading_through_an_all_reduce(device, folder):
         return brain.modules, [logged(folder / name, f"train/{key}") for key in ("loss", "grad_norm", "target")]
 
     alone = run("alone")
-    with mock.patch.object(Gauge, "read", Gauge._read_with_others), stand_in.recording() as record:
+    with (
+        mock.patch.object(GradStatsReducer, "read", GradStatsReducer._read_with_others),
+        stand_in.recording() as record,
+    ):
         together = run("together")
     assert_same(together[0], alone[0], tolerance=1e-5)
     assert_same(together[1], alone[1], tolerance=1e-5)
@@ -97,7 +100,7 @@ def test_a_process_group_of_one_rank_trains_and_exits(device, tmp_path):
 def test_the_all_reduce_adds_no_wait_for_the_device(device, tmp_path):
     with mock.patch.object(dist, "all_reduce"):  # The sum over one rank.
         record = compare_reading_through_an_all_reduce(device, tmp_path)
-    assert sum("reading.py" in each for each in record.reads + record.blocking_uploads) == 4
+    assert sum("host.py" in each for each in record.reads + record.blocking_uploads) == 4
 
 
 def test_a_gathered_tensor_travels_without_its_senders_device(device):

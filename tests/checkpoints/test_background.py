@@ -32,7 +32,7 @@ from brain_core import (
 )
 from brain_core.checkpoints import lock, saving, staging
 from brain_core.checkpoints.writer import wait_for_thread
-from brain_core.recovery import shelf
+from brain_core.state.snapshot import Snapshot
 from tests import tasks
 from tests.checkpoints import test_ranks
 from tests.checkpoints.parts import Box, assert_same, flip_byte, snapshot, training
@@ -470,11 +470,11 @@ def test_a_rollback_does_not_wait_and_a_resume_has_the_snapshots(tmp_path, gate)
     (expected := with_rollback(tmp_path / "foreground", False)).fit(range(1), loader(BATCHES))
     waits, threads = [], set()
 
-    def write_snapshot(*args, write=shelf.write_snapshot):
+    def write_snapshot(*args, write=Snapshot.write):
         threads.add(threading.current_thread().name)
         write(*args)
 
-    with mock.patch.object(shelf, "write_snapshot", write_snapshot):
+    with mock.patch.object(Snapshot, "write", write_snapshot):
         callbacks = [AtStep(step, lambda: waits.append(gate.waits)) for step in (9, 12)]
         (whole := with_rollback(tmp_path / "whole", True, callbacks=callbacks)).fit(range(1), loader(BATCHES))
     assert waits == [1, 1] and threads == {"checkpoint_0"}
@@ -485,31 +485,6 @@ def test_a_rollback_does_not_wait_and_a_resume_has_the_snapshots(tmp_path, gate)
     assert expected.optimizer_step < 11
     tasks.assert_same(whole.modules, expected.modules)
     tasks.assert_same(resumed.modules, expected.modules)
-
-
-def test_a_snapshot_and_a_save_of_one_step_share_their_copy(tmp_path):
-    def fit(background, interval):
-        shapes, folder = [], tmp_path / f"{background}{interval}"
-        with mock.patch.object(staging, "_allocate", lambda like: shapes.append(like.shape) or torch.empty_like(like)):
-            stop = AtStep(5, mock.Mock(side_effect=KeyboardInterrupt))
-            brain = with_rollback(folder, background, ckpt_interval_steps=interval, callbacks=[stop])
-            with pytest.raises(KeyboardInterrupt):
-                brain.fit(range(1), loader(BATCHES))
-        return shapes.count((8, 4)), contents(brain.checkpointer)
-
-    assert fit(True, 4) == (0, fit(False, 4)[1])
-    assert fit(True, 3) == (3, fit(False, 3)[1])  # The weight, and Adam's two moments.
-
-
-def test_a_snapshot_is_not_shared_once_the_users_code_has_run(tmp_path):
-    class Swapping(Regressor):
-        def on_stage_end(self, stage, stage_loss, epoch=None):
-            self.modules.model[0].weight.data.fill_(7)  # Torch does not count this write.
-            self.checkpointer.save_checkpoint(name="swapped")
-
-    checkpointer = Checkpointer(tmp_path, background=True)
-    train(BATCHES[:4], cls=Swapping, checkpointer=checkpointer, recovery=Rollback(interval=2))
-    assert torch.load(tmp_path / "CKPT+swapped" / "model.ckpt")["0.weight"].eq(7).all()
 
 
 # Several ranks

@@ -214,7 +214,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path, caplo
 
 
 def hold_with_a_worker(folder, connection):
-    with Checkpointer(folder)._claimed():
+    with Checkpointer(folder).claimed():
         Checkpointer(folder).save_checkpoint()
         if os.fork() == 0:
             connection.send(os.getpid())

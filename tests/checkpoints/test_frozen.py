@@ -161,7 +161,8 @@ def test_master_weights_follow_a_thaw_a_rollback_and_a_resume(tmp_path):
     assert_same(*(each.optimizer.state_dict()["master_weights"] for each in (brain, expected)))
 
 
-def test_a_frozen_weight_that_is_written_to_is_saved_and_its_loss_is_never_silent(tmp_path, caplog):
+def test_a_frozen_weight_that_is_written_to_is_saved_and_its_loss_is_never_silent(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("brain_core.state.frozen._EXTRA_ROOM", 0)  # As for a large model.
     brain = run(tmp_path, at=15)
     before = copy.deepcopy(brain.modules)
     with pytest.raises(CheckpointError, match="which this process has overwritten since"):

@@ -19,7 +19,8 @@ def parameters_of(function):
 def test_python_accepts_each_signature_and_it_is_the_real_one():
     documented = dict(re.findall(r"^(?:\| )?`(\w+)(\(.*\))`(?: \||$)", PAGE, re.MULTILINE))
     methods = {name: each for name, each in vars(Checkpointer).items() if callable(each) and name[0] != "_"}
-    assert documented.keys() == {"Checkpointer", *methods}
+    for_the_brain = {"claimed", "expected", "refuse_second_best", "serve", "under_anothers_lock"}
+    assert documented.keys() == {"Checkpointer", *methods} - for_the_brain
     for name, parameters in documented.items():
         exec(f"def stated{parameters}: ...", names := {"logging": logging, "recency": recency})
         assert parameters_of(names["stated"]) == parameters_of(methods.get(name, Checkpointer))

@@ -138,7 +138,7 @@ def agree(rank, folder):
     parts = build("fsdp", seed=0, steps=1) | {"brain": Gathering(rank), "hooked": Box()}
     checkpointer = Checkpointer(folder, parts, {"hooked": lambda *args: None}, {"hooked": write_shared_and_own})
     held = contextlib.ExitStack()
-    held.enter_context(checkpointer._claimed())
+    held.enter_context(checkpointer.claimed())
     checkpointer.save_checkpoint()
     checkpointer.save_and_keep_only({"loss": rank})
     good, bad = checkpointer.find_checkpoint(), checkpointer.save_checkpoint()

@@ -44,8 +44,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(logging.root, "level", logging.root.level)
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
     yield
-    if experiment._console_copy:
-        experiment._console_copy.close()
+    experiment._experiment.close()
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from brain_core.data.batches import count_examples, to_device
+from brain_core.data.sizes import count_examples
+from brain_core.data.transfer import to_device
 
 META = torch.device("meta")
 Pair = collections.namedtuple("Pair", "x y")

@@ -111,10 +111,9 @@ def train(rank, folder, crash_at=None, workers=0):
 
 def whole_and_resumed(rank, folder, crash_at, workers=0):
     whole = train(rank, folder / "whole", None, workers)
-    before, no_weights = train(rank, folder / "parts", crash_at, workers)
-    after, weights = train(rank, folder / "parts", None, workers)
+    _, no_weights = train(rank, folder / "parts", crash_at, workers)
     assert no_weights is None
-    return whole, (before + after, weights)
+    return whole, train(rank, folder / "parts", None, workers)  # It goes on with the checkpoint's list of ids.
 
 
 @pytest.mark.parametrize(("crash_at", "workers"), [(4, 0), (len(BucketBatchSampler(LENGTHS, 90)) + 1, 0), (20, 1)])

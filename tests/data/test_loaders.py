@@ -23,7 +23,7 @@ class Reading(Brain):
         return self.loader
 
     def compute_forward(self, batch, stage):
-        self.hparams.seen += batch["number"].tolist()
+        self.hparams._seen += batch["number"].tolist()
         if self.global_step == self.hparams.stop:
             signal.raise_signal(signal.SIGTERM)
         return self.modules.model(torch.ones(2, 4))
@@ -33,12 +33,12 @@ class Reading(Brain):
 
 
 def read(data, arguments=None, folder=None, stop=None, epochs=2):
-    brain = make_brain(cls=Reading, checkpointer=folder and Checkpointer(folder), seen=[], stop=stop)
+    brain = make_brain(cls=Reading, checkpointer=folder and Checkpointer(folder), _seen=[], stop=stop)
     with contextlib.suppress(SystemExit):
         brain.fit(range(epochs), data, train_loader_kwargs=arguments)
     # Left to the garbage collector, each loader's workers would take torch 5 seconds to end.
     stop_persistent_workers(innermost(data if brain.loader is None else brain.loader))
-    return brain.hparams.seen
+    return brain.hparams._seen
 
 
 def numbers():

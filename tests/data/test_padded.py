@@ -8,7 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from brain_core import PaddedBatch
-from brain_core.data.batches import count_examples, example_ids, to_device
+from brain_core.data.sizes import count_examples
+from brain_core.data.transfer import to_device
+from brain_core.data.view import BatchView
 
 
 def examples(lengths=(3, 7, 5)):
@@ -35,7 +37,7 @@ def test_fields_are_reached_by_key_and_by_unpacking():
 
 def test_the_brain_reads_the_count_and_the_ids():
     batch = PaddedBatch(examples((4, 4)))
-    assert (len(batch), count_examples(batch), example_ids(batch)) == (2, 2, ["u4", "u4"])
+    assert (len(batch), count_examples(batch), BatchView(batch).ids) == (2, 2, ["u4", "u4"])
 
 
 @pytest.mark.parametrize("longest", [41, 16_001, 4_000_037])

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from brain_core import Checkpointer, TensorParallel, TrainingDiverged, run_on_main, seed_everything
-from tests.checkpoints.killable import Augmented
 from tests.distributed.tasks import PLANS, SGD, Net, Recording, brain_for, examples, listen, weights
 from tests.ranks import run_ranks
+from tests.resume.killable import Augmented
 from tests.tasks import ADAM, DECAY, assert_same, loader, make_batches, mlp, with_fault
 
 

@@ -63,7 +63,7 @@ def test_batch_norm_keeps_its_subclass_its_hooks_and_its_identity_and_is_synchro
     layers[1].register_forward_hook(lambda module, inputs, output: output * 2)
     modules = nn.ModuleDict({"model": nn.Sequential(*layers)})
     expected, inputs = copy.deepcopy(modules), make_batches(1)[0][0]
-    DataParallel(sync_batchnorm=wanted)._wrap(modules, Mesh(torch.device(device), 0, 2, 2, False, False), False)
+    DataParallel(sync_batchnorm=wanted).wrap(modules, Mesh(torch.device(device), 0, 2, 2, False, False), False)
     assert list(modules.model) == layers
     assert [isinstance(each, nn.SyncBatchNorm) for each in layers] == [synced] * 2
     assert_same(modules.model(inputs), expected.model(inputs))

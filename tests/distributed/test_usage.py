@@ -107,18 +107,18 @@ def test_data_that_would_mix_or_hang_sharded_ranks_is_refused():
 
 class Stopping(Recording):
     def on_fit_batch_start(self, batch, should_step):
-        self.hparams.seen += batch[1].flatten().tolist()
+        self.hparams._seen += batch[1].flatten().tolist()
         if self.global_step == self.hparams.stop:
             signal.raise_signal(signal.SIGTERM)
 
 
 def see(rank, folder, batch_size, stop):
-    brain = brain_for("ddp", cls=Stopping, checkpointer=Checkpointer(folder), stop=stop, seen=[])
+    brain = brain_for("ddp", cls=Stopping, checkpointer=Checkpointer(folder), stop=stop, _seen=[])
     try:
         brain.fit(range(1), examples(64), train_loader_kwargs={"batch_size": batch_size})
     except SystemExit:
         assert stop
-    return brain.hparams.seen
+    return brain.hparams._seen
 
 
 def test_another_world_size_with_the_same_global_batch_goes_on_from_the_same_example(tmp_path):

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from brain_core import Salvage, SpikeGuard, TrainingDiverged
 from tests.ranks import run_ranks
-from tests.salvage.text import Speller, examples, filtered, fit, listed, network, plain_loop, speller
+from tests.recovery.salvage.text import Speller, examples, filtered, fit, listed, network, plain_loop, speller
 from tests.tasks import HostReads, assert_same, warnings_in
 
 

@@ -42,9 +42,9 @@ class Classifier:
         batch = batch.to(self.device)
         feats, lens = batch.sig
         if stage == sb.Stage.TRAIN:
-            if len(self.hparams.seen) == self.hparams.kill_after:
+            if len(self.hparams._seen) == self.hparams.kill_after:
                 raise Killed
-            self.hparams.seen.append(list(batch.id))
+            self.hparams._seen.append(list(batch.id))
         feats = self.hparams.normalize(feats, lens, epoch=self.hparams.epoch_counter.current)
         return self.modules.head(self.modules.encoder(feats).mean(1)).log_softmax(-1)
 
@@ -148,7 +148,7 @@ def build(base="ours", task=Classifier, folder=None, checkpointer="theirs", run_
         "epoch_counter": EpochCounter(3),
         "noam": NoamScheduler(0.05, 4),
         "newbob": NewBobScheduler(0.05, improvement_threshold=0.9),
-        "seen": [],
+        "_seen": [],
         "evaluated": [],
         "kill_after": None,
         "noprogressbar": True,

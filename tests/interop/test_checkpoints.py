@@ -35,12 +35,12 @@ kills = pytest.mark.parametrize("kill_after", [6, 10])
 def killed_and_resumed(run, kill_after, first=None, **settings):
     before = run(build(**{**settings, **(first or {})}, kill_after=kill_after, ckpt_interval_steps=2))
     after = run(build(**settings))
-    after.hparams.seen[:0] = before.hparams.seen
+    after.hparams._seen[:0] = before.hparams._seen
     return after
 
 
 def assert_same_run(actual, expected):
-    assert actual.hparams.seen == expected.hparams.seen
+    assert actual.hparams._seen == expected.hparams._seen
     assert_same(actual, expected)
 
 
@@ -131,7 +131,7 @@ def test_a_loader_that_the_script_makes_with_a_ckpt_prefix_resumes(tmp_path, che
 def test_our_epoch_counter_takes_over_from_speechbrains(tmp_path, checkpointer, kill_after, base):
     before = fit(build(base, folder=tmp_path, kill_after=kill_after, ckpt_interval_steps=2))
     after = fit(build(folder=tmp_path, checkpointer=checkpointer, epoch_counter=brain_core.EpochCounter(3)))
-    after.hparams.seen[:0] = before.hparams.seen
+    after.hparams._seen[:0] = before.hparams._seen
     assert_same_run(after, fit(build("theirs")))
 
 
@@ -182,10 +182,10 @@ def test_speechbrains_samplers_resume_in_mid_epoch(tmp_path, kind, base):
         return fit(brain, data, **kwargs)
 
     whole = run(build("theirs"))
-    kill_after = len(whole.hparams.seen) // 3 + 2
+    kill_after = len(whole.hparams._seen) // 3 + 2
     before = run(build(base, folder=tmp_path, kill_after=kill_after, ckpt_interval_steps=1))
     after = run(build(folder=tmp_path))
-    assert before.hparams.seen + after.hparams.seen == whole.hparams.seen
+    assert before.hparams._seen + after.hparams._seen == whole.hparams._seen
     assert_same(after, whole)
 
 
@@ -198,7 +198,7 @@ def test_loaders_resume_exactly_although_speechbrain_has_patched_torchs_iterator
         return fit(brain, utterances(noisy=True), batch_size=4, shuffle=True, **extra)
 
     resumed = killed_and_resumed(run, 8, folder=tmp_path, checkpointer=checkpointer)
-    assert len(resumed.hparams.seen) == 3 * extra.get("looped_nominal_epoch", 6)
+    assert len(resumed.hparams._seen) == 3 * extra.get("looped_nominal_epoch", 6)
     assert_same_run(resumed, run(build()))
 
 

@@ -16,7 +16,7 @@ grad_accumulation_factor: 3
 ckpt_interval_minutes: 15
 log_interval: 10
 output_folder: !PLACEHOLDER
-seen: []
+_seen: []
 evaluated: []
 kill_after: null
 normalize: !new:speechbrain.processing.features.InputNormalization

@@ -25,7 +25,7 @@ def under_both(task, **settings):
 def resumed(task, folder, checkpointer, kill_after, **settings):
     """The second process of a run that was killed after so many training batches."""
     first = fit(build("ours", task, folder, checkpointer, kill_after=kill_after, **settings))
-    assert len(first.hparams.seen) == kill_after
+    assert len(first.hparams._seen) == kill_after
     return fit(build("ours", task, folder, checkpointer, **settings))
 
 
@@ -79,7 +79,7 @@ class CriticFirst(Classifier):
 
 def test_a_hook_that_fits_a_critic_has_speechbrains_batches_and_numbers(tmp_path):
     ours, theirs = (fit(build(base, CriticFirst, tmp_path / base)) for base in BASES)
-    assert len(ours.hparams.seen) == 17 and ours.hparams.seen == theirs.hparams.seen
+    assert len(ours.hparams._seen) == 17 and ours.hparams._seen == theirs.hparams._seen
     assert_same(ours, theirs, but="updates")
     torch.testing.assert_close(ours.reports, theirs.reports, rtol=1e-6, atol=0)
 
@@ -139,9 +139,9 @@ class KMeans(Classifier):
 
     def compute_forward(self, batch, stage):
         if stage == TRAIN:
-            if len(self.hparams.seen) == self.hparams.kill_after:
+            if len(self.hparams._seen) == self.hparams.kill_after:
                 raise Killed
-            self.hparams.seen.append(list(batch.id))
+            self.hparams._seen.append(list(batch.id))
         return batch.sig.data[:, :5].flatten(0, 1)
 
     def compute_objectives(self, frames, batch, stage):
@@ -194,7 +194,7 @@ def test_a_forgotten_optimizer_is_an_error_at_the_first_step_that_leaves_no_chec
     brain = build(folder=tmp_path, checkpointer="ours", opt_class=None)
     with pytest.raises(ValueError, match=r"There is no optimizer\. Give the Brain an opt_class"):
         fit(brain)
-    assert len(brain.hparams.seen) == 1 and brain.checkpointer.list_checkpoints() == []
+    assert len(brain.hparams._seen) == 1 and brain.checkpointer.list_checkpoints() == []
     assert any("no optimizer" in warning for warning in warnings_in(caplog))
 
 
@@ -341,11 +341,11 @@ def curriculum(base, folder, checkpointer, kill_after=None):
 @both_checkpointers
 def test_each_course_of_a_curriculum_counts_its_own_epochs(tmp_path, checkpointer, caplog):
     ours, theirs = curriculum("ours", tmp_path / "a", checkpointer), curriculum("theirs", tmp_path / "b", "theirs")
-    assert len(ours.hparams.seen) == 30
+    assert len(ours.hparams._seen) == 30
     assert_same(ours, theirs)
     curriculum("ours", tmp_path / "c", checkpointer, kill_after=26)
     again = curriculum("ours", tmp_path / "c", checkpointer)
-    assert len(again.hparams.seen) == 4
+    assert len(again.hparams._seen) == 4
     assert_same(again, theirs)
     assert "command's changes: kill_after from 26 to None." in caplog.text  # And nothing of the counters.
 

@@ -45,7 +45,7 @@ ORDERS = {
 
 
 def outcome(*brains):
-    seen = [batch for brain in brains for batch in brain.hparams.seen]
+    seen = [batch for brain in brains for batch in brain.hparams._seen]
     return {"seen": seen, "learnt": learnt(brains[-1]), "evaluated": brains[-1].hparams.evaluated}
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from brain_core import Salvage, SpikeGuard
 from tests.interop.recipe import BASES, Classifier, assert_same, build, fit, utterances
-from tests.salvage.text import listed
+from tests.recovery.salvage.text import listed
 
 # The longest of its batch, two in one batch, and the last of all.
 DAMAGED = (6, 9, 10, 23)

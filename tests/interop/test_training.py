@@ -41,7 +41,7 @@ def test_stages_equal_their_namesakes_both_ways_and_as_keys(name):
 @pytest.mark.parametrize("task", [*GUARDED, StepsByItself])
 def test_a_healthy_run_has_speechbrains_batches_and_numbers(task):
     ours, theirs = fit(build("ours", task)), fit(build("theirs", task))
-    assert len(ours.hparams.seen) == 18 and ours.hparams.seen == theirs.hparams.seen
+    assert len(ours.hparams._seen) == 18 and ours.hparams._seen == theirs.hparams._seen
     assert_same(ours, theirs)
     kwargs = {"batch_size": 4}
     losses = [brain.evaluate(utterances(8), test_loader_kwargs=dict(kwargs)) for brain in (ours, theirs)]

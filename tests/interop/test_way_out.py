@@ -94,7 +94,7 @@ def test_a_run_goes_on_under_their_brain_and_then_under_ours_again(tmp_path, che
     second = fit(build("theirs", folder=tmp_path, epoch_counter=EpochCounter(2)))
     third = fit(build(folder=tmp_path, checkpointer=checkpointer))
     whole = fit(build("theirs"))
-    assert [len(each.hparams.seen) for each in (first, second, third)] == [6, 6, 6]
+    assert [len(each.hparams._seen) for each in (first, second, third)] == [6, 6, 6]
     assert_same(third, whole)
 
 
@@ -103,7 +103,7 @@ def test_their_brain_begins_an_unfinished_epoch_again_and_says_so(tmp_path, chec
     fit(build(folder=tmp_path, checkpointer=checkpointer, kill_after=10))
     with pytest.warns(UserWarning, match="missing a load path for dataloader-TRAIN"):
         after = fit(build("theirs", folder=tmp_path))
-    assert after.hparams.seen == fit(build("theirs")).hparams.seen[6:]
+    assert after.hparams._seen == fit(build("theirs")).hparams._seen[6:]
     assert after.optimizer_step == after.hparams.noam.n_steps == 10 + 12
 
 
@@ -116,7 +116,7 @@ def test_a_name_that_they_save_again_in_place_is_read_as_theirs(tmp_path, checkp
     fit(build("ours", Named, tmp_path, checkpointer, epoch_counter=EpochCounter(1)))
     fit(build("theirs", Named, tmp_path, epoch_counter=EpochCounter(2)))
     assert_same(last := fit(build("ours", Named, tmp_path, checkpointer)), fit(build("theirs")))
-    assert len(last.hparams.seen) == 6
+    assert len(last.hparams._seen) == 6
 
 
 def test_each_reads_its_own_form_of_a_counter_with_a_stopper(tmp_path):

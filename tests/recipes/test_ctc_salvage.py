@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from brain_core import PaddedBatch, load_hparams
 from tests.ranks import run_ranks
 from tests.recipes.tones import tone
-from tests.salvage.text import listed
+from tests.recovery.salvage.text import listed
 from tests.tasks import assert_same, state_of
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -70,9 +70,7 @@ def run(command, monkeypatch, capsys):
         try:
             runpy.run_path(sys.argv[0], run_name="__main__")
         finally:
-            if experiment._console_copy:
-                experiment._console_copy.close()
-                experiment._console_copy = None
+            experiment._experiment.close()
         return printed_losses(capsys.readouterr().out)
 
     return run

@@ -28,6 +28,7 @@ from tests.tasks import (
     mlp,
     plain_loop,
     state_of,
+    train,
     with_fault,
 )
 
@@ -241,7 +242,10 @@ class Recurrent(nn.Module):
 
 def test_carried_state_is_blamed_only_if_nothing_else_is_at_fault():
     first, *rest = make_batches(5)
-    text = diagnosis_of(make_brain(around(Recurrent())), [with_fault(first, "nan input"), *rest])
+    assert train([with_fault(first, "nan input"), *rest], around(Recurrent())).skipped_steps == 1
+    recurrent = Recurrent()
+    recurrent.hidden = (torch.full((1,), torch.nan),)
+    text = diagnosis_of(make_brain(around(recurrent)), rest)
     assert "the attribute model.1.hidden[0]: it holds NaN" in text
     text = diagnosis_of(make_brain(around(Apply(torch.log), Recurrent())), rest)
     assert "the forward pass of model.1 (Apply)" in text
@@ -377,7 +381,9 @@ def test_a_hand_written_step_is_rerun_by_itself():
 
 
 def everything(brain, folder):
-    updater, metrics = private(brain, "state").updater, private(brain, "metrics")
+    updater, loop = private(brain, "driver").updater, private(brain, "loop")
+    metrics = loop.run.metrics.state_dict()
+    metrics["row"] = metrics["row"][:3]  # The rest has its seconds.
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     rng = capture_rng()
     tensors = {
@@ -387,7 +393,7 @@ def everything(brain, folder):
         "rng": rng.pop("cpu"),
     }
     plain = [rng, updater.counters, updater.state_dict(), list(updater.guards.recent), brain.should_step]
-    plain += [metrics.state_dict(), updater.optimizers.state_dict(), metrics.logged, len(rows), sorted(vars(brain))]
+    plain += [metrics, updater.optimizers.state_dict(), loop.frame.logged, len(rows), sorted(vars(brain))]
     plain += [getattr(brain, "calls", 0), hasattr(brain, "schedule") and brain.schedule.state_dict()]
     plain += [
         [sorted(vars(module)), module._forward_hooks, module._forward_pre_hooks] for module in brain.modules.modules()
@@ -430,7 +436,7 @@ def test_the_rerun_undoes_what_a_forward_pass_writes_outside_the_buffers():
     counting, norm = Counting(), nn.BatchNorm1d(4)
     brain = build(None, Outside, around(counting), features=norm, nonfinite_patience=0)
     assert "model.1 (Counting)" in diagnosis_of(brain, data_for(None))
-    assert counting.codebook == counting.calls == 1  # From the step itself, whose skip puts back only buffers.
+    assert counting.codebook == counting.calls == 0
     assert norm.num_batches_tracked == 0
 
 

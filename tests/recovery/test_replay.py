@@ -15,7 +15,7 @@ from brain_core import Checkpointer, TrainingDiverged
 from brain_core.cli import main
 from tests.recovery import faults
 from tests.recovery.faults import PLACES, AlarmAt, Task, build, data_for
-from tests.tasks import NAN, assert_same
+from tests.tasks import NAN, assert_same, loader
 
 ROOT = Path(__file__).parents[2]
 
@@ -134,11 +134,19 @@ def test_bad_optimizer_state_is_in_the_bundle(tmp_path, monkeypatch, capsys):
 
 
 def test_the_first_and_the_latest_bundles_are_kept(tmp_path):
-    for _ in range(7):
-        bundle = incident(build("loss", output_folder=tmp_path), data_for("loss"))
-    assert sorted(path.name for path in bundle.parent.iterdir()) == [f"00{n}-step-4" for n in (1, 4, 5, 6, 7)]
+    for patience in (9, 8, 7, 6, 5, 4, 3, 3):  # The last is the same incident again, as after a kill.
+        brain = build("loss", output_folder=tmp_path, nonfinite_patience=patience)
+        bundle = incident(brain, loader(faults.examples(12)))
+    assert sorted(path.name for path in bundle.parent.iterdir()) == [f"00{n}-step-{13 - n}" for n in (1, 4, 5, 6, 7)]
     assert "first appear in the loss" in (bundle / "diagnosis.txt").read_text()
-    assert [record["step"] for record in json.loads((bundle / "incident.json").read_text())["recent"]] == [1, 2, 3, 4]
+    assert [record["step"] for record in json.loads((bundle / "incident.json").read_text())["recent"]] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        6,
+    ]
 
 
 def test_a_bundle_holds_its_batch_and_not_the_data_set_behind_it(tmp_path):

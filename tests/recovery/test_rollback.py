@@ -323,18 +323,21 @@ def test_the_log_shows_the_capped_rate(tmp_path):
     )
 
 
-def test_code_that_steps_with_a_closure_is_told_that_no_cap_can_hold(caplog):
+def test_code_that_moves_the_weights_by_itself_is_told_that_no_cap_can_hold(caplog):
     class ByHand(Scripted):
         def fit_batch(self, batch):
             self.on_fit_batch_start(batch, True)
             loss = faulty_loss(self.modules.model(batch[0]), batch)
             loss.backward()
-            self.optimizer.step(lambda: loss)
+            with torch.no_grad():
+                for weight in self.modules.parameters():
+                    weight.add_(weight.grad, alpha=-0.01)
             self.optimizer.zero_grad()
             return loss.detach()
 
     brain = train(BATCHES, cls=ByHand, script={28: spoil, 45: spoil}, recovery=Rollback(interval=10))
-    assert_same(brain.modules.model, plain_loop(BATCHES[:10] + BATCHES[48:])[0])
+    expected = plain_loop(BATCHES[48:], None, partial(torch.optim.SGD, lr=0.01))[0]
+    assert_same(brain.modules.model, expected)
     assert "capped" not in caplog.text and "the updates of fit_batch are unguarded" in caplog.text
 
 
@@ -419,10 +422,11 @@ def test_a_second_fit_can_go_back_into_the_first(caplog):
 @pytest.mark.parametrize(("on_disk", "most"), [(False, 3 + 1), (True, 1)])
 def test_memory_holds_no_more_copies_than_stated(on_disk, most, tmp_path):
     class Census:
-        """Its turn in a snapshot comes after the modules', so it sees the copy that is being made."""
+        """At each snapshot it counts the weight itself, and every copy of it."""
 
         def state_dict(self):
-            copies.append(sum(type(each) is torch.Tensor and each.shape == (7, 11, 13) for each in gc.get_objects()))
+            alike = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == (17, 31, 37))
+            copies.append(len({each.data_ptr() for each in alike}))
             files.append(len(list(tmp_path.glob("snapshots/*"))))
             return {}
 
@@ -430,12 +434,12 @@ def test_memory_holds_no_more_copies_than_stated(on_disk, most, tmp_path):
             pass
 
     copies, files, model = [], [], mlp()
-    model.register_parameter("marked", nn.Parameter(torch.zeros(7, 11, 13)))
+    model.register_parameter("marked", nn.Parameter(torch.zeros(17, 31, 37)))
     gc.collect()
     gc.freeze()  # The census then walks only the objects that are new.
     try:
         brain = make_brain(model, recovery=Rollback(interval=5, keep=3, on_disk=on_disk), output_folder=tmp_path)
-        private(brain, "state").follow({"census": Census()})
+        private(brain, "context").state.extras["census"] = Census()
         brain.fit(range(1), loader(BATCHES))
     finally:
         gc.unfreeze()

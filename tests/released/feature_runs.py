@@ -83,7 +83,7 @@ def build(name, folder, *, first_part=False, **overrides):
         "log_interval": 4,
         "case": case,
         "first_part": first_part,
-        "steps": [],
+        "_steps": [],
         "stage_losses": {},
         "weights_by_step": {},
         **case.hparams(),
@@ -111,7 +111,7 @@ def run(name, folder, **settings):
         "weights": whole(brain.modules.state_dict()),
         "optimizer": whole(brain.optimizer.state_dict()["state"]),
         "counters": (brain.global_step, brain.optimizer_step, brain.skipped_steps),
-        "steps": brain.hparams.steps,
+        "steps": brain.hparams._steps,
     }
 
 

@@ -145,7 +145,7 @@ class Task(Brain):
 
     def on_fit_batch_end(self, batch, outputs, loss, should_step):
         if self.should_step:
-            self.hparams.steps.append(self.global_step)
+            self.hparams._steps.append(self.global_step)
             if self.global_step - self.hparams.case.stop in (0, 1):
                 self.hparams.weights_by_step[self.global_step] = whole(self.modules.state_dict())
 
@@ -183,7 +183,7 @@ def run(name, folder, *, first_part=False, **overrides):
         "scheduler_factory": partial(torch.optim.lr_scheduler.StepLR, step_size=5, gamma=0.97),
         "case": case,
         "first_part": first_part,
-        "steps": [],
+        "_steps": [],
         "stage_losses": {},
         "weights_by_step": {},
         **case.hparams(),
@@ -206,7 +206,8 @@ def run(name, folder, *, first_part=False, **overrides):
         "lr": brain.optimizer.param_groups[0]["lr"],
         "scale": brain.scaler.get_scale(),
         "counters": (brain.global_step, brain.optimizer_step, brain.skipped_steps, brain.nonfinite_count),
-        **{key: getattr(brain.hparams, key) for key in ("steps", "stage_losses", "first_weights", "weights_by_step")},
+        "steps": brain.hparams._steps,
+        **{key: getattr(brain.hparams, key) for key in ("stage_losses", "first_weights", "weights_by_step")},
     }
 
 

@@ -137,7 +137,7 @@ def noting(name):
         arguments = ",".join(value.name if isinstance(value, Stage) else str(value) for value in shown)
         seen = f"{self.step}/{self.global_step}/{self.optimizer_step}/{self.should_step}:"
         call = f"{name}({arguments})" if shown else name
-        self.hparams.calls.append((seen, call))
+        self.hparams._calls.append((seen, call))
         if (seen, call) == self.hparams.stop_at:
             signal.raise_signal(signal.SIGTERM)
         return method(self, *args, **kwargs)
@@ -153,7 +153,7 @@ class Traced:
         self.cls = type("Noting", (Regressor,), {name: noting(name) for name in HOOKS if name not in left_alone})
 
     def brain(self, checkpointer=None, stop_at=None, **settings):
-        hparams = {"calls": [], "stop_at": stop_at, **settings}
+        hparams = {"_calls": [], "stop_at": stop_at, **settings}
         run_opts = {"device": "cpu", "noprogressbar": True, "grad_accumulation_factor": 2}
         return self.cls({"model": mlp()}, SGD, hparams, run_opts, checkpointer)
 
@@ -164,7 +164,7 @@ class Traced:
                 seen = word
             elif word not in self.left_alone:
                 expected.append((seen, word))
-        assert brain.hparams.calls == expected
+        assert brain.hparams._calls == expected
 
 
 @pytest.fixture(params=[("fit_batch", "optimizers_step"), ()], ids=["default step", "overridden step"])

@@ -162,7 +162,7 @@ def keys_of_brain_file(folder):
 
 
 def test_brain_ckpt_has_the_documented_keys(tmp_path):
-    page = (FIXTURES.parents[2] / "docs" / "checkpoints.md").read_text("utf-8")
+    page = (FIXTURES.parents[2] / "docs" / "checkpoint_format.md").read_text("utf-8")
     tables = [
         page.partition(f"| {title} |")[2].partition("\n\n")[0] for title in ("`brain.ckpt` key", "key in `ranks`")
     ]
@@ -170,8 +170,8 @@ def test_brain_ckpt_has_the_documented_keys(tmp_path):
     run("inside_epoch", tmp_path)
     assert keys_of_brain_file(tmp_path) == documented
     lacking = [now - then for now, then in zip(documented, keys_of_brain_file(FIXTURES / "inside_epoch"), strict=True)]
-    optional = {"built", "switches", "health", "salvage", "replacement", "fits", "identity", "ranked_by"}
-    assert lacking == [optional, {"caches", "inner_fits", "by_stage"}]
+    optional = {"built", "switches", "health", "salvage", "replacement", "fits", "identity", "ranked_by", "monitors"}
+    assert lacking == [optional, {"changes", "inner_fits"}]
 
 
 def test_the_script_refuses_to_write_a_fixture_again(tmp_path, monkeypatch, capsys):

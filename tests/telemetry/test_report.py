@@ -16,7 +16,7 @@ from brain_core.telemetry.report.charts import color
 from brain_core.telemetry.report.drawing import MARKS, thin
 from brain_core.telemetry.report.runs import Run, Series, read_runs
 from brain_core.telemetry.report.summary import summarize
-from tests.salvage.text import examples, fit, speller
+from tests.recovery.salvage.text import examples, fit, speller
 from tests.tasks import loader, make_batches, train
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -160,7 +160,8 @@ def test_the_brains_schedule_waits_for_an_applied_step_and_resumes(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_schedule_that_the_code_steps_moves_on_a_skip_too_unless_it_asks():
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_schedule_that_the_code_steps_does_not_move_on_a_skip(asks):
     class Scheduling(Simple):
         def on_stage_start(self, stage, epoch=None):
             self.schedule = DECAY(self.optimizer)
@@ -173,8 +174,7 @@ def test_a_schedule_that_the_code_steps_moves_on_a_skip_too_unless_it_asks():
             return loss
 
     dirty = [BATCHES[0], BAD, *BATCHES[1:]]
-    assert fit(Scheduling, dirty, asks=False).schedule.last_epoch == 7
-    assert_same(fit(Scheduling, dirty, asks=True).modules.model, plain_loop(BATCHES, schedule=DECAY)[0])
+    assert_same(fit(Scheduling, dirty, asks=asks).modules.model, plain_loop(BATCHES, schedule=DECAY)[0])
 
 
 # All that answers a guarded update
@@ -225,7 +225,7 @@ def test_salvage_keeps_the_good_examples(style):
 # What cannot be guarded, and what guarding costs
 
 
-def test_a_step_with_a_closure_is_warned_of_once_and_keeps_patience(caplog):
+def test_a_step_with_a_closure_keeps_its_bits_and_its_patience(caplog):
     class Closing(Simple):
         def fit_batch(self, batch):
             def closure():
@@ -239,7 +239,7 @@ def test_a_step_with_a_closure_is_warned_of_once_and_keeps_patience(caplog):
     brain = fit(Closing, BATCHES[:2], torch.optim.LBFGS)
     assert_same(brain.modules, without_a_brain(Closing, BATCHES[:2], torch.optim.LBFGS).modules)
     assert brain.optimizer_step == 2
-    assert ["closure" in line and "unguarded" in line for line in warnings_in(caplog)] == [True]
+    assert warnings_in(caplog) == []
     with pytest.raises(TrainingDiverged, match="at step 4"):
         fit(Closing, [BAD] * 9)
 
@@ -372,13 +372,28 @@ def test_a_forgotten_optimizer_is_named_as_the_cause():
         fit(Forgetful, BATCHES)
 
 
-def test_an_optimizer_that_is_built_too_late_to_be_saved_gets_one_warning(tmp_path, caplog):
+def test_an_optimizer_that_a_stages_hook_builds_resumes_exactly(tmp_path):
     class Late(Simple):
         def on_stage_start(self, stage, epoch):
             self.late = SGD(self.modules.parameters())
 
-    brain_with(Late, checkpointer=Checkpointer(tmp_path)).fit(range(2), loader(BATCHES))
-    assert ["self.late was built after on_fit_start" in line for line in warnings_in(caplog)] == [True]
+        def fit_batch(self, batch):
+            loss = self.loss_of(batch)
+            loss.backward()
+            self.late.step()
+            self.late.zero_grad()
+            if self.global_step == self.hparams.stop:
+                signal.raise_signal(signal.SIGTERM)
+            return loss.detach()
+
+    def command(folder, stop=None):
+        brain = brain_with(Late, checkpointer=Checkpointer(tmp_path / folder), stop=stop)
+        brain.fit(range(2), loader(BATCHES))
+        return brain
+
+    with pytest.raises(SystemExit):
+        command("stopped", stop=len(BATCHES) + 2)
+    assert_same(command("stopped").modules, command("whole").modules)
 
 
 def test_rollback_answers_trouble_soon_after_a_change_of_optimizer():

@@ -2,53 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import dataclasses
 import math
-import types
 from collections.abc import Callable, Sized
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from brain_core.data.batches import example_ids
 from brain_core.data.gaps import Gap
+from brain_core.data.view import BatchView
 from brain_core.interception import is_users
-from brain_core.protocols import Run
+from brain_core.protocols import BrainRef
 from brain_core.recovery.salvage.search import Rows
-from brain_core.recovery.values import copy_of
 from brain_core.torch_private import version_of
-from brain_core.trees import Address, leaves
 
 #: Gives a batch's weight, and its number of examples.
 Weigh = Callable[[Any], tuple[float, float]]
-
-_PLAIN = (str, bytes, int, float)
-_CLOSED = (Tensor, np.ndarray, nn.Module, type, types.ModuleType, *_PLAIN)
 
 
 class Uncuttable(Exception):
     """Says why a batch cannot be cut."""
 
 
-def arrays_in(batch: Any) -> list[tuple[Address, Any]]:
-    """Each tensor and array in the batch, with its address."""
-    if type(batch) in (list, tuple) and all(type(field) is Tensor for field in batch):  # Without the cost of a walk.
-        return [((index,), field) for index, field in enumerate(batch)]
-    return [
-        (address, leaf) for address, leaf in leaves(batch, _may_hold_arrays, 6) if isinstance(leaf, Tensor | np.ndarray)
-    ]
-
-
-def _may_hold_arrays(value: Any) -> bool:
-    """A list of ids is not worth a walk."""
-    return not (isinstance(value, _CLOSED) or (type(value) is list and set(map(type, value)) <= set(_PLAIN)))
-
-
 @dataclasses.dataclass(eq=False, slots=True)
-class Kept:
+class KeptBatch:
     """A batch as it was loaded, and what is to become of its examples.
 
     Attributes:
@@ -59,7 +36,7 @@ class Kept:
         count: Its number of examples, once that has been needed.
         dropped: The cause for each row that is left out.
         parts: The rows of each pass, if it is split.
-        is_guess: Whether those were chosen with no trial.
+        is_guess: Whether ``parts`` was chosen with no trial.
         flags: The rows that hold each kind of non-finite value in each field, if anything has looked.
     """
 
@@ -76,7 +53,7 @@ class Kept:
 
     @property
     def rows(self) -> Rows:
-        """Those that are left. It must have been counted."""
+        """The rows that are not dropped. ``count`` must be set."""
         return [row for row in range(self.count) if row not in self.dropped]
 
     @property
@@ -92,7 +69,8 @@ class Kept:
     def drop(self, causes: dict[int, str]) -> None:
         """Leave these rows out. The rest may now fit whole."""
         if causes:
-            self.dropped, self.parts = self.dropped | causes, None
+            self.dropped = self.dropped | causes
+            self.parts = None
 
 
 class Cutter:
@@ -102,49 +80,57 @@ class Cutter:
     its batch, so is every other.
     """
 
-    def __init__(self, run: Run, weigh: Weigh) -> None:
-        self._run, self._weigh = run, weigh
+    def __init__(self, brain: BrainRef, weigh: Weigh) -> None:
+        self._brain = brain
+        self._weigh = weigh
         self._copies = False
         self._batch_size: int | None = None
-        self._first: Kept | None = None
+        self._first: KeptBatch | None = None
         self._has_seen_a_batch = False
 
     def start_stage(self, batch_size: int | None) -> None:
         """Begin with a loader that has this ``batch_size``."""
-        self._batch_size, self._first, self._has_seen_a_batch = batch_size, None, False
+        self._batch_size = batch_size
+        self._first = None
+        self._has_seen_a_batch = False
 
-    def keep(self, batch: Any, number: int, indices: list[int] | None) -> Kept:
+    def keep(self, batch: Any, number: int, indices: list[int] | None) -> KeptBatch:
         """Called before the batch's first pass."""
         if self._first is not None:
-            self._copies, self._first = self._copies or self._first.was_written_to, None
+            self._copies = self._copies or self._first.was_written_to
+            self._first = None
         if type(batch) is Gap:
-            return Kept(batch, number, None, [])
-        arrays = arrays_in(batch)
+            return KeptBatch(batch, number, None, [])
+        view = BatchView(batch)
+        arrays = view.arrays()
         versions = [(array, version_of(array)) for _, array in arrays if isinstance(array, Tensor)]
-        kept = Kept(_shell_of(batch), number, indices, versions)
+        kept = KeptBatch(view.shell(), number, indices, versions)
         if self._has_seen_a_batch and not self._copies and len(versions) == len(arrays):  # NumPy counts no writes.
             return kept
-        self._first, self._has_seen_a_batch = kept, True
-        return Kept(copy_of(batch), number, indices, [])
+        self._first = kept
+        self._has_seen_a_batch = True
+        return KeptBatch(view.copy(), number, indices, [])
 
-    def count(self, kept: Kept) -> int:
-        """Its number of examples, having made sure that it can be cut along them."""
+    def count(self, kept: KeptBatch) -> int:
+        """The batch's number of examples. Raise :class:`Uncuttable` if it cannot be cut along them."""
         if kept.was_written_to:
             self._copies = True
             raise Uncuttable("the step has written to the batch. From now on each is copied first")
         if not kept.count and type(kept.batch) is not Gap:
             try:
-                kept.count = self._by_trying(kept) if is_users(self._run, "select_examples") else self._by_shape(kept)
+                kept.count = (
+                    self._by_trying(kept) if is_users(self._brain(), "select_examples") else self._by_shape(kept)
+                )
             except Exception as error:
                 raise Uncuttable(f"{error}. Override select_examples(batch, indices) to cut such a batch") from error
         return kept.count
 
-    def part(self, kept: Kept, rows: Rows | None = None) -> Any:
+    def part(self, kept: KeptBatch, rows: Rows | None = None) -> Any:
         """A batch of these rows, or else of all that are left, that a pass may do anything to."""
         if rows is None and not kept.dropped:
-            return copy_of(kept.batch)
-        part = self._run.select_examples(_shell_of(kept.batch), kept.rows if rows is None else rows)
-        return copy_of(part) if self._copies else part
+            return BatchView(kept.batch).copy()
+        part = self._brain().select_examples(BatchView(kept.batch).shell(), kept.rows if rows is None else rows)
+        return BatchView(part).copy() if self._copies else part
 
     def shares(self, whole: Any, parts: list[Any], sizes: list[int]) -> list[float]:
         """What each part counts for: by ``batch_weight`` if that adds up over them, and else by its examples."""
@@ -153,45 +139,44 @@ class Cutter:
             weights = [*sizes]
         return [weight / sum(weights) for weight in weights]
 
-    def _by_shape(self, kept: Kept) -> int:
-        batch, (weight, examples) = kept.batch, self._weigh(kept.batch)
-        count, known = int(examples), len(example_ids(batch) or kept.indices or ())
-        first = self._run.select_examples(_shell_of(batch), [0])
-        # A weight that the cut leaves as it is, and that is the size of a second dimension, counts along that one.
+    def _by_shape(self, kept: KeptBatch) -> int:
+        batch = kept.batch
+        (weight, examples) = self._weigh(kept.batch)
+        count = int(examples)
+        known = len(BatchView(batch).ids or kept.indices or ())
+        first = self._brain().select_examples(BatchView(batch).shell(), [0])
+        # If the cut leaves the weight unchanged, and that is the size of dimension 1, the examples lie along it.
         is_time_first = count > 1 < weight == self._weigh(first)[0] and any(
-            array.shape[1:2] == (weight,) for _, array in arrays_in(batch)
+            array.shape[1:2] == (weight,) for _, array in BatchView(batch).arrays()
         )
         if self._batch_size == 1:  # The collator may hand on a batch that is ready.
-            is_other = count > 1 and all(array.shape[1:2] == (1,) for _, array in arrays_in(batch))
+            is_other = count > 1 and all(array.shape[1:2] == (1,) for _, array in BatchView(batch).arrays())
         else:
             is_other = count != known if known else count > (self._batch_size or count)
         if is_time_first or is_other:
             raise ValueError(f"the batch's first dimension, of size {count}, does not seem to be its examples")
         return count
 
-    def _by_trying(self, kept: Kept) -> int:
+    def _by_trying(self, kept: KeptBatch) -> int:
         """The user's batch may be anything. Its count is the number of indices that gives all of it back."""
-        batch, failure = kept.batch, "select_examples does not give the batch back, if asked for all its examples"
+        batch = kept.batch
+        failure = "select_examples does not give the batch back, if asked for all its examples"
         weight, examples = self._weigh(batch)
         size = len(batch) if isinstance(batch, Sized) else 0
-        shapes = [array.shape for _, array in arrays_in(batch)]
+        shapes = [array.shape for _, array in BatchView(batch).arrays()]
         guesses = {size, int(examples), int(weight), *(length for shape in shapes for length in shape[:2])} - {1}
-        for count in filter(None, [len(example_ids(batch)), len(kept.indices or ()), *sorted(guesses), 1]):
+        for count in filter(None, [len(BatchView(batch).ids), len(kept.indices or ()), *sorted(guesses), 1]):
             try:
-                whole = self._run.select_examples(_shell_of(batch), list(range(count)))
+                whole = self._brain().select_examples(BatchView(batch).shell(), list(range(count)))
             except Exception as error:
                 failure = f"select_examples has raised {error!r}"
                 continue
-            if [array.shape for _, array in arrays_in(whole)] == shapes and self._weigh(whole) == (weight, examples):
+            if [array.shape for _, array in BatchView(whole).arrays()] == shapes and self._weigh(whole) == (
+                weight,
+                examples,
+            ):
                 return count
-            counts_tokens = is_users(self._run, "batch_weight") or weight != examples
+            counts_tokens = is_users(self._brain(), "batch_weight") or weight != examples
             if counts_tokens and self._weigh(whole)[0] == weight > 1:  # It may trim padding.
                 return count
         raise ValueError(failure)
-
-
-def _shell_of(batch: Any) -> Any:
-    """Some batches move to the device in place, and hooks assign to their fields."""
-    with contextlib.suppress(Exception):
-        return copy.copy(batch)
-    return batch

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from brain_core.context import RunContext
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import is_users
 from brain_core.logs import logger
-from brain_core.recovery.rehearsal import Scene
 from brain_core.update.hand_written import is_hand_written
 
 
@@ -21,10 +21,12 @@ class Limits(NamedTuple):
     is_hand_written: bool = False
 
 
-def find_limits(scene: Scene, *, split: bool) -> Limits:
+def find_limits(context: RunContext, *, split: bool) -> Limits:
     """A rank can run passes of its own only if no other rank waits for it inside one."""
-    run, mesh = scene.run, scene.mesh
-    by_hand, together = is_hand_written(run), mesh.ranks > 1
+    run = context.brain
+    mesh = context.mesh
+    by_hand = is_hand_written(run)
+    together = mesh.ranks > 1
     if together and (mesh.data_ranks < mesh.ranks or any(map(is_sharded, run.modules.parameters()))):
         logger.warning(
             "Salvage does nothing in training, since the model is sharded and each pass needs every rank. A bad batch "
@@ -35,7 +37,7 @@ def find_limits(scene: Scene, *, split: bool) -> Limits:
     communicating = (nn.SyncBatchNorm, nn.parallel.DistributedDataParallel) if together else ()
     obstacle = next((type(each).__name__ for each in run.modules.modules() if isinstance(each, communicating)), "")
     obstacle = obstacle and f"{obstacle} has the other ranks wait inside each pass"
-    if together and (is_users(run, "backward") or scene.state.layout.has_communication_hooks()):
+    if together and (is_users(run, "backward") or context.layout.has_communication_hooks()):
         obstacle = "your backward or your communication hook expects DDP to average during the backward pass"
     if is_users(run, "fit_batch") or (by_hand and together):
         obstacle = "the step is hand-written, and may not add up the gradients of parts"

@@ -23,7 +23,7 @@ Trial = Callable[[Rows], Fault | None]
 
 
 def halves(rows: Rows) -> list[Rows]:
-    """The first is the larger, and the only one of a single row."""
+    """Split the rows in two, the larger half first. A single row gives one part."""
     middle = (len(rows) + 1) // 2
     return [half for half in (rows[:middle], rows[middle:]) if half]
 
@@ -64,7 +64,7 @@ def find_culprits(rows: Rows, suspects: Collection[int], trial: Trial, most: int
 
 
 def find_parts(parts: Iterable[Rows], trial: Trial) -> tuple[list[Rows], Rows]:
-    """Halve the parts until they fit. Return those, and the rows that do not fit alone."""
+    """Halve the parts until they fit. Return the parts that fit, and the rows that do not fit alone."""
     waiting = collections.deque(parts)
     fitting: list[Rows] = []
     oversized: Rows = []

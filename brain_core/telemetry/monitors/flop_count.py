@@ -66,7 +66,9 @@ def _descendants(event: Any) -> Iterator[Any]:
 
 def _flops(event: Any) -> int | None:
     """One operator's FLOPs, or ``None`` if there is no formula for it."""
-    name, shapes, values = event.name, event.input_shapes, event.concrete_inputs
+    name = event.name
+    shapes = event.input_shapes
+    values = event.concrete_inputs
     # A fused backward kernel counts as two forward passes, whatever it recomputes.
     passes = 2 if "backward" in name else 1
     if _FUSED_ATTENTION.match(name):
@@ -79,7 +81,8 @@ def _flops(event: Any) -> int | None:
         return passes * _recurrent(shapes[0], _GATES[mode], hidden, projected, layers, 1 + both_ways)
     if name == "aten::convolution_backward":
         # Each gradient costs one forward pass. torch's formula multiplies the weight's by the number of groups.
-        transposed, (for_input, for_weight, _) = values[7], values[10]
+        transposed = values[7]
+        (for_input, for_weight, _) = values[10]
         batch, _, *positions = shapes[1 if transposed else 0]
         return int((for_input + for_weight) * 2 * batch * math.prod(positions) * math.prod(shapes[2]))
     if name in ("aten::mv", "aten::dot", "aten::addmv"):

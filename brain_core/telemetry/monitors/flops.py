@@ -39,6 +39,8 @@ class FlopsMonitor(Monitor):
             backward passes through the whole model.
     """
 
+    storage_key = "FlopsMonitor"
+
     def __init__(
         self, *, interval: int = 100, peak_flops: float | None = None, formula: Callable[[Any], float] | None = None
     ) -> None:
@@ -53,7 +55,7 @@ class FlopsMonitor(Monitor):
         self.peak_flops = peak_flops
         self.formula = formula
 
-    def _meter(self, probes: Probes) -> Meter:
+    def build_meter(self, probes: Probes) -> Meter:
         return _FlopsMeter(self, probes)
 
 
@@ -62,11 +64,14 @@ class _FlopsMeter(Meter):
 
     def __init__(self, monitor: FlopsMonitor, probes: Probes) -> None:
         super().__init__(monitor, probes)
-        self._formula, self._peak = monitor.formula, monitor.peak_flops
+        self._formula = monitor.formula
+        self._peak = monitor.peak_flops
         self._attempts_left = 0 if monitor.formula else _ATTEMPTS
         self._flops_per_unit: float | None = None
         self._profiled = False
-        self._clock, self._flops, self._seconds = perf_counter(), 0.0, 0.0
+        self._clock = perf_counter()
+        self._flops = 0.0
+        self._seconds = 0.0
 
     def during(self, span: str) -> Context:
         """Count a batch's FLOPs, if that is still to do."""
@@ -83,13 +88,14 @@ class _FlopsMeter(Meter):
             self._attempts_left = -1  # Go on trying, in silence.
         return NOTHING
 
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Context:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Context:
         self._clock = perf_counter()  # This leaves out the time between training stages.
         return contextlib.nullcontext(batches)
 
     def on_step_end(self, run: Run, step: Step) -> None:
         """Add a step, and write a row if one is due. The update's host read has kept the clock near the device."""
-        began, self._clock = self._clock, perf_counter()
+        began = self._clock
+        self._clock = perf_counter()
         flops = self._flops_of(step)
         if flops is not None and not self._profiled:
             self._flops += flops
@@ -98,10 +104,12 @@ class _FlopsMeter(Meter):
         if not self._serve():
             return
         flops, seconds = map(sum, zip(*gather_from_ranks((self._flops, self._seconds)), strict=True))
-        self._flops, self._seconds = 0.0, 0.0
+        self._flops = 0.0
+        self._seconds = 0.0
         if seconds:
-            rate, peak = flops / seconds, self._peak
-            self._outlets.write({"train/flops_per_second": rate} | ({"train/mfu": rate / peak} if peak else {}))
+            rate = flops / seconds
+            peak = self._peak
+            self._writer.write({"train/flops_per_second": rate} | ({"train/mfu": rate / peak} if peak else {}))
 
     def _flops_of(self, step: Step) -> float | None:
         if self._formula is None:

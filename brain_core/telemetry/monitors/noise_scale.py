@@ -11,8 +11,8 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from torch import Tensor
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded
+from brain_core.host import to_host
 from brain_core.logs import logger
 from brain_core.optim import model_parameters_of
 from brain_core.protocols import Run
@@ -29,7 +30,6 @@ from brain_core.telemetry.monitors.monitor import Meter, Monitor, Probes
 from brain_core.telemetry.monitors.totals import squared_norms
 from brain_core.update.gradients import tensor_norms
 from brain_core.update.hand_written import HandDriver
-from brain_core.update.reading import to_host
 from brain_core.update.window import Window
 
 _SAMPLES_BEFORE_WARNING = 20
@@ -46,13 +46,15 @@ class NoiseScaleMonitor(Monitor):
         decay: How much of the moving averages each sample keeps.
     """
 
+    storage_key = "NoiseScaleMonitor"
+
     def __init__(self, *, interval: int = 10, decay: float = 0.95) -> None:
         super().__init__(interval)
         if not (isinstance(decay, numbers.Real) and 0 <= decay <= 1):
             raise ValueError(f"NoiseScaleMonitor's decay must be a number from 0 to 1, but is {decay!r}.")
         self.decay: float = float(decay)
 
-    def _meter(self, probes: Probes) -> Meter:
+    def build_meter(self, probes: Probes) -> Meter:
         return _Estimator(self, probes)
 
 
@@ -82,7 +84,8 @@ class _Estimator(Meter):
         self._used: dict[str, tuple[int, int]] = {}
         self._in_pieces: set[Tensor] = set()
         weights = probes.driver.updater.layout.modules.parameters()
-        kinds, several = {is_sharded(weight) for weight in weights if weight.requires_grad}, self._mesh.data_ranks > 1
+        kinds = {is_sharded(weight) for weight in weights if weight.requires_grad}
+        several = self._mesh.data_ranks > 1
         self._sharded = True in kinds
         self._replicated = several and not self._sharded
         # A hand-written step may mix several losses. Beside shards, whole gradients are averaged at another time.
@@ -95,12 +98,12 @@ class _Estimator(Meter):
             self._earlier.clear()
         return self._measuring(window) if span == "backward" and window and self._splits(window) else NOTHING
 
-    def _on_update(self, run: Run, update: Update) -> None:
+    def on_update(self, run: Run, update: Update) -> None:
         """Take a sample from each optimizer that is due for one."""
         window = self._driver.window
         assert window is not None
         for name, norm in update.norms.items():
-            if not (size := self._batch_size(name, update.reading.weights)):
+            if not (size := self._batch_size(name, update.stats.weights)):
                 continue
             if self._splits(window):
                 sample = self._against_parts(name, window, update, size)
@@ -110,6 +113,14 @@ class _Estimator(Meter):
                 continue
             if sample is not None and math.isfinite(sample.signal + sample.noise):
                 self._add(name, sample)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A gradient that waits for the next to be compared with is left out, and costs one sample."""
+        return {**super().state_dict(), "sums": {name: tuple(sums) for name, sums in self._sums.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._sums = {name: _Sample(*sums) for name, sums in state["sums"].items()}
 
     def _explain_silence(self) -> None:
         """Give the reason for each metric that has had neither a value nor a warning."""
@@ -142,11 +153,12 @@ class _Estimator(Meter):
         return self._mesh.counted_once(sum(weights[first:]))
 
     def _against_parts(self, name: str, window: Window, update: Update, size: float) -> _Sample | None:
-        norms, square = self._parts.pop(name, []), update.norms[name] ** 2
+        norms = self._parts.pop(name, [])
+        square = update.norms[name] ** 2
         if len(norms) != len(window.weights) or window.is_rerun:
             return None
         # DDP's parts are each rank's own. Sharded gradients are averaged over the ranks in every backward pass.
-        weights = window.weights if self._replicated else [total / self._mesh.ranks for total in update.reading.weights]
+        weights = window.weights if self._replicated else [total / self._mesh.ranks for total in update.stats.weights]
         parts = [(math.hypot(*to_host(raw)), weight) for raw, weight in zip(norms, weights, strict=True) if weight]
         if self._replicated:
             parts = [part for of_rank in gather_from_ranks(parts) for part in of_rank]
@@ -175,7 +187,7 @@ class _Estimator(Meter):
         )
         metric = "train/noise_scale" if len(self._optimizers) == 1 else f"train/noise_scale/{name}"
         if signal > 0:
-            self._outlets.write({metric: max(noise, 0.0) / signal})
+            self._writer.write({metric: max(noise, 0.0) / signal})
             self._logged.add(metric)
             return
         self._unresolved[metric] += 1

@@ -25,10 +25,12 @@ class ParameterMonitor(Monitor):
         interval: The steps between measurements.
     """
 
+    storage_key = "ParameterMonitor"
+
     def __init__(self, *, interval: int = 100) -> None:
         super().__init__(interval)
 
-    def _meter(self, probes: Probes) -> Meter:
+    def build_meter(self, probes: Probes) -> Meter:
         return _ParameterMeter(self, probes)
 
 
@@ -38,10 +40,10 @@ class _ParameterMeter(Meter):
         # FSDP swaps other tensors into a module between its forward and backward passes, so look now as well.
         self._first_names = plain_names(run.modules)
 
-    def _on_update(self, run: Run, update: Update) -> None:
+    def on_update(self, run: Run, update: Update) -> None:
         for name in update.parameters:
             if name in self._optimizers and self._serve(name):
-                self._outlets.write(self._measure(name, plain_names(run.modules) | self._first_names, update.factor))
+                self._writer.write(self._measure(name, plain_names(run.modules) | self._first_names, update.factor))
 
     def _measure(self, optimizer_name: str, names: dict[Tensor, str], factor: float) -> dict[str, float]:
         optimizer = self._optimizers[optimizer_name]
@@ -57,7 +59,8 @@ class _ParameterMeter(Meter):
             name = names.get(weight, f"{optimizer_name}.{index}")
             normed[f"params/weight_norm/{name}"] = weight
             if parameter.grad is None:
-                row[f"params/grad_norm/{name}"], row[f"params/zero_grad_share/{name}"] = 0.0, 1.0
+                row[f"params/grad_norm/{name}"] = 0.0
+                row[f"params/zero_grad_share/{name}"] = 1.0
             else:
                 normed[f"params/grad_norm/{name}"] = gradients[name] = parameter.grad
             for key, value in _statistics(getattr(optimizer, "state", {}).get(parameter, {}), parameter):

@@ -52,7 +52,8 @@ class Timeline:
     def seconds(self) -> dict[str, float]:
         """Each section's time up to now. This waits for the device."""
         self._mark()
-        marks, self._marks = self._marks, self._marks[-1:]
+        marks = self._marks
+        self._marks = self._marks[-1:]
         if self._stream is not None:
             marks[-1][0].synchronize()
         for (start, name), (end, _) in itertools.pairwise(marks):

@@ -53,6 +53,8 @@ class TimerMonitor(Monitor):
         trace_steps: The first and last step of a ``torch.profiler`` trace, written to ``output_folder/traces``.
     """
 
+    storage_key = "TimerMonitor"
+
     def __init__(self, *, interval: int = 100, trace_steps: Sequence[int] | None = None) -> None:
         super().__init__(interval)
         if trace_steps is not None and not (
@@ -66,7 +68,7 @@ class TimerMonitor(Monitor):
             )
         self.trace_steps = trace_steps
 
-    def _meter(self, probes: Probes) -> Meter:
+    def build_meter(self, probes: Probes) -> Meter:
         return _Timers(self, probes)
 
 
@@ -75,7 +77,9 @@ class _Timers(Meter):
 
     def __init__(self, monitor: TimerMonitor, probes: Probes) -> None:
         super().__init__(monitor, probes)
-        self._trace_steps, self._trace = monitor.trace_steps, _Trace(Path(), 0, 0)  # No step is in its range.
+        # No step is in its range.
+        self._trace_steps = monitor.trace_steps
+        self._trace = _Trace(Path(), 0, 0)
         self._undo = contextlib.ExitStack()
         self._written: dict[str, float] = {}
         self._steps = 0
@@ -83,9 +87,9 @@ class _Timers(Meter):
     def on_fit_start(self, run: Run) -> None:
         if self._trace_steps is not None and run.output_folder is None:
             raise ValueError("TimerMonitor has trace_steps, but nowhere to write the trace. Set output_folder.")
-        if self._trace_steps is not None and self._outlets.folder is not None:  # A replay writes nothing.
+        if self._trace_steps is not None and self._writer.folder is not None:  # A replay writes nothing.
             first, last = map(int, self._trace_steps)
-            path = self._outlets.folder / "traces" / f"steps_{first}-{last}_rank_{self._mesh.rank}.json"
+            path = self._writer.folder / "traces" / f"steps_{first}-{last}_rank_{self._mesh.rank}.json"
             self._trace = _Trace(path, first, last)
         super().on_fit_start(run)
         self._timeline = Timeline(self._mesh.device)
@@ -107,7 +111,7 @@ class _Timers(Meter):
         return all_of([section, torch.profiler.record_function(f"time/{name}")]) if is_profiling() else section
 
     @contextlib.contextmanager
-    def _around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
+    def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         yield self._timed(batches) if stage is Stage.TRAIN else batches
         self._trace.turn(self._counters.global_step)
 
@@ -117,11 +121,13 @@ class _Timers(Meter):
         if self._serve():
             seconds = self._timeline.seconds()
             spent = {name: total - self._written.get(name, 0.0) for name, total in seconds.items()}
-            self._outlets.write({f"time/{name}": value / self._steps for name, value in spent.items()})
-            self._written, self._steps = seconds, 0
+            self._writer.write({f"time/{name}": value / self._steps for name, value in spent.items()})
+            self._written = seconds
+            self._steps = 0
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        step, first = self._counters.global_step, self._trace.first
+        step = self._counters.global_step
+        first = self._trace.first
         if error is None and step < first:
             logger.warning(f"The fit ended at step {step}, short of the trace's first step, {first}.")
         self._trace.stop()
@@ -149,8 +155,10 @@ class _Timers(Meter):
 
     def _sum_up(self) -> None:
         """Log the table of the whole fit, and record it for the report."""
-        seconds, calls = self._timeline.seconds(), self._timeline.calls
-        total, names = sum(seconds.values()), sorted(seconds, key=seconds.__getitem__, reverse=True)
+        seconds = self._timeline.seconds()
+        calls = self._timeline.calls
+        total = sum(seconds.values())
+        names = sorted(seconds, key=seconds.__getitem__, reverse=True)
         width = max(map(len, names))
         lines = [f"{'timer':<{width}} {'calls':>9} {'seconds':>10} {'ms a call':>10} {'share':>7}"]
         for name in names:
@@ -161,14 +169,16 @@ class _Timers(Meter):
         message = f"Where the fit's {total:.2f} s went."
         logger.info("\n".join([message, *lines]))
         table = {name: {"calls": calls[name], "seconds": seconds[name]} for name in names}
-        self._outlets.event("timers", message, seconds=total, table=table)
+        self._writer.event("timers", message, seconds=total, table=table)
 
 
 class _Trace:
     """Runs ``torch.profiler`` over a range of steps."""
 
     def __init__(self, path: Path, first: int, last: int) -> None:
-        self._path, self.first, self._last = path, first, last
+        self._path = path
+        self.first = first
+        self._last = last
         self._profiler: torch.profiler.profile | None = None
 
     def turn(self, finished: int) -> None:
@@ -185,7 +195,8 @@ class _Trace:
 
     def stop(self) -> None:
         """Write the trace, if one is being taken."""
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is None:
             return
         profiler.stop()

@@ -11,8 +11,8 @@ from torch import Tensor
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded, local_part, summed
+from brain_core.host import to_host
 from brain_core.update.gradients import tensor_norms
-from brain_core.update.reading import to_host
 
 K = TypeVar("K")
 

@@ -59,7 +59,8 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         ]
 
     def by_stage(name: str) -> list[Curve]:
-        training, test = curves(f"train/{name}", "training"), curves(f"test/{name}", "test", "star", 3)
+        training = curves(f"train/{name}", "training")
+        test = curves(f"test/{name}", "test", "star", 3)
         numbered = {index: each for run in runs for index, each in run.numbered(f"test/{name}").items()}
         for index, each in numbered.items():
             test += curves(each, f"test {index}", "star", 3 + index)

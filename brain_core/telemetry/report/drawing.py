@@ -103,7 +103,8 @@ def _set_scale(axes: Axes, chart: Chart) -> None:
     axes.yaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5]))
     if not sizes.size:
         return
-    positive, typical = values.min() > 0, float(np.median(sizes[:: 1 + sizes.size // 10_000]))
+    positive = values.min() > 0
+    typical = float(np.median(sizes[:: 1 + sizes.size // 10_000]))
     if positive and chart.scale == "log2":
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_locator(ticker.LogLocator(base=2, numticks=7))

@@ -18,7 +18,9 @@ from brain_core.telemetry.report.summary import Summary, duration, plural, summa
 _COLUMNS_A_PAGE = 60_000
 _LONGEST_MESSAGE = 4000
 _MOST_LEGEND_ENTRIES = 12
-_MOST_EXAMPLES, _MOST_CAUSES, _LONGEST_CELL = 100, 5, 300
+_MOST_EXAMPLES = 100
+_MOST_CAUSES = 5
+_LONGEST_CELL = 300
 
 
 def render_page(runs: Sequence[Run]) -> str:
@@ -173,9 +175,11 @@ def _time_table(run: Run, tag: str) -> str:
     timed = [event.fields for event in run.events.kept() if event.kind == "timers" and event.fields.get("table")]
     if not timed:
         return ""
-    total, rows = float(timed[-1]["seconds"]), []
+    total = float(timed[-1]["seconds"])
+    rows = []
     for name, timer in sorted(timed[-1]["table"].items(), key=lambda item: -item[1]["seconds"]):
-        seconds, calls = timer["seconds"], timer["calls"]
+        seconds = timer["seconds"]
+        calls = timer["calls"]
         share = seconds / total if total else 0.0
         bar = f'<span class="bar"><i style="width:{min(share, 1):.1%}"></i></span>'
         each = duration(seconds / calls) if calls else ""

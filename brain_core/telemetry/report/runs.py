@@ -61,7 +61,8 @@ class EventLog:
     def add(self, step: int, fields: dict[str, Any]) -> None:
         kind = fields["kind"]
         if kind not in self.steps:
-            self.steps[kind], self._last[kind] = [], deque(maxlen=_KEPT_AT_EACH_END)
+            self.steps[kind] = []
+            self._last[kind] = deque(maxlen=_KEPT_AT_EACH_END)
         self._count += 1
         steps = self.steps[kind]
         steps.append(step)

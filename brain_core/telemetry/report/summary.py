@@ -24,11 +24,14 @@ def summarize(run: Run) -> Summary:
     ending = _ending(run)
     step = f"step {run.last_step:,}"
     if ending is None and "test/loss" in run.series and not _last_training_step(run):
-        status, opening = "evaluated", f"This run was only evaluated, at {step}"
+        status = "evaluated"
+        opening = f"This run was only evaluated, at {step}"
     elif not run.series:
-        status, opening = "unfinished", "This run has logged nothing yet"
+        status = "unfinished"
+        opening = "This run has logged nothing yet"
     elif ending is None:
-        status, opening = "unfinished", f"This run is still going or was killed: it has reached {step}"
+        status = "unfinished"
+        opening = f"This run is still going or was killed: it has reached {step}"
     else:
         status, opening = {
             "end": ("finished", f"This run finished after {plural(ending.step, 'step')}"),
@@ -68,7 +71,8 @@ def _course_of_loss(run: Run) -> str:
         return f"its training loss {'was' if loss.values.size == 1 else 'began and ended at'} {number(last)}"
     # A run that collapses often still ends below its start. Medians keep noise from passing for that.
     stretches = [np.median(part) for part in np.array_split(loss.values, min(20, loss.values.size))]
-    best, end = min(stretches), stretches[-1]
+    best = min(stretches)
+    end = stretches[-1]
     # The lowest of 20 medians of mere noise lies well below the last one, too.
     jumps = np.abs(np.diff(loss.values.clip(-1e100, 1e100)))
     noise = np.median(jumps) * np.sqrt(len(stretches) / loss.values.size)
@@ -87,7 +91,8 @@ def _skipped(run: Run) -> int:
 
 
 def _trouble(run: Run) -> str:
-    skipped, count = _skipped(run), run.events.count
+    skipped = _skipped(run)
+    count = run.events.count
     share = "" if count("overflow") >= skipped else f"{count('overflow'):,} of them "
     routine = f" ({share}for routine fp16 back-off)" if count("overflow") else ""
     listed = len(run.listing.examples)

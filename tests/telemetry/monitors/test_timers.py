@@ -132,7 +132,7 @@ def test_a_trace_needs_an_output_folder():
 
 
 def test_a_fit_that_a_replay_passes_through_writes_no_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr("brain_core.brain.replaying", lambda: True)
+    monkeypatch.setattr("brain_core.runtime.replaying", lambda: True)
     train(make_batches(1), monitors=[TimerMonitor(trace_steps=[1, 1])], output_folder=tmp_path)
     assert not list(tmp_path.iterdir())
 

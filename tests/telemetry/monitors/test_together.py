@@ -133,11 +133,12 @@ def test_a_fit_removes_all_that_the_monitors_installed(tmp_path, fails):
     assert not private(brain, "spans").listeners
 
 
-class StepsWithClosure(Regressor):
+class MovesTheWeights(Regressor):
     def fit_batch(self, batch):
         loss = self.compute_objectives(self.compute_forward(batch, None), batch, None)
         loss.backward()
-        self.optimizer.step(lambda: loss)
+        for weight in self.modules.parameters():
+            weight.data -= 0.01 * weight.grad
         self.optimizer.zero_grad()
         return loss.detach()
 
@@ -148,9 +149,9 @@ class StepsWithClosure(Regressor):
         (ParameterMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
         (FlopsMonitor(), Regressor, "the fit ended at step 3, short of its interval of 100."),
         (NoiseScaleMonitor(), Regressor, "the fit ended at step 3, short of its interval of 10."),
-        (ParameterMonitor(interval=1), StepsWithClosure, "it sees only guarded updates."),
-        (NoiseScaleMonitor(interval=1), StepsWithClosure, "it sees only guarded updates."),
-        (FlopsMonitor(interval=1), StepsWithClosure, None),
+        (ParameterMonitor(interval=1), MovesTheWeights, "it sees only guarded updates."),
+        (NoiseScaleMonitor(interval=1), MovesTheWeights, "it sees only guarded updates."),
+        (FlopsMonitor(interval=1), MovesTheWeights, None),
         (ParameterMonitor(interval=2), Regressor, None),
     ],
 )

@@ -1,0 +1,38 @@
+"""Moving a batch of any shape to a device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from brain_core.trees import is_container, is_record, mapped
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move every tensor in the batch, and anything else with a ``to`` method. Containers keep their types."""
+    if type(batch) in (list, tuple, dict):
+        for field in batch.values() if type(batch) is dict else batch:
+            if type(field) is not Tensor or field.device != device:
+                break
+        else:  # The usual case on the CPU, without the cost of a walk.
+            return type(batch)(batch)
+    return mapped(batch, functools.partial(_moved, device=device), _is_moved_by_parts)
+
+
+def _moved(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, Tensor):
+        # On other devices a non-blocking copy may still be reading memory that the loader has reused.
+        return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
+    moved = leaf.to(device) if _moves_itself(leaf) else None
+    return leaf if moved is None else moved
+
+
+def _moves_itself(value: object) -> bool:
+    return callable(getattr(type(value), "to", None))
+
+
+def _is_moved_by_parts(value: object) -> bool:
+    return not _moves_itself(value) and (is_container(value) or is_record(value))

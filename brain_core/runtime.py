@@ -1,0 +1,328 @@
+"""Everything behind one Brain: building its parts, and entering and leaving a fit or a test."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+
+from brain_core.callback import Callback, Callbacks, built_in, in_order
+from brain_core.callbacks.early_stopping import is_stop_lifted
+from brain_core.callbacks.modes import Modes
+from brain_core.context import RunContext
+from brain_core.data.feed import Feed, length_of
+from brain_core.data.loader import datasets_of, samplers_of
+from brain_core.data.making import check_loader, is_loader, ready_loader
+from brain_core.data.targets import TargetTokens
+from brain_core.distributed.group import ddp_init_group, refuse_separate_runs, select_device
+from brain_core.distributed.layout import Layout
+from brain_core.guards.health import Health
+from brain_core.guards.panel import GuardPanel
+from brain_core.interception import is_users
+from brain_core.interop import loaders, statistics
+from brain_core.interop.checkpoints import Adapter
+from brain_core.interop.options import explicit_run_opts
+from brain_core.options import RunOptions
+from brain_core.parts import read_parts
+from brain_core.protocols import BrainRef, Run, Stateful
+from brain_core.recovery.outcome import Outcome
+from brain_core.recovery.replay import replaying
+from brain_core.recovery.response import AlarmResponse
+from brain_core.recovery.salvage.salvager import Salvage
+from brain_core.resume.autosave import Autosave, SaveRequests
+from brain_core.resume.brain_file import BrainFile
+from brain_core.resume.fits import Fits
+from brain_core.resume.identity import Identity
+from brain_core.resume.loads import Loads
+from brain_core.resume.mutable_options import MutableOptions
+from brain_core.resume.position import ResumeState
+from brain_core.resume.registry import OptimizerRegistry
+from brain_core.resume.resumption import Resumption
+from brain_core.resume.saves import Saves
+from brain_core.resume.settings import Settings
+from brain_core.resume.start_hooks import StartHooks
+from brain_core.runner import Runner
+from brain_core.spans import NOTHING, Spans
+from brain_core.stage import Stage
+from brain_core.state.attributes import Attributes
+from brain_core.state.buffers import BufferBackup
+from brain_core.state.discovery import Discovery, Kind
+from brain_core.state.eval_mode import hearing_eval_calls, note_choices_between_calls
+from brain_core.state.loop import LoopState
+from brain_core.state.plan import Plan
+from brain_core.state.run import RunState
+from brain_core.state.transaction import Transaction
+from brain_core.telemetry.bars import Bars
+from brain_core.telemetry.metrics import Metrics
+from brain_core.telemetry.monitors.monitor import Meters
+from brain_core.telemetry.writer import MetricsWriter, run_folder
+from brain_core.update.driver import Driver
+from brain_core.update.grad_stats import GradStatsReducer
+from brain_core.update.hand_written import HandDriver, is_hand_written
+from brain_core.update.hook_steps import HookSteps
+from brain_core.update.optimizers import Optimizers
+from brain_core.update.precision import LossScaling, build_scaler
+from brain_core.update.schedules import check_validation_followers, with_total_steps
+from brain_core.update.skips import SkipLog
+from brain_core.update.updater import Updater
+from brain_core.update.weighting import Weighting
+
+
+class Runtime:
+    """Builds each part once. A part holds only those that were built before it, and the Brain weakly.
+
+    Attributes:
+        users: The user's callbacks, from ``hparams.callbacks``, in calling order.
+        recovery: The callbacks that answer an alarm.
+        fit_depth: How many calls of ``fit`` are running.
+    """
+
+    def __init__(self, brain: Run, modules: nn.ModuleDict, run_opts: Any) -> None:
+        parts = read_parts(vars(brain.hparams))
+        self.users = in_order(parts.callbacks)
+        self.checkpointer: Any = None
+        self.fit_depth = 0
+        self._build_update(brain, modules, run_opts, parts)
+        self._build_resume_and_recovery(parts)
+
+    def _build_update(self, brain: Run, modules: nn.ModuleDict, run_opts: Any, parts: SimpleNamespace) -> None:
+        hparams = vars(brain.hparams)
+        brain_ref: Any = weakref.ref(brain)
+        options = RunOptions.resolve(explicit_run_opts(run_opts, hparams), hparams)
+        ddp_init_group(vars(options))
+        device = select_device(options.device)
+        options = dataclasses.replace(options, device=str(device))
+        layout = Layout(modules, device, parts.parallel)
+        statistics.place_statistics(modules, device)
+        loop = LoopState(options, layout.mesh)
+        loop.warns_of_counts = not is_users(brain, "batch_weight")
+        spans = Spans()
+        callbacks = Callbacks(brain_ref, spans)
+        optimizers = Optimizers(with_total_steps(parts.scheduler_factory, loop.total_steps), spans)
+        discovery = Discovery(brain_ref, modules)
+
+        folder = None if replaying() else run_folder(options)
+        writer = self.writer = MetricsWriter(
+            folder, [] if replaying() else parts.loggers, hparams, loop.counters, device
+        )
+        metrics = self.metrics = Metrics(options, loop, layout.mesh, optimizers, writer, spans, wanted=bool(self.users))
+        requests = self.requests = SaveRequests(options, discovery)
+
+        def votes() -> tuple[int, bool, int, bool]:
+            return *requests.read(), loop.stop_request[0] if loop.stop_request else 0, metrics.has_logged
+
+        skips = SkipLog(writer.event)
+        updater = Updater(
+            brain=brain_ref,
+            layout=layout,
+            loop=loop,
+            counters=loop.counters,
+            optimizers=optimizers,
+            scaling=LossScaling(build_scaler(parts.scaler_factory, device, options.precision), device),
+            weighting=Weighting(layout.mesh),
+            transaction=Transaction(discovery, [Kind.LEARNT], optimizers.named, BufferBackup()),
+            reducer=GradStatsReducer(layout, spans, votes, metrics),
+            guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
+            health=Health(functools.partial(_clip_level, brain_ref, options), skips.warn),
+            skips=skips,
+            callbacks=callbacks,
+        )
+        state = RunState(
+            discovery,
+            Attributes(discovery, device),
+            updater.transaction,
+            optimizers.named,
+            optimizers.schedulers,
+            updater,
+            statistics.hooked_modules(modules, hparams),
+            self.users,
+        )
+        self.context = RunContext(
+            brain_ref=brain_ref,
+            options=options,
+            modules=modules,
+            layout=layout,
+            mesh=layout.mesh,
+            counters=loop.counters,
+            loop=loop,
+            state=state,
+            optimizers=optimizers,
+            guards=updater.guards,
+            health=updater.health,
+            driver=HandDriver(updater) if is_hand_written(brain) else Driver(updater),
+            callbacks=callbacks,
+            spans=spans,
+            target_tokens=TargetTokens(modules),
+            folder=folder,
+            event=writer.event,
+        )
+        self.modes = Modes(modules, optimizers, spans)
+
+    def _build_resume_and_recovery(self, parts: SimpleNamespace) -> None:
+        context = self.context
+        users = self.users
+        updater = self.context.driver.updater
+        settings = Settings(context.state.learnt, context.modules)
+        mutable_options = MutableOptions(context.options, context.modules)
+        identity = Identity(context.modules, context.options, context.state.callbacks)
+        self.fits = Fits()
+        self.resume = ResumeState(context)
+        self.meters = Meters(parts.monitors, context, self.writer)
+        rewinder = parts.recovery and parts.recovery.build_rewinder(context, settings, self.requests)
+        salvage = Salvage() if parts.salvage is True else parts.salvage
+        examples = salvage.build_log(context) if salvage else None
+
+        # These are the keys of brain.ckpt.
+        stored: dict[str, Stateful | None] = {
+            "updater": updater,
+            "skips": updater.skips,
+            "health": context.health,
+            "switches": mutable_options,
+            "recovery": rewinder,
+            "salvage": examples,
+            "monitors": self.meters,
+        }
+        file = BrainFile(context, self.resume, settings, self.fits, identity, stored)
+        self.saves = Saves(context, file, settings, self.fits, Adapter)
+        self.loads = Loads(context, self.saves, file, self.resume, settings, self.fits, identity, built_in(users))
+        self.start_hooks = StartHooks(context, self.resume, mutable_options, self.loads, has_callbacks=bool(users))
+        self.resumption = Resumption(
+            context,
+            self.saves,
+            self.loads,
+            self.resume,
+            self.start_hooks,
+            mutable_options,
+            self.fits,
+            identity,
+            built_in(users),
+            functools.partial(is_stop_lifted, users),
+        )
+        self.registry = OptimizerRegistry(context, self.saves, self.loads)
+        self.autosave = Autosave(context, self.saves, self.resume, self.fits, self.requests)
+        self.alarms = AlarmResponse(context, rewinder, self.saves)
+        self.recovery: list[Callback] = [each for each in (rewinder, self.alarms) if each is not None]
+        self.runner: Runner = (
+            Runner(context, self.registry)
+            if examples is None
+            else salvage.build_runner(context, self.registry, examples)
+        )
+
+    def use_checkpointer(self, checkpointer: Any) -> None:
+        """Checkpoint through this object from now on."""
+        refuse_separate_runs("checkpoints_dir", getattr(checkpointer, "checkpoints_dir", None))
+        self.checkpointer = checkpointer
+        self.saves.use(checkpointer)
+
+    def loader(self, data: Any, stage: Stage, arguments: Mapping[str, Any] | None) -> Any:
+        """The loader for what ``fit``, ``evaluate`` or ``predict`` was given."""
+        context = self.context
+        if is_loader(data) or loaders.is_looped(data):
+            loader = ready_loader(data, stage, arguments, context.mesh)
+        else:
+            position = {} if stage is Stage.TRAIN else {"ckpt_prefix": None}
+            loader = context.brain.make_dataloader(data, stage=stage, **{**(arguments or {}), **position})
+        check_loader(loader, stage, context.mesh)
+        context.state.discovery.note_data([data, loader, *datasets_of(loader), *samplers_of(loader)])
+        return loader
+
+    # A fit
+
+    @contextlib.contextmanager
+    def fitting(self, train: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
+        """Load any checkpoint, go to its place in the run, start the callbacks, and yield the training data.
+
+        Yield ``None`` if the run had finished this fit, and begun a later one.
+        """
+        context = self.context
+        callbacks = self.context.callbacks
+        fit = self.context.loop.run
+        note_choices_between_calls(context.modules)
+        with contextlib.ExitStack() as stack:
+            enter = stack.enter_context
+            enter(self.autosave.standing_by())
+            stack.callback(setattr, fit, "plan", fit.plan)
+            fit.plan = Plan(epochs, length_of(train), context.options)
+            enter(self.resumption.prepare(train, valid))
+            self.start_fit()
+            self.registry.warn_if_forgotten()
+            self.loads.catch_up()
+            self.resumption.start()
+            enter(callbacks.fitting(self.users))  # What the user's callbacks set up counts as built by the command.
+            feed = loaders.SeekingFeed(train, restored_elsewhere=self.saves.restores(train))
+            enter(self.resumption.going_on(feed))
+            if self.fits.is_passed_over:
+                yield None
+                return
+            ours = [Outcome(context, self.saves), context.driver.updater.skips, *self._watchers(bar)]
+            ours += [*enter(self.meters.measuring()), *self.recovery, self.autosave]
+            enter(context.driver.fitting())
+            enter(HookSteps(context.driver).guarding())
+            enter(self.recording(training=True))
+            enter(callbacks.using([*ours, *self.users]))
+            enter(callbacks.fitting(ours))
+            check_validation_followers(context.optimizers.schedulers, validates=valid is not None)
+            yield feed
+
+    def start_fit(self) -> None:
+        """Call ``on_fit_start``, and take on whatever it has built."""
+        with self.loads.starting_fit(self.registry.adopt_optimizers), hearing_eval_calls():
+            self.context.brain.on_fit_start()
+        self.context.layout.meta_init.check()
+        self.registry.adopt_optimizers()  # An override may have built more after super().on_fit_start().
+
+    def after_turn(self, callback: Callback) -> Mapping[str, float]:
+        """Let later callbacks see what a user's callback did in ``on_stage_end``. Return the metrics that it logged."""
+        if callback not in self.users:
+            return {}
+        if hasattr(callback, "state_dict"):
+            self.saves.outdate()
+        self.context.loop.agree_on_stop()
+        return self.metrics.flush()
+
+    # A test
+
+    @contextlib.contextmanager
+    def testing(self, bar: bool | None) -> Iterator[None]:
+        """Enter the test stage, and leave any stage that is in progress as it was: a hook may have asked for it."""
+        loop = self.context.loop
+        with (
+            self.loads.testing(),
+            self.setting_aside() if loop.is_fitting else NOTHING,
+            loop.interrupting(Stage.TEST),
+            self.context.callbacks.testing([*self._watchers(bar), *self.users]),
+        ):
+            yield
+
+    def start_test(self, use: str, max_key: str | None, min_key: str | None) -> None:
+        """Call ``on_evaluate_start``, and say which weights are put to that ``use``."""
+        with self.loads.starting_test(use):
+            self.context.brain.on_evaluate_start(max_key=max_key, min_key=min_key)
+
+    # Fits and tests
+
+    @contextlib.contextmanager
+    def setting_aside(self) -> Iterator[None]:
+        """For a stage that interrupts another, whose modes, metric objects and step time it must not touch."""
+        with self.modes.paused(), self.metrics.set_aside(self.context.brain):
+            yield
+
+    def recording(self, *, training: bool) -> contextlib.AbstractContextManager[None]:
+        """Write the metrics inside the block."""
+        return self.writer.recording(getattr(self.checkpointer, "checkpoints_dir", None), training=training)
+
+    def _watchers(self, bar: bool | None) -> list[Callback]:
+        return [*self.metrics.callbacks(), Bars(self.context.loop, bar, self.metrics.describe), self.runner]
+
+
+def _clip_level(brain: BrainRef, options: RunOptions) -> float:
+    """The gradient norm that clipping limits updates to. An overridden ``clip_gradients`` is trusted, and gives 0."""
+    has_own_clipping = brain() is not None and is_users(brain(), "clip_gradients")
+    return 0.0 if has_own_clipping else options.max_grad_norm or math.inf
