@@ -8,7 +8,7 @@ PYTEST := pytest --numprocesses 3 --dist worksteal --quiet
 # Few of the installed modules are ever imported, so each is compiled on its first use, and then kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train finetune finetune-lora test test-interop test-oldest test-newest test-gpu lint bench bench-finetune
+.PHONY: train finetune finetune-lora test test-quick test-interop test-oldest test-newest test-gpu lint bench bench-finetune
 
 train: .venv/.base
 	$(BIN)/python recipes/language_model/train.py hparams/language_model.yaml $(ARGS)
@@ -21,6 +21,20 @@ finetune-lora: .venv/.finetune
 
 test: .venv/.dev
 	$(BIN)/$(PYTEST) $(ARGS)
+
+# The quickest files of each layer. They start few processes.
+QUICK := $(addprefix tests/, guards update state/test_table.py state/test_buffers.py state/test_steps.py \
+	$(patsubst %,test_%.py,brain callback docs prediction redaction refusals structure trees) \
+	$(patsubst %,callbacks/test_%.py,callbacks combinations) \
+	$(patsubst %,checkpoints/test_%.py,checkpointer contents format hooks page) \
+	$(patsubst %,config/test_%.py,loading overrides secrets) \
+	$(patsubst %,data/test_%.py,batches buckets padded) \
+	$(patsubst %,recovery/%.py,test_diagnosis salvage/test_memory salvage/test_selecting) \
+	$(patsubst %,released/test_%.py,feature_folders hook_order metric_names signatures) \
+	resume/test_any_combination.py telemetry/test_metrics.py)
+
+test-quick: .venv/.dev
+	$(BIN)/$(PYTEST) $(QUICK) $(ARGS)
 
 test-interop:
 	tooling/peers_env.sh .venv-interop
