@@ -246,7 +246,7 @@ def is_data(value: object) -> bool:
 
 
 def _is_function(value: object) -> bool:
-    return callable(value) and not (isinstance(value, nn.Module) or is_schedule(value))
+    return callable(value) and not (hasattr(type(value), "state_dict") or is_schedule(value))
 
 
 def _is_the_programs(value: object) -> bool:

@@ -587,6 +587,18 @@ def test_an_object_with_a_lock_resumes_only_through_its_state_dict(make, tmp_pat
     assert brain.client.total == len(BATCHES) - (0 if make is Meter else STOP_STEP)
 
 
+@pytest.mark.parametrize("base", [Box, Meter])
+def test_an_object_that_can_be_called_resumes_only_through_its_state_dict(base, tmp_path):
+    class Augmenter(base):
+        total = 0
+
+        def __call__(self):
+            self.total += 1
+
+    brain = stop_and_resume(tmp_path, lambda brain: setattr(brain, "mix", Augmenter()), lambda brain: brain.mix())
+    assert brain.mix.total == len(BATCHES) - (0 if base is Meter else STOP_STEP)
+
+
 @pytest.mark.parametrize(("levels", "is_registered", "is_kept"), [(4, False, True), (5, False, False), (5, True, True)])
 def test_an_object_is_found_four_levels_deep_and_must_be_registered_below(levels, is_registered, is_kept, tmp_path):
     def innermost(brain):
