@@ -153,9 +153,10 @@ class Feed:
 
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
         repeat = repeated_batch(self.loader)
+        is_stream = any(isinstance(each, IterableDataset) for each in datasets_of(self.loader))
         for batch in batches:
             self.taken += 1
-            if has_reached_end(self._iterator):  # The stream may have reset its own state to that of a new pass.
+            if is_stream and has_reached_end(self._iterator):  # Its state may already be that of a new pass.
                 self._ended_at = self.taken
             is_repeat = self.taken == repeat or getattr(self.loader, "is_at_repeat", False)
             yield Gap(batch, is_filler=True) if is_repeat else batch

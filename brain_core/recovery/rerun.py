@@ -117,7 +117,7 @@ def rerun(
 
 
 def _measure(context: RunContext, losses: list[Tensor], checked: list[Tensor], parameters: list[Tensor]) -> PassResult:
-    growth = context.driver.updater.growth()
+    growth = context.state.transaction.norm_growth(is_first=context.guards.statistics.is_first)
     norms = gradient_norms(parameters, context.mesh)[0]
     values = to_host([*losses, *checked, *norms, torch.ones(()) if growth is None else growth])
     judged = len(losses) + len(checked)

@@ -148,7 +148,7 @@ class Autosave(BuiltIn):
     def on_step_end(self, run: Run, step: Step) -> None:
         """Save, or save and stop, if that is what the ranks agreed on in the window's update."""
         self._is_hook_half_done = False
-        if self._saves.checkpointer is None or (requests := self._agreed_requests(step)) is None:
+        if not self._saves.has_checkpointer or (requests := self._agreed_requests(step)) is None:
             return
         caught, timed = requests
         if self._context.state.callbacks:

@@ -57,6 +57,7 @@ class Saves(Client):
         self.around_load: weakref.WeakMethod[Callable[[Path], Context]] | None = None
         self.has_fitted = False
         self._earlier: set[tuple[Any, ...]] = set()
+        self.has_checkpointer = False
         self._is_saving_unasked = False
         self._has_changed_since_save: Callable[[], bool] = bool
 
@@ -109,6 +110,7 @@ class Saves(Client):
     def use(self, checkpointer: Any) -> None:
         """Checkpoint through this object from now on. The caller keeps it alive."""
         self._context.state.discovery.checkpointer = checkpointer
+        self.has_checkpointer = checkpointer is not None
         if checkpointer is None:
             return
         # A later Brain on the same checkpointer, as in a notebook, takes over the names that this one adds.

@@ -129,7 +129,7 @@ class BufferBackup:
     def growth(self, others: list[Statistics], *, is_first: bool) -> Tensor | None:
         """How far the statistics in buffers, and the ``others``, have moved since the save, if there are any."""
         if others:
-            return Growth(others + self._statistics).largest(is_first=is_first)
+            return Growth(others + self.statistics).largest(is_first=is_first)
         return None if self._growth is None else self._growth.largest(is_first=is_first)
 
     def keep(self, optimizers: Collection[Optimizer]) -> None:
@@ -233,5 +233,5 @@ class BufferBackup:
         for slot in self._slots:
             if slot.copied_each_step:
                 owners.setdefault(slot.place.owner, (slot.place.table, {}))[1][slot.place.name] = slot.copy
-        self._statistics = [each for table, saved in owners.values() for each in statistics_in(table, saved)]
-        self._growth = Growth(self._statistics) if self._statistics else None
+        self.statistics = [each for table, saved in owners.values() for each in statistics_in(table, saved)]
+        self._growth = Growth(self.statistics) if self.statistics else None

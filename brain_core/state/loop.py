@@ -203,7 +203,8 @@ class LoopState:
     @property
     def has_ended(self) -> bool:
         """Whether no more updates are to be made."""
-        return self.frame.fit.position.stopped is not None or self.limit_reached
+        has_limit = self._options.optimizer_step_limit is not None
+        return self.frame.fit.position.stopped is not None or (has_limit and self.limit_reached)
 
     @property
     def limit_reached(self) -> bool:

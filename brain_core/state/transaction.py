@@ -250,10 +250,11 @@ class Transaction:
     def norm_growth(self, *, is_first: bool) -> Tensor | None:
         """How far the statistics of normalisation layers have moved since ``begin``, if there are any."""
         assert self.buffers is not None
+        if not self._normalizers:
+            return self.buffers.growth([], is_first=is_first) if self.buffers.statistics else None
         in_attributes: list[Statistics] = []
-        if self._normalizers:
-            for (_, table), copy in zip(self._saved, self._copies, strict=True):
-                in_attributes += statistics_in(table, copy) if id(table) in self._normalizers else ()
+        for (_, table), copy in zip(self._saved, self._copies, strict=True):
+            in_attributes += statistics_in(table, copy) if id(table) in self._normalizers else ()
         return self.buffers.growth(in_attributes, is_first=is_first)
 
     def release(self) -> None:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from brain_core.callback import Callbacks
@@ -94,7 +93,8 @@ class Updater:
         """Scan the gradients, and make the update's one host read. Every rank must call this."""
         if self.transaction.is_probing:
             self.transaction.end_probe(each for group in parameters.values() for each in group)
-        extras = Extras(None if scaling is None else scaling.current(), self.growth())
+        growth = self.transaction.norm_growth(is_first=self.guards.statistics.is_first)
+        extras = Extras(None if scaling is None else scaling.current(), growth)
         stats = self.reducer.read(window, optimizers, parameters, extras)
         if stats.stop and stats.stop <= self.counters.global_step and window.batches and not window.updates:
             raise Overrun
@@ -175,10 +175,6 @@ class Updater:
         message = self.skips.report(update, window, name_optimizers=name_optimizers)
         if is_alarm:
             raise Alarm(message, record, update.verdict.since)
-
-    def growth(self) -> Tensor | None:
-        """How far the window has moved the statistics of normalisation layers, if there are any."""
-        return self.transaction.norm_growth(is_first=self.guards.statistics.is_first)
 
     def _commit(
         self, window: Window, update: Update, optimizers: Mapping[str, Optimizer], factors: Mapping[str, float]
