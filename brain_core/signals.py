@@ -175,7 +175,7 @@ def _shield_worker(listening: Any, users_init: Callable[[int], None] | None, wor
 @contextlib.contextmanager
 def _catching(handler: Callable[[int, Any], None], watch: Callable[[Iterator[int]], None]) -> Iterator[None]:
     """Install the handler, and run ``watch`` in a thread. That gets each signal as it comes, and a 0 now and then."""
-    (reader, writer) = socket.socketpair()
+    reader, writer = socket.socketpair()
     process_id = os.getpid()
     with reader, writer:
         writer.setblocking(False)

@@ -105,7 +105,7 @@ class Feed:
 
     def reopen(self, *, is_exhausted: bool) -> None:
         """Undo :meth:`finish`, for a checkpoint that is to resume just before it."""
-        (self.taken, self._epoch_start) = self._finished
+        self.taken, self._epoch_start = self._finished
         self._is_exhausted = is_exhausted
 
     def check_workers(self, saved: Mapping[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -12,6 +12,11 @@ from brain_core.extras import imported
 def is_sharded(value: object) -> bool:
     """Whether the value is a DTensor."""
     return isinstance(value, imported("torch.distributed.tensor", "DTensor") or ())
+
+
+def is_fsdp_unit(module: object) -> TypeGuard[Any]:
+    """Whether ``fully_shard`` has been applied to the module."""
+    return isinstance(module, imported("torch.distributed.fsdp", "FSDPModule") or ())
 
 
 def local_part(tensor: Any) -> Tensor:

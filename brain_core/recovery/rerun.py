@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.modes import set_modes
 from brain_core.context import RunContext
-from brain_core.extras import imported
+from brain_core.distributed.shards import is_fsdp_unit
 from brain_core.host import to_host
 from brain_core.interception import attribute_restorer, intercept, intercepting, is_users
 from brain_core.optim import model_parameters_of
@@ -167,6 +167,6 @@ def _disarmed(context: RunContext, dry_run: DryRun, *, ends_hooks: bool) -> Iter
 def _reset_shards(modules: nn.Module) -> None:
     """A pass that was cut short leaves FSDP's parameters gathered, and its state in mid-iteration."""
     for module in modules.modules():
-        if isinstance(module, imported("torch.distributed.fsdp", "FSDPModule") or ()):
+        if is_fsdp_unit(module):
             forget_fsdp_pass(module)
             module.reshard()

@@ -240,7 +240,7 @@ class Saves(Client):
         if self.checkpointer is None:
             return ""
         folder = Path(self.checkpointer.checkpoints_dir)
-        (good, later) = self._good_and_later(since_best=since_best)
+        good, later = self._good_and_later(since_best=since_best)
         told = f"The last good checkpoint is {good.path}, of step {step_of(good)}." if good else ""
         if not later:
             return told and f"{told} The same command goes on from it."

@@ -184,7 +184,7 @@ class Settings:
 
     def _replay(self, name: str, schedule: Any, was: Mapping[str, Any], old: Groups) -> tuple[Groups, Groups] | None:
         """Replay the new schedule to this step. Return the groups that the old and the new schedule alone give."""
-        (optimizer, start, new) = self._starts[name]
+        optimizer, start, new = self._starts[name]
         now = self.built[name]
         saved = _copied(flat_state(schedule))
         loaded = groups_of(optimizer)

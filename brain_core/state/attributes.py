@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -149,7 +149,7 @@ class Attributes:
     def warn_of_missing(self) -> None:
         """Name what the last load could not restore, unless the program has built it again since."""
         places = self._places() if self._missing else {}
-        live = {key: places[key].value if key in places else ABSENT for key in self._missing}
+        live = _values_at(self._missing, places)
         names = [
             _name_of(key)
             for key, entry in self._missing.items()
@@ -272,8 +272,8 @@ class Attributes:
             entry["first"] = first.value
         if type(value) is bool and has_own_train(holder.owner):
             entry["training"] = holder.owner.training
-        is_libraries = key[1].startswith("_") and holder.address != "self"
-        if entry.get("is_lost") and not (entry["builds"] or is_libraries or name in self._named):
+        is_private = key[1].startswith("_") and holder.address != "self"
+        if entry.get("is_lost") and not (entry["builds"] or is_private or name in self._named):
             self._named.add(name)
             cause = (
                 "holds objects that cannot be stored"
@@ -298,7 +298,7 @@ class Attributes:
 
         # What the program has built since cannot be taken away, any more than what it has not built can be made.
         surplus = [key for key in later if key in places and _is_built(places[key].value)]
-        live = {key: places[key].value if key in places else ABSENT for key in entries}
+        live = _values_at(entries, places)
         self._missing = {key: each for key, each in entries.items() if is_lacking(each, live[key])}
         builds = {key: each.get("builds", 0) for key, each in self._missing.items()}
         incomplete = {key[0] for key in surplus} | {key[0] for key, count in builds.items() if not count}
@@ -312,7 +312,8 @@ class Attributes:
         for key, entry in entries.items():
             holder = holders[key[0]]
             self._changed[key] = Kind(entry["kind"])
-            self._builds |= {_name_of(key): entry.get("builds", 0)} if "object" in entry else {}
+            if "object" in entry:
+                self._builds |= {_name_of(key): entry.get("builds", 0)}
             if "training" in entry and entry["training"] != holder.owner.training:
                 continue  # It was loaded with the weights, in their mode, and the layer's train() has run since.
             is_withheld = key[0] in incomplete or (withholds_flags and type(entry.get("value")) is bool)
@@ -376,6 +377,10 @@ def _differs(first: Backup, value: Any) -> bool:
     if type(first.value) is not _Identity:
         return not is_same(first.value, value) or first.has_changed()
     return not is_saved_by_key(value) if first.value.kind is dict else not _is_itself(first, value)
+
+
+def _values_at(keys: Iterable[Key], places: Mapping[Key, _Place]) -> dict[Key, Any]:
+    return {key: places[key].value if key in places else ABSENT for key in keys}
 
 
 def _is_in_dict(key: Key, places: Mapping[Key, _Place]) -> bool:

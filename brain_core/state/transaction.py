@@ -14,8 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from brain_core.distributed.shards import is_sharded
-from brain_core.extras import imported
+from brain_core.distributed.shards import is_fsdp_unit, is_sharded
 from brain_core.optim import is_optimizer, is_schedule, model_parameters_of
 from brain_core.state.backup import (
     DEEPEST,
@@ -154,7 +153,8 @@ class Transaction:
         for (_, table), copy in zip(self._saved, self._copies, strict=True):
             if _has_changed(table, copy):
                 self._assigning.add(id(table))
-                copy.update({name: value for name, value in table.items() if keeps_flags and type(value) is bool})
+                if keeps_flags:
+                    copy.update({name: value for name, value in table.items() if type(value) is bool})
         for slot, backup in self._backups:
             slot.is_written |= slot.learn_from(backup)
         self._choose_watched()
@@ -296,7 +296,7 @@ class Transaction:
         inventory = self._discovery.search()
         self._holders = [each for each in inventory.holders if each.kind in self._kinds]
         self._found_optimizers = [each for each in inventory.stateful.values() if is_optimizer(each)]
-        self._has_shards = any(isinstance(each.owner, _fsdp_module()) for each in self._holders)
+        self._has_shards = any(is_fsdp_unit(each.owner) for each in self._holders)
         if self.buffers is not None:
             self.buffers.watch(self._discovery.modules, inventory.other_modules)
             self._normalizers = {id(vars(each.owner)) for each in self._holders if is_normalizer(each.owner)}
@@ -407,7 +407,3 @@ def _module_of(holder: Holder | None) -> nn.Module | None:
     """The holder's module, unless that is a metric."""
     is_learnt = holder is not None and holder.kind is Kind.LEARNT
     return holder.owner if holder is not None and is_learnt and isinstance(holder.owner, nn.Module) else None
-
-
-def _fsdp_module() -> Any:
-    return imported("torch.distributed.fsdp", "FSDPModule") or ()

@@ -105,7 +105,7 @@ def _read_alone(parameters: Groups, window: Window, extras: Extras, mesh: Mesh, 
     scalars += window.checked
     for name, group in parameters.items():
         start = len(scalars)
-        (whole, shards) = gradient_norms(group, mesh)
+        whole, shards = gradient_norms(group, mesh)
         scalars += whole + shards
         places[name] = slice(start, len(scalars))
     for extra in extras:

@@ -141,7 +141,7 @@ class Cutter:
 
     def _by_shape(self, kept: KeptBatch) -> int:
         batch = kept.batch
-        (weight, examples) = self._weigh(kept.batch)
+        weight, examples = self._weigh(kept.batch)
         count = int(examples)
         known = len(BatchView(batch).ids or kept.indices or ())
         first = self._brain().select_examples(BatchView(batch).shell(), [0])

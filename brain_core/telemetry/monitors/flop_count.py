@@ -82,7 +82,7 @@ def _flops(event: Any) -> int | None:
     if name == "aten::convolution_backward":
         # Each gradient costs one forward pass. torch's formula multiplies the weight's by the number of groups.
         transposed = values[7]
-        (for_input, for_weight, _) = values[10]
+        for_input, for_weight, _ = values[10]
         batch, _, *positions = shapes[1 if transposed else 0]
         return int((for_input + for_weight) * 2 * batch * math.prod(positions) * math.prod(shapes[2]))
     if name in ("aten::mv", "aten::dot", "aten::addmv"):
