@@ -23,6 +23,7 @@ from brain_core.guards.divergence import DivergenceGuard
 from brain_core.guards.guard import Guard, TrainingDiverged
 from brain_core.guards.scale import ScaleGuard
 from brain_core.guards.spike import SpikeGuard
+from brain_core.guards.statistics import StatisticsGuard
 from brain_core.records import StepRecord, Verdict
 from brain_core.recovery.rollback import Rollback
 from brain_core.recovery.salvage.salvager import Salvage
@@ -76,6 +77,7 @@ __all__ = [
     "ScaleGuard",
     "SpikeGuard",
     "Stage",
+    "StatisticsGuard",
     "StepRecord",
     "TensorBoardLogger",
     "TensorParallel",

@@ -39,7 +39,8 @@ class BadExample:
             return str(self.id)
         if self.index is not None:
             return f"index {self.index}"
-        place = f"row {self.row} of batch {self.batch}" + ("" if self.epoch is None else f" in epoch {self.epoch}")
+        has_epoch = self.epoch is not None and self.stage == "train"  # Each validation has the same batches.
+        place = f"row {self.row} of batch {self.batch}" + f" in epoch {self.epoch}" * has_epoch
         return f"{place} on rank {self.rank}" if self.rank else place
 
     @property

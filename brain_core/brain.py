@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -376,6 +377,8 @@ class Brain(SpeechBrainNames):
         """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
         runtime = self.__runtime
         fits = self.__runtime.fits
+        if self.__loop.frame.is_rerun:  # A hook is being run again, perhaps under other weights.
+            return math.nan
         if (loss := fits.recorded_score()) is not None:
             announce(f"The weights of fit {fits.number + 1} are no longer kept. Their test loss was {loss:.4g}.")
             return loss

@@ -43,7 +43,6 @@ class Callback:
 class Priority(enum.IntEnum):
     """The order in which callbacks are called. Callbacks of equal priority keep the order that they were given in."""
 
-    OUTCOME = enum.auto()  #: Says how the run has ended. ``on_fit_end`` goes in reverse, so this runs last.
     SKIP_LOG = enum.auto()
     METRICS = enum.auto()
     USER = enum.auto()  #: Everything listed under ``callbacks``, except ``KeepBest``.
@@ -52,6 +51,7 @@ class Priority(enum.IntEnum):
     MONITORS = enum.auto()
     BARS = enum.auto()
     SALVAGE = enum.auto()
+    TRIALS = enum.auto()
     ROLLBACK = enum.auto()  #: Snapshots and checkpoints run last, so they include the other callbacks' state.
     ALARMS = enum.auto()
     CHECKPOINTS = enum.auto()

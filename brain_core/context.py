@@ -12,7 +12,7 @@ from brain_core.counters import Counters
 from brain_core.data.targets import TargetTokens
 from brain_core.distributed.layout import Layout
 from brain_core.distributed.mesh import Mesh
-from brain_core.guards.health import Health
+from brain_core.guards.damage import DamageLog
 from brain_core.guards.panel import GuardPanel
 from brain_core.options import RunOptions
 from brain_core.protocols import BrainRef, EventSink, Run
@@ -44,7 +44,7 @@ class RunContext:
     state: RunState
     optimizers: Optimizers
     guards: GuardPanel
-    health: Health
+    damage: DamageLog
     driver: Driver
     callbacks: Callbacks
     spans: Spans

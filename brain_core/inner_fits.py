@@ -51,6 +51,7 @@ def inner_fit(
         _check_loader(loop.run.feed, loader)
         is_first_to_train = not (loop.is_fitting or loop.is_nested)
         if driver.window is not None:
+            driver.window.has_inner_fit = True
             stack.callback(context.state.transaction.begin)
             stack.callback(attribute_restorer(driver))
             driver.drop()

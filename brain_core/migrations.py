@@ -17,8 +17,8 @@ from brain_core.distributed.mesh import Mesh
 from brain_core.rng import capture_rng
 from brain_core.stage import Stage
 
-# Incidents of format 1 pickled these two of our classes by their paths.
-_PICKLED_RECORD = ("brain_core.records", "StepRecord")
+# Incidents of format 1 pickled these two of our classes by their paths. The record has had two.
+_PICKLED_RECORDS = [("brain_core.guards.guard", "StepRecord"), ("brain_core.records", "StepRecord")]
 _PICKLED_STEP = ("brain_core.recovery.rerun", "FailedStep")
 
 
@@ -28,7 +28,8 @@ def migrated_brain(saved: Mapping[str, Any], mesh: Mesh) -> Mapping[str, Any]:
     saved = saved if "fits" in saved else _with_fits(saved)
     cut = saved.get("cut")
     salvage = saved.get("salvage") and {"unproven": [], "step": saved["counters"]["global_step"], **saved["salvage"]}
-    return {**_with_places(saved), "cut": cut and _with_places(cut), "salvage": salvage}
+    health = saved.get("health") and {"stretches": [_stretch(each) for each in saved["health"]["stretches"]]}
+    return {**_with_places(saved), "cut": cut and _with_places(cut), "salvage": salvage, "health": health}
 
 
 def read_incident_step(path: Path) -> dict[str, Any]:
@@ -54,8 +55,15 @@ class _Format1Record:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        known = {_PICKLED_RECORD: _Format1Record, _PICKLED_STEP: types.SimpleNamespace}
+        known = {**dict.fromkeys(_PICKLED_RECORDS, _Format1Record), _PICKLED_STEP: types.SimpleNamespace}
         return known.get((module, name)) or super().find_class(module, name)
+
+
+def _stretch(stretch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Format 1 judged by the loss curve alone. Its stretches still keep a checkpoint, but never set one aside."""
+    if "by_skips_alone" not in stretch:
+        return stretch
+    return {"onset": stretch["onset"], "noticed": math.inf, "end": stretch["end"]}
 
 
 def _with_places(state: Mapping[str, Any]) -> dict[str, Any]:

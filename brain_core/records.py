@@ -24,6 +24,8 @@ class StepRecord:
         optimizers: The names of the optimizers being stepped, sorted. A guard that keeps statistics should
             keep them for each value of this field.
         epoch: How many epochs were finished before this update.
+        statistics_growth: The largest factor by which its batches have grown a normalisation layer's running
+            statistics, if the model has any.
     """
 
     step: int
@@ -32,6 +34,7 @@ class StepRecord:
     loss_scale: float | None = None
     optimizers: tuple[str, ...] = ()
     epoch: int = 0
+    statistics_growth: float | None = None
 
     @property
     def loss_is_finite(self) -> bool:

@@ -23,7 +23,7 @@ from brain_core.data.making import check_loader, is_loader, ready_loader
 from brain_core.data.targets import TargetTokens
 from brain_core.distributed.group import ddp_init_group, refuse_separate_runs, select_device
 from brain_core.distributed.layout import Layout
-from brain_core.guards.health import Health
+from brain_core.guards.damage import DamageLog
 from brain_core.guards.panel import GuardPanel
 from brain_core.interception import is_users
 from brain_core.interop import loaders, statistics
@@ -32,10 +32,13 @@ from brain_core.interop.options import explicit_run_opts
 from brain_core.options import RunOptions
 from brain_core.parts import read_parts
 from brain_core.protocols import BrainRef, Run, Stateful
-from brain_core.recovery.outcome import Outcome
+from brain_core.recovery.divergence import Trials
+from brain_core.recovery.reference import Reference
+from brain_core.recovery.repair import RepairCheck
 from brain_core.recovery.replay import replaying
 from brain_core.recovery.response import AlarmResponse
-from brain_core.recovery.salvage.salvager import Salvage
+from brain_core.recovery.salvage.salvager import DefaultSalvage
+from brain_core.recovery.trial import Prober
 from brain_core.resume.autosave import Autosave, SaveRequests
 from brain_core.resume.brain_file import BrainFile
 from brain_core.resume.fits import Fits
@@ -129,8 +132,9 @@ class Runtime:
             weighting=Weighting(layout.mesh),
             transaction=Transaction(discovery, [Kind.LEARNT], optimizers.named, BufferBackup()),
             reducer=GradStatsReducer(layout, spans, votes, metrics),
-            guards=GuardPanel(parts.guards, lambda: options.nonfinite_patience),
-            health=Health(functools.partial(_clip_level, brain_ref, options), skips.warn),
+            guards=GuardPanel(
+                parts.guards, lambda: options.nonfinite_patience, functools.partial(_clip_level, brain_ref, options)
+            ),
             skips=skips,
             callbacks=callbacks,
         )
@@ -155,7 +159,7 @@ class Runtime:
             state=state,
             optimizers=optimizers,
             guards=updater.guards,
-            health=updater.health,
+            damage=DamageLog(updater.guards.divergence),
             driver=HandDriver(updater) if is_hand_written(brain) else Driver(updater),
             callbacks=callbacks,
             spans=spans,
@@ -175,22 +179,26 @@ class Runtime:
         self.fits = Fits()
         self.resume = ResumeState(context)
         self.meters = Meters(parts.monitors, context, self.writer)
-        rewinder = parts.recovery and parts.recovery.build_rewinder(context, settings, self.requests)
-        salvage = Salvage() if parts.salvage is True else parts.salvage
+        reference = Reference(context.modules, context.optimizers.named)
+        prober = Prober(context)
+        repair_check = RepairCheck(context.guards.divergence, reference, prober)
+        rewinder = parts.recovery and parts.recovery.build_rewinder(context, settings, self.requests, repair_check)
+        trials = Trials(context, reference, prober, rewinder and rewinder.can_reach)
+        salvage = DefaultSalvage() if parts.salvage in (None, True) else parts.salvage
         examples = salvage.build_log(context) if salvage else None
 
         # These are the keys of brain.ckpt.
         stored: dict[str, Stateful | None] = {
             "updater": updater,
             "skips": updater.skips,
-            "health": context.health,
+            "health": context.damage,
             "switches": mutable_options,
             "recovery": rewinder,
             "salvage": examples,
             "monitors": self.meters,
         }
         file = BrainFile(context, self.resume, settings, self.fits, identity, stored)
-        self.saves = Saves(context, file, settings, self.fits, Adapter)
+        self.saves = Saves(context, file, settings, self.fits, Adapter, reference, trials.needs_saving)
         self.loads = Loads(context, self.saves, file, self.resume, settings, self.fits, identity, built_in(users))
         self.start_hooks = StartHooks(context, self.resume, mutable_options, self.loads, has_callbacks=bool(users))
         self.resumption = Resumption(
@@ -207,8 +215,8 @@ class Runtime:
         )
         self.registry = OptimizerRegistry(context, self.saves, self.loads)
         self.autosave = Autosave(context, self.saves, self.resume, self.fits, self.requests)
-        self.alarms = AlarmResponse(context, rewinder, self.saves)
-        self.recovery: list[Callback] = [each for each in (rewinder, self.alarms) if each is not None]
+        self.alarms = AlarmResponse(context, trials, rewinder, self.saves)
+        self.recovery: list[Callback] = [each for each in (trials, rewinder, self.alarms) if each is not None]
         self.runner: Runner = (
             Runner(context, self.registry)
             if examples is None
@@ -261,7 +269,7 @@ class Runtime:
             if self.fits.is_passed_over:
                 yield None
                 return
-            ours = [Outcome(context, self.saves), context.driver.updater.skips, *self._watchers(bar)]
+            ours = [context.driver.updater.skips, *self._watchers(bar)]
             ours += [*enter(self.meters.measuring()), *self.recovery, self.autosave]
             enter(context.driver.fitting())
             enter(HookSteps(context.driver).guarding())

@@ -33,13 +33,10 @@ precision: fp32
 ckpt_interval_minutes: 10
 
 guards:
-    - !new:brain_core.SpikeGuard
-    - !new:brain_core.DivergenceGuard
+    - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 # A snapshot is three times the size of the weights that train.
 recovery: !new:brain_core.Rollback
     keep: 3
-    on_disk: true
-salvage: !new:brain_core.Salvage
 
 callbacks:
     - !new:brain_core.KeepBest

@@ -1,7 +1,7 @@
 # A run that diverges and repairs itself. The learning rate warms up towards a value far too high for a post-norm
 # transformer, and the loss collapses without a NaN. DivergenceGuard notices, and Rollback goes back and caps the rate.
 #   python recipes/language_model/train.py hparams/language_model_divergence.yaml
-# To see it stop instead, add --recovery null. To see it waste the run in silence, add --guards null.
+# To see it stop instead, add --recovery null.
 
 seed: 1
 output_folder: !ref results/language_model_divergence/<seed>
@@ -24,10 +24,8 @@ precision: fp32
 ckpt_interval_minutes: 10
 
 guards:
-    - !new:brain_core.SpikeGuard
-    - !new:brain_core.DivergenceGuard
+    - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 recovery: !new:brain_core.Rollback
-salvage: !new:brain_core.Salvage
 
 prompt: "The "
 sample_length: 300

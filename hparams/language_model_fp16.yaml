@@ -26,10 +26,8 @@ scaler_factory: !name:torch.amp.GradScaler
     growth_interval: 500
 
 guards:
-    - !new:brain_core.SpikeGuard
-    - !new:brain_core.DivergenceGuard
+    - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 recovery: !new:brain_core.Rollback
-salvage: !new:brain_core.Salvage
 
 prompt: "The "
 sample_length: 300

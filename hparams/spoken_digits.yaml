@@ -22,10 +22,8 @@ precision: fp32
 ckpt_interval_minutes: 10
 
 guards:
-    - !new:brain_core.SpikeGuard
-    - !new:brain_core.DivergenceGuard
+    - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 recovery: !new:brain_core.Rollback
-salvage: !new:brain_core.Salvage
 
 bands: 40
 

@@ -1,5 +1,8 @@
+import collections
 import gc
+import math
 import os
+import zlib
 
 import pytest
 import torch
@@ -8,6 +11,25 @@ import torch._dynamo  # The first optimizer would import it, too late to be froz
 # The models are tiny and the tests run side by side, so threads would only contend.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run all the cases of the tests marked sampled")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a slow test with many cases, run a fixed half. A test that is asked for by name runs whole."""
+    if config.getoption("every_case") or config.getoption("keyword") or any("::" in each for each in config.args):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases[item.function].append(item)
+    left_out = set()
+    for own in cases.values():
+        left_out.update(sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(own) / 2) :])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

@@ -41,10 +41,11 @@ FAULTS = ("nan input", "inf input", "inf loss", "nan gradient", "inf gradient", 
 
 
 def with_fault(batch, fault):
+    """The fault is in every example, so that none can be salvaged, unless it is a "nan example"."""
     inputs, targets = batch
-    if fault.endswith("input"):
+    if fault.endswith(("input", "example")):
         inputs = inputs.clone()
-        inputs[0, 0] = float(fault.split()[0])
+        inputs[0 if fault.endswith("example") else slice(None), 0] = float(fault.split()[0])
     return inputs, targets, fault
 
 

@@ -64,7 +64,7 @@ class Noting(Regressor):
 def test_hooks_come_in_order_and_a_skip_says_should_step_false():
     batches = make_batches(3)
     batches[1] = with_fault(batches[1], "nan input")
-    brain = make_brain(cls=Noting, grad_accumulation_factor=2)
+    brain = make_brain(cls=Noting, grad_accumulation_factor=2, salvage=False)
     brain.fit(EpochCounter(1), loader(batches), loader(batches[:1]))
     brain.evaluate(loader(batches[:1]))
     assert brain.calls == [

@@ -44,8 +44,9 @@ def test_a_new_project_drops_a_bad_example_resumes_and_tests_its_trained_weights
 @pytest.mark.parametrize("file", [*sorted(ROOT.glob("hparams/*")), ROOT / "brain_core/config/template/hparams.yaml"])
 def test_every_recipe_and_a_new_project_come_protected(file):
     keys = {key.value: node for key, node in yaml.compose(file.read_text("utf-8")).value}
-    nodes = [keys["checkpointer"], *keys["guards"].value, keys["recovery"], keys["salvage"]]
-    names = ["Checkpointer", "SpikeGuard", "DivergenceGuard", "Rollback", "Salvage"]
+    nodes = [keys["checkpointer"], *keys["guards"].value, keys["recovery"]]
+    names = ["Checkpointer", "DivergenceGuard", "Rollback"]
+    assert "salvage" not in keys  # It is on by default.
     assert [node.tag for node in nodes] == [f"!new:brain_core.{name}" for name in names]
 
 

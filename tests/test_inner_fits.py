@@ -188,6 +188,7 @@ def test_both_fits_train_as_plain_loops_and_the_outer_keeps_its_place_and_means(
         ("fit start", [2, 9]),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_that_is_killed_in_either_fit_resumes_exactly(hook, steps, tmp_path):
     whole = fit(build(hook, fits=2))
     for step in steps:
@@ -280,7 +281,7 @@ def test_a_fit_inside_a_validation_trains_the_weights_and_not_their_averages():
     assert_same(fit(build("valid end", callbacks=[EMA(decay=0.5)])).modules, plain_loop("valid end")[0])
 
 
-@pytest.mark.parametrize("salvage", [None, Salvage()])
+@pytest.mark.parametrize("salvage", [False, Salvage()])
 def test_a_nan_batch_of_the_inner_fit_leaves_no_trace(salvage):
     class Steady(Rivals):
         def compute_forward(self, batch, stage):

@@ -132,12 +132,12 @@ def score(model, examples):
 
 
 def plain_tutorial(*, without=None):
-    """The test loss of a plain loop that passes over the batches with one example."""
+    """The test loss of a plain loop that leaves one example out of its batches."""
     model, optimizer, train_set, valid_set, test_set = tutorial_parts()
     for _ in range(15):
         for batch in shuffled(train_set):
-            if without not in batch["id"]:
-                update(optimizer, cross_entropy(model(batch["point"]), batch["label"]))
+            rows = [row for row, name in enumerate(batch["id"]) if name != without]
+            update(optimizer, cross_entropy(model(batch["point"][rows]), batch["label"][rows]))
         score(model, valid_set)
     return score(model, test_set)[0]
 
@@ -164,7 +164,8 @@ def test_the_tutorials_first_run_is_a_plain_loop_and_goes_on_at_another_rate():
 def test_the_tutorials_run_survives_a_nan_and_a_kill():
     write_tutorial()
     damaged = shell(*blocks("tutorial", "bash", "4. Survive a NaN"))
-    assert len(re.findall(r"Skipped step \d+: the loss is nan", damaged)) == 15
+    assert len(re.findall(r"Left out of step \d+: train_100 ", damaged)) == 1 and "Skipped" not in damaged
+    assert json.loads(Path("results/damaged/bad_examples.jsonl").read_text())["id"] == "train_100"
     assert final_loss(damaged) == pytest.approx(plain_tutorial(without="train_100"), rel=1e-4)
     assert_shown(damaged, "4. Survive a NaN")
 
@@ -291,7 +292,7 @@ def test_a_skip_costs_its_whole_window_and_nothing_else(size):
     def weights_after(batches):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-        brain = Line({"model": model}, torch.optim.Adam, {"grad_accumulation_factor": size})
+        brain = Line({"model": model}, torch.optim.Adam, {"grad_accumulation_factor": size, "salvage": False})
         brain.fit(range(2), DataLoader(batches, None))
         return nn.utils.parameters_to_vector([*model.parameters(), model[1].running_var])
 
@@ -362,12 +363,12 @@ def test_the_metrics_are_those_of_the_whole_validation_set():
     assert last["valid/f1"] == pytest.approx(sum(f1).item() / 3)
 
 
-def test_the_step_of_ones_own_skips_its_nan_batch():
+def test_the_step_of_ones_own_leaves_out_its_nan_example():
     page = run(blocks("own_step", "python")[0])
-    assert page["brain"].skipped_steps == 1 and page["brain"].modules.model.weight.isfinite().all()
+    assert page["brain"].optimizer_step == 4 and page["brain"].modules.model.weight.isfinite().all()
 
 
-@pytest.mark.parametrize("damage", ["", "samples[40] = torch.nan\n"], ids=["healthy", "with a NaN"])
+@pytest.mark.parametrize("damage", ["", "samples[32:64] = torch.nan\n"], ids=["healthy", "with a NaN batch"])
 def test_the_gan_is_a_plain_loop_whose_critic_passes_over_a_nan(damage):
     [source] = blocks("own_step", "python", "Build it from the Brain's parts")
     page = run(source.replace("brain = GAN", f"{damage}brain = GAN"))

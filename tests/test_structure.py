@@ -164,7 +164,7 @@ def test_stored_data_does_not_depend_on_the_names_of_our_classes():
     stored = [each for each in public if isinstance(each, type) and issubclass(each, Guard | Callback)]
     stateful = [each for each in stored if "state_dict" in vars(each) and each is not Guard]
     keys = {vars(each).get("storage_key") for each in stateful}
-    assert keys == {"DivergenceGuard", "ScaleGuard", "SpikeGuard", "EMA", "EarlyStopping", "Freeze"}
+    assert keys == {"DivergenceGuard", "ScaleGuard", "SpikeGuard", "StatisticsGuard", "EMA", "EarlyStopping", "Freeze"}
 
 
 def private_names(source):

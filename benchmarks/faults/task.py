@@ -1,5 +1,6 @@
 """A small regression task that carries its own faults, so that every trainer meets them at the same place."""
 
+import collections
 import dataclasses
 import os
 import resource
@@ -38,6 +39,9 @@ class Scenario:
         signal_at: A step, and the signal that arrives during it.
         hang_at: A step that never ends, and the seconds for which a trainer is then given to end the run.
         die_saving_after: The step after which the process dies halfway through writing a file of tensors.
+        late_term: The step from which the loss has another term, some hundred times its size.
+        rare_task: Whether one batch in 20 has targets that are 30 times as large.
+        new_targets: The step from which the targets have the opposite sign, as with another data set.
     """
 
     epochs: int = 4
@@ -56,6 +60,9 @@ class Scenario:
     signal_at: tuple[int, signal.Signals] | None = None
     hang_at: tuple[int, float] | None = None
     die_saving_after: int | None = None
+    late_term: int | None = None
+    rare_task: bool = False
+    new_targets: int | None = None
 
     @property
     def examples(self) -> int:
@@ -93,8 +100,7 @@ class Task:
 
     def __init__(self, scenario: Scenario, report: Callable[[Step], None]) -> None:
         self.scenario, self.report, self.step = scenario, report, 0
-        self._batch: frozenset[int] = frozenset()
-        self._parameters: int | None = None
+        self._latest: collections.deque[frozenset[int]] = collections.deque(maxlen=3)
         torch.manual_seed(0)
         self.model = nn.Sequential(
             nn.Linear(8, WIDTH),
@@ -107,6 +113,8 @@ class Task:
         )
         inputs = torch.randn(scenario.examples + HELD_OUT, 8)
         targets = inputs @ torch.randn(8, 1) / 2 + 0.2 * torch.randn(len(inputs), 1)
+        if scenario.rare_task:
+            targets[: scenario.examples].view(-1, 20, scenario.batch_size)[:, -1] *= 30
         inputs[list(scenario.nan_examples), 0] = torch.nan
         examples, left_out = list(zip(inputs, targets, range(len(inputs)), strict=True)), set(scenario.left_out)
         self.train = [example for example in examples[:-HELD_OUT] if example[2] not in left_out]
@@ -128,6 +136,10 @@ class Task:
             return loss * torch.nan if self.step == scenario.nan_validation else loss
         examples = frozenset(batch[2].tolist())
         self._count(examples)
+        if scenario.new_targets and self.step >= scenario.new_targets:
+            loss = nn.functional.mse_loss(predictions, -batch[1])
+        if scenario.late_term and self.step >= scenario.late_term:
+            loss = loss + 5 * nn.functional.mse_loss(predictions, batch[1] + 1)
         if len(examples) > scenario.batch_size // 2 and examples.intersection(scenario.long_examples):
             torch.empty(2**60, dtype=torch.uint8)  # The allocator's own error, with no memory taken.
         if examples.intersection(scenario.nan_gradients):
@@ -141,11 +153,11 @@ class Task:
         return Model(_checksum(self.model.state_dict().values()), float(loss))
 
     def _count(self, examples: frozenset[int]) -> None:
-        """Another pass over a step's examples with the same weights, as in a search or a diagnosis, is no new step."""
-        parameters = _checksum(self.model.parameters())
-        if parameters == self._parameters and examples <= self._batch:
+        """Another pass over a recent step's examples, as in a search, a trial or a diagnosis, is no new step."""
+        if any(examples <= batch for batch in self._latest):
             return
-        self.step, self._batch, self._parameters = self.step + 1, examples, parameters
+        self.step += 1
+        self._latest.append(examples)
         self.report(Step(examples, _checksum(self.model.state_dict().values()), self.optimizer.param_groups[0]["lr"]))
         self._disturb()
 

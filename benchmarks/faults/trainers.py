@@ -124,54 +124,44 @@ class NewProject(BrainTrainer):
         self.train(train.Regressor, hparams, hparams["checkpointer"], hparams["epoch_counter"])
 
 
-class BareRecipe(BrainTrainer):
-    """The recipe that brain_core and SpeechBrain share: after each validation, keep the best and the latest."""
-
-    @abc.abstractmethod
-    def classes(self) -> tuple[Any, Any, Any]:
-        """The library's Brain, Checkpointer and EpochCounter."""
-
-    def options(self) -> dict[str, Any]:
-        return {}
+class BrainCore(BrainTrainer):
+    """A Brain with a Checkpointer, and nothing else."""
 
     def fit(self) -> None:
-        task, (brain_class, checkpointer_class, counter_class) = self.task, self.classes()
-        keep = 2 if self.setting == "more saves" else 1
+        from brain_core import Brain, Checkpointer
 
-        class Recipe(brain_class):
-            def on_stage_end(self, stage: Any, stage_loss: float, epoch: Any = None) -> None:
-                if stage.name == "VALID":
-                    self.checkpointer.save_and_keep_only({"loss": stage_loss}, min_keys=["loss"], num_to_keep=keep)
+        self.train(Brain, {}, Checkpointer(self.saves), range(self.task.scenario.epochs))
 
-        counter = counter_class(task.scenario.epochs)
-        checkpointer = checkpointer_class(self.saves, {"model": task.model, "counter": counter})
-        hparams = {"sorting": "random" if task.scenario.random else "none", **self.options()}
-        self.train(Recipe, hparams, checkpointer, counter)
+    def best(self) -> Any:
+        return self.checkpoints()[-1]
 
 
-class BrainCore(BareRecipe):
-    def classes(self) -> tuple[Any, Any, Any]:
-        from brain_core import Brain, Checkpointer, EpochCounter
+class SpeechBrain(BrainTrainer):
+    """Its usual recipe, without which it saves nothing: after each validation, keep the best and the latest."""
 
-        return Brain, Checkpointer, EpochCounter
-
-
-class SpeechBrain(BareRecipe):
     SETTINGS: ClassVar = {"skip": NANS, "skip, no limit": NANS, "more saves": (*STOPS, "validation")}
 
-    def classes(self) -> tuple[Any, Any, Any]:
+    def fit(self) -> None:
         from speechbrain import Brain
         from speechbrain.utils.checkpoints import Checkpointer
         from speechbrain.utils.epoch_loop import EpochCounter
 
-        return Brain, Checkpointer, EpochCounter
+        task = self.task
+        keep = 2 if self.setting == "more saves" else 1
 
-    def options(self) -> dict[str, Any]:
-        return {
+        class Recipe(Brain):
+            def on_stage_end(self, stage: Any, stage_loss: float, epoch: Any = None) -> None:
+                if stage.name == "VALID":
+                    self.checkpointer.save_and_keep_only({"loss": stage_loss}, min_keys=["loss"], num_to_keep=keep)
+
+        counter = EpochCounter(task.scenario.epochs)
+        checkpointer = Checkpointer(self.saves, {"model": task.model, "counter": counter})
+        options = {
             "skip": {"skip_nonfinite_grads": True},
             "skip, no limit": {"skip_nonfinite_grads": True, "nonfinite_patience": NEVER},
             "more saves": {"ckpt_interval_steps": SAVE_INTERVAL},
         }.get(self.setting, {})
+        self.train(Recipe, {"sorting": "random" if task.scenario.random else "none", **options}, checkpointer, counter)
 
 
 class Lightning(Trainer):

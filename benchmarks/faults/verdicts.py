@@ -60,6 +60,16 @@ def goes_on(entrant: Entrant, scenario: Scenario) -> Verdict:
     return Verdict(Grade.PASS, ratio, f"{ratio:,.1f}x the loss")
 
 
+def is_left_alone(entrant: Entrant, scenario: Scenario) -> Verdict:
+    """A healthy run that looks ill should finish, with no update skipped or undone."""
+    result = run(entrant, scenario)
+    if stopped(result, scenario):
+        return Verdict(Grade.FAIL, math.inf, f"stops at step {len(result.steps)}")
+    if lost := len(result.steps) - len({step.weights for step in result.steps}):
+        return Verdict(Grade.FAIL, lost, f"{lost} skips or rollbacks")
+    return Verdict(Grade.PASS, 0, "left alone")
+
+
 def keeps_a_good_checkpoint(entrant: Entrant, scenario: Scenario) -> Verdict:
     """However the run ends, one of the checkpoints that it leaves should hold a good model."""
     ratio = min((loss_ratio(model, scenario) for model in run(entrant, scenario).kept), default=math.inf)
@@ -203,6 +213,9 @@ FAULTS = {
     "hang": Fault("a hang", restarts, Scenario(hang_at=(MID_EPOCH, 8.0))),
     "resume": Fault("exact resume", resumes_exactly, Scenario(random=True, signal_at=_KILL)),
     "changed": Fault("a new rate on a resume", takes_the_new_rate, Scenario(signal_at=_KILL)),
+    "term": Fault("no fault: a late loss term", is_left_alone, Scenario(epochs=15, late_term=300)),
+    "rare": Fault("no fault: a rare, large loss", is_left_alone, Scenario(epochs=15, rare_task=True)),
+    "shift": Fault("no fault: other targets", is_left_alone, Scenario(epochs=15, new_targets=300)),
 }
 
 

@@ -46,13 +46,11 @@ def learner(base: Any, task: Task) -> Any:
 
 def brain_core(task: Task, folder: Path, *, lean: bool = False) -> None:
     """One configuration, whatever the faults. If ``lean``, it has only what the job's faults call for, like a peer."""
-    from brain_core import Brain, Checkpointer, DivergenceGuard, Rollback, Salvage, SpikeGuard, Watchdog
+    from brain_core import Brain, Checkpointer, DivergenceGuard, Rollback, Watchdog
 
     answers: dict[str, dict[str, Any]] = {
-        "dirty": {"salvage": Salvage()},
-        "memory": {"salvage": Salvage()},
         "hang": {"callbacks": [Watchdog(timeout=task.job.timeout)]},
-        "burst": {"guards": [SpikeGuard(), DivergenceGuard()], "recovery": Rollback()},
+        "burst": {"guards": [DivergenceGuard(tolerance=0.05)], "recovery": Rollback()},
     }
     hparams = {
         "device": "cpu",

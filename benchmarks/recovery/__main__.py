@@ -1,4 +1,4 @@
-"""Run every task with the default guards and Rollback, and exit with 1 if a target is missed.
+"""Run every task with bare defaults and with the new project's settings, and exit with 1 if a target is missed.
 
     python -m benchmarks.recovery [--seeds 30 31 32] [--only WORD ...] [--sweep]
 
@@ -15,11 +15,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from benchmarks.recovery import kinds, starts, tasks
-from benchmarks.recovery.runs import Result, run
+from benchmarks.recovery import hostile, kinds, shifting, starts, surrogates, tasks
+from benchmarks.recovery.plain import plain_loop
+from benchmarks.recovery.runs import Result, Setting, run
 
-MOST_SKIPPED = 0.005
-HEALTHY, FAILING = tasks.HEALTHY | starts.HEALTHY, tasks.FAILING | starts.FAILING
+HEALTHY = tasks.HEALTHY | starts.HEALTHY
+LOOKING_ILL = shifting.HEALTHY | surrogates.HEALTHY | hostile.HEALTHY
+FAILING = tasks.FAILING | starts.FAILING
 
 
 @functools.cache
@@ -28,46 +30,47 @@ def clean_run(name: str, seed: int) -> Result:
 
 
 def judge_healthy(name: str, seeds: Sequence[int]) -> bool:
-    """A run without a skip must end with the bits of one that has only the built-in guards."""
-    results = [clean_run(name, seed) for seed in seeds]
-    alarms, skipped = sum(len(each.rollbacks) + each.stopped for each in results), sum(each.skipped for each in results)
-    updates = sum(len(each.records) for each in results)
-    worst = max(each.skipped / len(each.records) for each in results)
-    same = [
-        torch.equal(result.weights, run(HEALTHY[name](seed), guarded=False).weights)
-        for seed, result in zip(seeds, results, strict=True)
-        if not result.skipped
-    ]
-    figures = (
-        f"{alarms} alarms, {skipped} of {updates} updates skipped, at most {worst:.2%} of a run, "
-        f"same bits in {sum(same)} of {len(same)}"
-    )
-    return show(name, not alarms and worst <= MOST_SKIPPED and all(same), figures)
+    """With either setting, a run must give no warning, and end with the bits of the plain loop."""
+    task = (HEALTHY | LOOKING_ILL)[name]
+    bare = new = 0
+    for seed in seeds:
+        expected = plain_loop(task(seed))
+        bare += is_left_alone(run(task(seed), Setting.BARE), expected)
+        new += is_left_alone(clean_run(name, seed) if name in HEALTHY else run(task(seed)), expected)
+    figures = f"left alone in {bare} of {len(seeds)} with bare defaults, and in {new} with the new project"
+    return show(name, bare == new == len(seeds), figures)
+
+
+def is_left_alone(result: Result, expected: torch.Tensor) -> bool:
+    return not result.warnings and torch.equal(result.weights, expected)
 
 
 def judge_failing(name: str, seeds: Sequence[int]) -> bool:
-    """The run with only the built-in guards is there for scale, so it has only the first seed."""
+    """The new project must repair the run. With bare defaults, it must not return if it has lost most of its gains."""
     task, clean, most = FAILING[name]
-    results, references = [run(task(seed)) for seed in seeds], [clean_run(clean, seed) for seed in seeds]
+    results = [run(task(seed)) for seed in seeds]
+    references = [clean_run(clean, seed) for seed in seeds]
     pairs = list(zip(results, references, strict=True))
     ratios = [result.final_loss / reference.final_loss for result, reference in pairs]
-    unguarded = run(task(seeds[0]), guarded=False)
+    bare = [run(task(seed), Setting.BARE) for seed in seeds]
+    passed_off = sum(not each.stopped and (each.share_lost or 0) > 0.5 for each in bare)
     figures = (
         f"ratio {' '.join(f'{ratio:.3f}' for ratio in ratios)} (target {most}), "
         f"last rate {span(result.rate / reference.rate for result, reference in pairs)} of the reference's, "
-        f"rollbacks {span(len(each.rollbacks) for each in results)}, stops {sum(each.stopped for each in results)}, "
-        f"unguarded {'stops' if unguarded.stopped else span([unguarded.final_loss / references[0].final_loss])}"
+        f"rollbacks {span(len(each.rollbacks) for each in results)}, stops {sum(each.stopped for each in results)}; "
+        f"bare defaults stop {sum(each.stopped for each in bare)}, and return {passed_off} that lost over half"
     )
-    return show(name, all(ratio <= most for ratio in ratios) and not any(each.stopped for each in results), figures)
+    is_repaired = all(ratio <= most for ratio in ratios) and not any(each.stopped for each in results)
+    return show(name, is_repaired and not passed_off, figures)
 
 
 def sweep(words: Sequence[str], seeds: Sequence[int]) -> None:
-    """Print each kind's mean loss at the rates around its tuned one, with only the built-in guards."""
+    """Print each kind's mean loss at the rates around its tuned one, with only the finite check."""
     for kind, optimizer in itertools.product(kinds.KINDS, kinds.OPTIMIZERS):
         if any(word in f"{kind}, {optimizer}" for word in words):
             print(f"{kind}, {optimizer}", end="")
             for times in (0.1, 1 / 3, 1, 3, 10):
-                results = [run(starts.training(kind, optimizer, seed, times), guarded=False) for seed in seeds]
+                results = [run(starts.training(kind, optimizer, seed, times), Setting.OFF) for seed in seeds]
                 print(f" | {results[0].rate:.2g}: {statistics.fmean(each.final_loss for each in results):.4g}", end="")
             print(flush=True)
 
@@ -84,21 +87,23 @@ def show(name: str, met: bool, figures: str) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(30, 33))
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", help="by default 30 to 32, and to 34 for healthy runs that look ill"
+    )
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="tasks whose name holds such a word")
     parser.add_argument("--sweep", action="store_true", help="measure the rates around the tuned ones instead")
     arguments = parser.parse_args()
-    judges = dict.fromkeys(FAILING, judge_failing) | dict.fromkeys(HEALTHY, judge_healthy)
+    judges = dict.fromkeys(FAILING, judge_failing) | dict.fromkeys(HEALTHY | LOOKING_ILL, judge_healthy)
     chosen = [name for name in judges if any(word in name for word in arguments.only)]
     if not chosen:
         parser.error(f"--only matches no task. The tasks are: {'; '.join(judges)}.")
     torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
+    logging.getLogger("brain_core").addHandler(logging.NullHandler())
     if arguments.sweep:
-        sweep(arguments.only, arguments.seeds)
+        sweep(arguments.only, arguments.seeds or range(30, 33))
         return 0
-    misses = sum(not judges[name](name, arguments.seeds) for name in chosen)
-    return 1 if misses else 0
+    met = [judges[name](name, arguments.seeds or range(30, 35 if name in LOOKING_ILL else 33)) for name in chosen]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

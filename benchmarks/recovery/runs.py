@@ -1,14 +1,33 @@
 """One training run on a fixed number of batches, and what became of it."""
 
 import dataclasses
+import enum
+import logging
+import logging.handlers
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from brain_core import Brain, DivergenceGuard, Guard, Rollback, SpikeGuard, StepRecord, TrainingDiverged, Verdict
+from brain_core import Brain, DivergenceGuard, Guard, Rollback, StepRecord, TrainingDiverged, Verdict
 from brain_core.callback import Callback
+
+
+class Setting(enum.Enum):
+    """What is switched on."""
+
+    OFF = "only the finite check"
+    BARE = "bare defaults"
+    NEW_PROJECT = "the new project's guard and Rollback"
+
+    def hparams(self) -> dict[str, Any]:
+        if self is Setting.OFF:
+            return {"guards": [DivergenceGuard(tolerance=math.inf)], "salvage": False}
+        if self is Setting.BARE:
+            return {"guards": []}
+        return {"guards": [DivergenceGuard(tolerance=0.05)], "recovery": Rollback()}
 
 
 class Objective(Brain):
@@ -56,11 +75,20 @@ class Result:
     stopped: bool
     rate: float | None
     weights: torch.Tensor
+    warnings: list[str]
 
     @property
     def final_loss(self) -> float:
         """The mean over the last 50 batches."""
         return statistics.fmean(record.loss for record in self.records[-50:])
+
+    @property
+    def share_lost(self) -> float | None:
+        """How much of its progress the run has lost by its end, by means of 20 losses. None if it never learnt."""
+        losses = [record.loss for record in self.records]
+        means = [statistics.fmean(losses[end - 20 : end]) for end in range(20, len(losses) + 1)]
+        best = min(means, default=math.inf)
+        return (means[-1] - best) / (losses[0] - best) if best < 0.8 * losses[0] else None
 
 
 class Watcher(Callback):
@@ -88,16 +116,25 @@ class Watcher(Callback):
             self.rollbacks.append(self.step)
 
 
-def run(task: Task, guarded: bool = True) -> Result:
-    """Train with both guards and Rollback at their default settings, or else with only the built-in guards."""
-    witness, watcher, stopped = Witness(), Watcher(), False
-    hparams = {"device": "cpu", "noprogressbar": True, "guards": [witness], "callbacks": [watcher]}
-    if guarded:
-        hparams |= {"guards": [SpikeGuard(), DivergenceGuard(), witness], "recovery": Rollback()}
-    brain = task.brain_class(task.modules, task.opt_class, {**hparams, **task.hparams})
+def run(task: Task, setting: Setting = Setting.NEW_PROJECT) -> Result:
+    witness = Witness()
+    watcher = Watcher()
+    hparams = {"device": "cpu", "noprogressbar": True, **setting.hparams(), **task.hparams}
+    hparams["guards"] = [*hparams["guards"], witness]
+    hparams["callbacks"] = [*hparams.get("callbacks", ()), watcher]
+    brain = task.brain_class(task.modules, task.opt_class, hparams)
+    log = logging.handlers.BufferingHandler(capacity=10**6)
+    log.setLevel(logging.WARNING)
+    logging.getLogger("brain_core").addHandler(log)
+    stopped = []
     try:
         brain.fit(range(task.epochs), torch.utils.data.DataLoader(task.batches, batch_size=None))
-    except TrainingDiverged:
-        stopped = True
+    except TrainingDiverged as alarm:
+        stopped.append(str(alarm))
+    finally:
+        logging.getLogger("brain_core").removeHandler(log)
     weights = torch.cat([tensor.flatten().double() for tensor in brain.modules.state_dict().values()])
-    return Result(witness.records, brain.skipped_steps, watcher.rollbacks, stopped, watcher.rate, weights)
+    warnings = [record.getMessage() for record in log.buffer] + stopped
+    return Result(
+        witness.records, brain.skipped_steps, watcher.rollbacks, bool(stopped), watcher.rate, weights, warnings
+    )

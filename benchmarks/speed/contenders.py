@@ -82,10 +82,8 @@ def own_step(task: Task, data: Dataset[Batch], device: str) -> None:
     brain.fit(range(1), loader(data))
 
 
-def with_salvage(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
-    from brain_core import Salvage
-
-    brain_core(task, data, device, salvage=Salvage(), **extras)
+def without_salvage(task: Task, data: Dataset[Batch], device: str, **extras: Any) -> None:
+    brain_core(task, data, device, salvage=False, **extras)
 
 
 class Terminal(io.StringIO):
@@ -96,11 +94,11 @@ class Terminal(io.StringIO):
 
 
 def brain_core_full(task: Task, data: Dataset[Batch], device: str) -> None:
-    from brain_core import DivergenceGuard, Rollback, SpikeGuard
+    from brain_core import DivergenceGuard, Rollback
 
-    extras = {"guards": [SpikeGuard(), DivergenceGuard()], "recovery": Rollback(), "noprogressbar": False}
+    extras = {"guards": [DivergenceGuard(tolerance=0.05)], "recovery": Rollback(), "noprogressbar": False}
     with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stderr(Terminal()):
-        with_salvage(task, data, device, output_folder=folder, **extras)
+        brain_core(task, data, device, output_folder=folder, **extras)
 
 
 def speechbrain(task: Task, data: Dataset[Batch], device: str) -> None:

@@ -1,13 +1,17 @@
 """Memory and import time, each measured in a new interpreter. Main memory is read from Linux's /proc."""
 
+import functools
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from benchmarks.processes import receive, started
 from benchmarks.speed.allocator import fix_allocator
@@ -35,6 +39,44 @@ def resident_memory(workload: Workload, contender: str, device: str, steps: int,
     """The process's resident MiB after every ``interval`` steps."""
     with started(_train, 1, workload, contender, device, steps, interval, fresh=True) as (rank,):
         return dict(receive(rank)[0])
+
+
+def weights_size(model: nn.Module) -> float:
+    """In MiB."""
+    return sum(weight.nbytes for weight in model.parameters()) / 2**20
+
+
+def peak_with_safety(megabytes: int) -> float:
+    """What a run with everything switched on adds to the process's peak on the CPU, as a multiple of its weights."""
+    with started(_train_safely, 1, megabytes, fresh=True) as (rank,):
+        return float(receive(rank))
+
+
+def _train_safely(pipe: Connection, megabytes: int) -> None:
+    from brain_core import EMA, Brain, Checkpointer, KeepBest, Rollback
+
+    class Learner(Brain):
+        def compute_forward(self, batch: Tensor, stage: Any) -> Any:
+            if self.global_step == 7 and self.modules.training:
+                self.modules.model[0].bias.data.fill_(torch.nan)
+            return self.modules.model(batch)
+
+        def compute_objectives(self, predictions: Tensor, batch: Tensor, stage: Any) -> Tensor:
+            return (predictions - batch).square().mean()
+
+    def fit(model: nn.Module, width: int, folder: str) -> None:
+        hparams = {"recovery": Rollback(interval=2), "callbacks": [EMA(), KeepBest()], "nonfinite_patience": 0}
+        hparams |= {"device": "cpu", "noprogressbar": True, "output_folder": folder, "ckpt_interval_steps": 3}
+        checkpointer = Checkpointer(f"{folder}/checkpoints", background=True)
+        brain = Learner({"model": model}, functools.partial(torch.optim.Adam, lr=1e-5), hparams, None, checkpointer)
+        brain.fit(range(2), torch.randn(4, width), torch.randn(1, width))
+
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        fit(nn.Sequential(nn.Linear(4, 4)), 4, f"{folder}/imports")
+        before = _status("VmRSS")
+        model = nn.Sequential(*(nn.Linear(1000, 1000) for _ in range(megabytes // 4)))
+        fit(model, 1000, f"{folder}/run")
+    pipe.send((_status("VmHWM") - before) / weights_size(model))
 
 
 def _train(pipe: Connection, workload: Workload, contender: str, device: str, steps: int, interval: int) -> None:

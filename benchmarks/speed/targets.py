@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.speed import footprint
-from benchmarks.speed.contenders import FULL, brain_core, own_step, plain, unbatched_loader, with_salvage
+from benchmarks.speed.contenders import FULL, brain_core, own_step, plain, unbatched_loader, without_salvage
 from benchmarks.speed.counting import count_step
 from benchmarks.speed.timing import Spread, Timings, ratio, time_runs, time_steps, untimed_steps
 from benchmarks.speed.workloads import IMAGES, WORKLOADS, Workload, image_classifier, with_tensors
@@ -41,7 +41,7 @@ def extras_time(repeats: int, device: str) -> Iterator[Target]:
     """A round is 200 steps, Rollback's interval: the median of shorter ones would leave its snapshots out."""
     workload = dataclasses.replace(WORKLOADS["language"], turn=4, turns=50, rounds=1)
     timings = time_steps(workload, ["plain", FULL], repeats, device)
-    what = f"with metrics file, bar, both guards, Rollback and Salvage, {workload.title}"
+    what = f"with metrics file, bar, DivergenceGuard and Rollback, {workload.title}"
     yield _time_target(what, 1.02, ratio(timings, FULL))
 
 
@@ -64,7 +64,7 @@ def salvage_time(repeats: int, device: str) -> Iterator[Target]:
 
 def salvage_when_clean(workload: Workload, repeats: int, device: str) -> Target:
     """The limit is near the method's error, so a control shows that: the run without Salvage again."""
-    trainers = {"without": brain_core, "control": brain_core, "with": with_salvage}
+    trainers = {"without": without_salvage, "control": without_salvage, "with": brain_core}
     timings = time_runs({name: (workload, train) for name, train in trainers.items()}, repeats, device)
     target = _time_target(f"Salvage, clean, {workload.title}", 1.01, ratio(timings, "with", "without"))
     return target._replace(detail=f"{target.detail}, control {ratio(timings, 'control', 'without').median:.3f}")
@@ -77,7 +77,7 @@ def salvage_when_dirty(workload: Workload, repeats: int, device: str) -> Target:
     first searches. Both runs have an output folder, so that writing the list counts too.
     """
     runs = {}
-    for name, share, train in (("without", 0.0, brain_core), ("with", 0.01, with_salvage)):
+    for name, share, train in (("without", 0.0, without_salvage), ("with", 0.01, brain_core)):
         build = functools.partial(image_classifier, share, untimed_steps(workload))
         trainer = functools.partial(train, load=unbatched_loader, output_folder="run")
         runs[name] = dataclasses.replace(workload, build=build), trainer
@@ -86,13 +86,23 @@ def salvage_when_dirty(workload: Workload, repeats: int, device: str) -> Target:
 
 
 def peak_memory(repeats: int, device: str) -> Iterator[Target]:
+    """On the CPU the figure leaves out the one copy of the weights that ``DivergenceGuard`` keeps in main memory."""
     for name in ("wide", "language"):
         workload = WORKLOADS[name]
         theirs, ours = (
             statistics.median(footprint.peak_memory(workload, contender, device) for _ in range(repeats))
             for contender in ("plain", "brain_core")
         )
-        yield Target(f"peak memory, {workload.title}", 1.02, ours / theirs, "x", f"{ours:.0f} against {theirs:.0f} MiB")
+        copy = footprint.weights_size(workload.task().model) if device == "cpu" else 0.0
+        detail = f"{ours:.0f} against {theirs:.0f} MiB, of which {copy:.0f} are the copy"
+        yield Target(f"peak memory beyond one copy, {workload.title}", 1.02, (ours - copy) / theirs, "x", detail)
+
+
+def safe_memory(repeats: int, device: str) -> Iterator[Target]:
+    for megabytes in (100, 400):
+        peak = statistics.median(footprint.peak_with_safety(megabytes) for _ in range(repeats))
+        what = f"peak memory with Adam, Rollback, EMA and background saves, over {megabytes} MB of weights"
+        yield Target(what, 14, peak, "x", "with one rollback")
 
 
 def memory_growth(repeats: int, device: str) -> Iterator[Target]:
@@ -122,6 +132,7 @@ MEASUREMENTS: dict[str, Callable[[int, str], Iterator[Target]]] = {
     "own": own_step_cost,
     "salvage": salvage_time,
     "peak": peak_memory,
+    "safety": safe_memory,
     "growth": memory_growth,
     "tensors": tensor_growth,
     "import": import_time,

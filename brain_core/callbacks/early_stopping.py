@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -34,6 +33,7 @@ class EarlyStopping(BuiltIn):
         self._criterion = Criterion(self, min_key, max_key)
         self._best: float | None = None
         self._waited = 0
+        self._has_validated = False
 
     def on_fit_start(self, run: Run) -> None:
         if not run.global_step:  # It may have served another run.
@@ -57,14 +57,17 @@ class EarlyStopping(BuiltIn):
             self._best = value
             self._waited = 0
             return
+        self._has_validated = True
+        if self._best is None:  # No value has been finite yet, as with a bad example, so there is none to beat.
+            return
         self._waited += 1
         if self.is_out_of_patience():
-            best = math.nan if self._best is None else self._best
-            run.stop_training(f"{self._waited} {_NO_GAIN} {self._criterion.key}, {best:.4g}")
+            run.stop_training(f"{self._waited} {_NO_GAIN} {self._criterion.key}, {self._best:.4g}")
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        if error is None and self._best is None and not self._waited:
-            logger.warning("EarlyStopping has seen no validation. Give fit a valid_set.")
+        if error is None and self._best is None:
+            cause = f"no finite {self._criterion.key}" if self._has_validated else "no validation. Give fit a valid_set"
+            logger.warning(f"EarlyStopping has seen {cause}.")
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -55,6 +55,11 @@ class Client:
         """Whether a rule that leaves one checkpoint is to keep another out of sight, in case that one is damaged."""
         return False
 
+    @property
+    def is_rerun(self) -> bool:
+        """Whether a step is being run again, perhaps under other weights. Nothing is then saved or deleted."""
+        return False
+
     def before_save(self) -> None:
         """The last chance to add a recoverable."""
 
@@ -173,6 +178,8 @@ class Checkpointer:
             CheckpointError: If a tensor has turned non-finite, or the save fails. Nothing is lost.
         """
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
+        if self.client.is_rerun:
+            return Checkpoint(Path(self.checkpoints_dir), plain, {})
         with self.client.spans.span("checkpoint"), uninterrupted(), self.claimed():
             self.client.before_save()
             items = self._items()
@@ -209,6 +216,8 @@ class Checkpointer:
         verbosity: int = logging.INFO,
     ) -> None:
         """``save_checkpoint``, then ``delete_checkpoints``, with recency as a key if ``keep_recent``."""
+        if self.client.is_rerun:
+            return
         keys = [*(importance_keys or ()), *([recency] if keep_recent else [])]
         rule = Rule.of(num_to_keep, keys, max_keys, min_keys, ckpt_predicate)
         ranked = rule.rankings
@@ -235,7 +244,8 @@ class Checkpointer:
         A checkpoint is also spared if it is damaged, fails ``ckpt_predicate`` or has none of the keys.
         """
         rule = Rule.of(num_to_keep, importance_keys, max_keys, min_keys, ckpt_predicate)
-        self._delete(rule, verbosity)
+        if not self.client.is_rerun:
+            self._delete(rule, verbosity)
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """All checkpoints that are not known to be damaged, oldest first."""

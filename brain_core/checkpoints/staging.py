@@ -25,6 +25,10 @@ class Staging:
     def __init__(self) -> None:
         self._held: dict[Hashable, list[Tensor]] = {}
 
+    def release(self) -> None:
+        """Free the buffers, once no write uses them."""
+        self._held = {}
+
     def copy(self, state: Any) -> Any:
         """An encoded state that shares nothing with this one. It holds until the next call."""
         spare = self._held

@@ -144,6 +144,11 @@ def wait_for_thread() -> None:
     futures.wait(_thread(os.getpid()).latest)
 
 
+def in_background(job: Callable[[], T]) -> Future[T]:
+    """Run a job that needs no other rank on the writing thread, after those before it."""
+    return _thread(os.getpid()).submit(job)
+
+
 def when_idle(action: Callable[[], None]) -> None:
     """Run it once no checkpointer of this process is writing, which may be now."""
     thread = _thread(os.getpid())

@@ -1,295 +1,304 @@
-"""The alarm for a loss that is finite, but has become much worse and stays so."""
+"""When a rise of the loss gets a trial, and when the trials' results become an alarm."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import math
-from collections.abc import Mapping
-from statistics import fmean, median
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
 
-from brain_core.guards import settings
+from brain_core.guards import evidence, settings
+from brain_core.guards.evidence import EXPLOSION, GROSS, PROBES, Probe
 from brain_core.guards.guard import Guard
-from brain_core.guards.levels import BLOCK
-from brain_core.guards.opening import UPDATES, Opening
+from brain_core.guards.history import LossHistory
+from brain_core.guards.start import Start
 from brain_core.records import APPLY, StepRecord, Verdict
 
-# A regression must exceed this many times the loss's usual change from one update to the next.
-_NOISE = 2.0
-# Growth of the loss or gradient norm that no order of the data explains, and the same for rival losses.
-_EXPLOSION = 15.0
-_RIVAL_EXPLOSION = 100.0
-# Gradients that have grown by this factor show a model that is disturbed, as by a restart, but still learning.
-_LIVELY = 1.5
-# A loss is level if it moves by less than this share of its rise in a third of the time. A steady climb gives 1/3.
-_LEVEL = 1 / 12
-# A rise that has been level and harmless for this many blocks is no longer the beginning of any later trouble.
-_SETTLED = 25
-# At the start, a factor is large if it exceeds 1 by this many times the tolerance.
-_LARGE = 30
-
-_ADVICE = (
-    "Lower the learning rate or lengthen its warm-up. If the loss is meant to rise here, as when the data or the "
-    "objective changes, raise DivergenceGuard's tolerance or patience."
-)
-_BAD_START = (
-    "The learning rate is probably far too high from the first step. Lower it tenfold or more, or let Rollback as "
-    "recovery find one. If this start is meant, raise DivergenceGuard's tolerance."
-)
+# A suspicion that no trial has backed ends after this many ordinary losses.
+_CALM = 3
+# A run is healing while the rise of its loss keeps falling below this share of its least so far.
+_HEALING = 0.9
+# A run takes longer to heal the older it is, so trials of damaged weights are at least this share of its age apart.
+_SPACING = 1 / 50
+# After each trial that finds no damage the pause before the next doubles, up to this share of the run's age.
+_LONGEST_PAUSE = 1 / 4
+# The reference is renewed when the run has grown older by this share, so a long run pays for few copies.
+_RENEWAL = 1 / 5
 
 
 @dataclasses.dataclass(slots=True)
-class _EpochProfile:
-    """The lowest level that earlier epochs had at each place, so that an order in the data is no regression."""
-
-    lowest: dict[int, float] = dataclasses.field(default_factory=dict)
-    current: dict[int, float] = dataclasses.field(default_factory=dict)
-    epoch: int | None = None
-    began: int = 0
-    length: int = 0
-    finished: int = 0
-
-    def enter(self, record: StepRecord, previous_step: int) -> None:
-        """Begin the record's epoch."""
-        began = record.step
-        if self.epoch is not None and record.step == previous_step + 1:
-            self.length = record.step - self.began
-        elif self.epoch is not None and self.length:  # A rollback has hidden the epoch's first step.
-            began = min(began, self.began + self.length * (record.epoch - self.epoch))
-        self.finished += bool(self.current)
-        for place, level in self.current.items():
-            self.lowest[place] = min(level, self.lowest.get(place, level))
-        self.current = {}
-        self.epoch = record.epoch
-        self.began = began
-
-    def visit(self, step: int, window: int, level: float) -> float | None:
-        """Note the level, and return what earlier epochs lead one to expect about here."""
-        place = (step - self.began) // window
-        self.current[place] = level
-        return max((self.lowest[near] for near in (place - 1, place, place + 1) if near in self.lowest), default=None)
-
-
-@dataclasses.dataclass(slots=True)
-class _History:
-    """One set of optimizers' updates, in blocks. A block's *level* is its median loss.
+class Suspicion:
+    """A rise of the loss that has neither passed nor been cleared by a trial.
 
     Attributes:
-        start: The mean loss of the first block.
-        best: The lowest level.
-        sound_step: The first step of the last block that was near the best. Trouble began no earlier.
-        sound_norm: The median gradient norm of the last block that was no worse than expected.
-        noise: The loss's usual change from one update to the next, over such blocks.
-        trail: The levels since that block.
-        regressed: How many blocks in a row have been beyond the tolerance.
-        shocked: Whether the loss has been explosive for several updates in a row since it was sound.
-        largest: The largest size of a level that was no explosion.
-        opening: The first updates, while they last.
+        onset: The first step whose loss may have been affected.
+        noticed: The first step whose loss is known to have been.
+        raised_at: The history's count when the level was last above its limit.
+        trial_ends: The history's count at which the trial in progress ends, or 0.
+        probed: The training loss of each step that the trial has probed.
+        probes: What those probes have shown. One that has failed is missing.
+        trials: How many trials have ended.
+        rises: The level's rise in each trial that has found damage, since the last that has not.
+        lost: The share lost in the latest trial.
+        finding: The latest trial's result, for the user.
     """
 
-    losses: list[float] = dataclasses.field(default_factory=list)
-    norms: list[float] = dataclasses.field(default_factory=list)
-    first_step: int = 0
-    last_step: int = 0
-    start: float | None = None
-    best: float = math.inf
-    sound_step: int = 0
-    sound_norm: float = 0.0
-    noise: float = 0.0
-    trail: list[float] = dataclasses.field(default_factory=list)
-    regressed: int = 0
-    shocked: bool = False
-    largest: float = 0.0
-    profile: _EpochProfile = dataclasses.field(default_factory=_EpochProfile)
-    opening: Opening | None = None
-
-    def mark_sound(self, level: float, norm: float, noise: float) -> None:
-        self.sound_norm = norm
-        self.trail = []
-        self.shocked = False
-        self.noise += (noise - self.noise) / 3
-        self.largest = max(self.largest, abs(level))
+    onset: int
+    noticed: int
+    raised_at: int = 0
+    trial_ends: int = 0
+    probed: list[float] = dataclasses.field(default_factory=list)
+    probes: list[Probe] = dataclasses.field(default_factory=list)
+    trials: int = 0
+    rises: list[float] = dataclasses.field(default_factory=list)
+    lost: float = 0.0
+    finding: str = ""
 
 
-class Block(NamedTuple):
-    """The latest block's first step, and whether it was near the best, or beyond the tolerance since ``sound_step``."""
+@dataclasses.dataclass(slots=True)
+class _Schedule:
+    """Keeps trials and copies few. Times are in the history's count.
 
-    first_step: int
-    is_sound: bool
-    regressed: bool
-    sound_step: int
+    Attributes:
+        due: When the next trial may begin.
+        pause: The time between the last trial that found no damage and the next.
+        urgent: A level that does not wait for ``due``.
+        renewal: When the reference may next be renewed.
+        overdue: When it is renewed even if the loss has made no progress.
+    """
+
+    due: int = 0
+    pause: int = 0
+    urgent: float = math.inf
+    renewal: int = 0
+    overdue: int = 0
 
 
 class DivergenceGuard(Guard):
-    """Raises the alarm when the loss has exploded, or has collapsed to a worse level and stays there.
+    """Stops a run whose weights are shown to be damaged, and are not healing.
 
-    It follows the median loss of each ``window`` updates, skipped ones included, so skipping hides nothing from
-    it. It lets pass a loss that is on its way back down, a rise that earlier epochs had at the same place, and
-    a steady climb in the first epoch. Where optimizers take turns, as in a GAN, it looks only for an explosion.
-
-    It also sees a bad start: a loss that leaps in the first updates and then stalls, or, where a ``Rollback`` has
-    snapshots to compare, weights that grow severalfold in those updates to no avail.
+    A rise of the loss only starts a trial, in which the present weights and the last good ones get the same batches.
+    Harder data or a new term in the loss costs both alike, so it raises no alarm. One with a ``tolerance`` of 0.5 is
+    built in; list your own in ``guards`` to retune it.
 
     Args:
-        tolerance: The least rise that counts, as a share of the best loss or of the progress made towards it,
-            whichever is larger.
-        window: How many updates make one median.
-        patience: How many medians in a row must be beyond the tolerance.
+        tolerance: The share of what was learnt that may be lost. Infinity turns the guard off.
+        window: How many updates a mean loss covers, and a trial lasts.
+        patience: How many trials in a row must find damage.
     """
 
     storage_key = "DivergenceGuard"
 
     def __init__(self, *, tolerance: float = 0.1, window: int = 20, patience: int = 3) -> None:
-        self.tolerance = settings.positive(self, "tolerance", tolerance)
+        self.tolerance = math.inf if tolerance == math.inf else settings.positive(self, "tolerance", tolerance)
         self.window = settings.count(self, "window", window, least=3)
         self.patience = settings.count(self, "patience", patience, least=1)
-        self._histories: dict[tuple[str, ...], _History] = {}
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forget the losses so far. For a Brain, as are the other methods that ``Guard`` lacks."""
+        self.history = LossHistory(self.window, self.tolerance)
+        self.start = Start(due_at=self.window)
+        self.suspicion: Suspicion | None = None
+        self.schedule = _Schedule()
 
     def check(self, record: StepRecord) -> Verdict:
-        if record.optimizers not in self._histories:
-            self._histories[record.optimizers] = _History(opening=Opening(record.step))
-        verdict = self.follow(record)
-        history = self._histories[record.optimizers]
-        if (opening := history.opening) is None or record.loss is None or not record.is_finite:
-            return verdict
-        if len(opening.losses) == UPDATES or self.has_rivals():
-            history.opening = None
-            return verdict
-        opening.losses.append(record.loss)
-        opening.norms.append(record.grad_norm)
-        count = len(opening.losses)
-        is_due = count % BLOCK == 0 and count >= max(self.window * self.patience, 2 * BLOCK)
-        if is_due and (finding := opening.judge_losses(1 + _LARGE * self.tolerance)):
-            return Verdict.alarm(f"{finding}. {_BAD_START}", since=opening.first_step)
-        return verdict
+        """Follow the loss. The alarm comes between two steps, where a trial can be made."""
+        history = self.history
+        is_raised = history.add(record)
+        suspicion = self.suspicion
+        if suspicion is None:
+            if is_raised and self.tolerance < math.inf:
+                self.suspect(onset=history.well_at + 1 if history.calm else record.step)
+        elif history.level > history.limit:
+            suspicion.raised_at = history.count
+        elif history.calm >= _CALM and not suspicion.probes:
+            # Damage may show in only a few batches, so it takes longer to be sure that it has healed.
+            wait = self.patience * self.window if suspicion.rises else 0
+            if history.count - suspicion.raised_at >= wait:
+                self.suspicion = None
+        return APPLY
 
-    def follow(self, record: StepRecord) -> Verdict:
-        """Judge the record against the best level so far."""
-        history = self._histories.get(record.optimizers)
-        if history is None:
-            history = self._histories[record.optimizers] = _History()
-        if record.epoch != history.profile.epoch:
-            if not history.profile.finished and not history.shocked:
-                history.regressed = 0  # The first epoch's climb was excused, so it must not count against the second.
-            history.profile.enter(record, history.last_step)
-        history.last_step = record.step
-        if record.loss is None or not record.is_finite:
-            return APPLY
-        if not history.losses:
-            history.first_step = record.step
-        history.losses.append(record.loss)
-        history.norms.append(record.grad_norm)
-        if len(history.losses) < self.window:
-            return APPLY
-
-        has_rival = sum(other.last_step >= history.first_step for other in self._histories.values()) > 1
-        finding = self._judge_rival(history) if has_rival else self._judge(history)
-        history.losses = []
-        history.norms = []
-        return APPLY if finding is None else Verdict.alarm(f"{finding}. {_ADVICE}", since=history.sound_step)
-
-    def _judge(self, history: _History) -> str | None:
-        level = median(history.losses)
-        norm = median(history.norms)
-        noise = median(abs(after - before) for before, after in itertools.pairwise(history.losses))
-        if history.start is None:
-            history.start = fmean(history.losses)
-            history.noise = noise
-        history.best = min(history.best, level)
-        expected = history.profile.visit(history.last_step, self.window, level)
-        reference = history.best if expected is None else max(history.best, expected)
-        rise = level - reference
-        scale = max(history.start - history.best, abs(reference))
-        # Progress makes a small rise harmless, but not one that an explosion has left behind.
-        allowance = max(self.tolerance * (abs(reference) if history.shocked else scale), _NOISE * history.noise)
-        explosive = max(history.start, reference + _EXPLOSION * abs(reference), reference + 4 * allowance)
-
-        if rise <= allowance / 4:
-            history.mark_sound(level, norm, noise)
-            # The first epoch's high losses may have come from an untrained model. They excuse, but prove nothing.
-            if history.profile.finished > 1 or level - history.best <= allowance / 4:
-                history.sound_step = history.first_step
-        history.trail.append(level)
-        if not history.shocked and max(history.losses) > explosive:
-            triples = zip(history.losses, history.losses[1:], history.losses[2:], strict=False)
-            history.shocked = max(map(min, triples)) > explosive
-        # The bar is lower once it has been passed, or noise would keep breaking the count.
-        history.regressed = history.regressed + 1 if rise > allowance * (0.75 if history.regressed else 1) else 0
-
-        third = max(len(history.trail) // 3, 1)
-        drift = median(history.trail[-third:]) - median(history.trail[-2 * third : -third] or [level])
-        # A model that has collapsed loses its gradients, and then less is asked of the loss to count as level.
-        flat = _LEVEL * rise * (2 if _LIVELY * norm < history.sound_norm else 1)
-        falling = drift < -flat
-        climbing = drift > flat
-        if history.regressed >= self.patience:
-            change = f"{reference:.4g} to {level:.4g} since step {history.sound_step} (medians of {self.window})"
-            if history.shocked or (level > history.start and norm > _EXPLOSION * history.sound_norm):
-                return f"the loss has exploded, and has gone from {change}"
-            lively = norm > _LIVELY * history.sound_norm and rise < scale / 2
-            if not (lively or falling or (climbing and expected is None)):
-                return f"the loss has risen from {change}, and is not coming back"
-        if len(history.trail) >= _SETTLED and not (falling or climbing or 0 < history.regressed < self.patience):
-            history.best = level if history.regressed else history.best
-            history.mark_sound(level, norm, noise)
-            history.sound_step = history.first_step
-        return None
-
-    def _judge_rival(self, history: _History) -> str | None:
-        """One side's loss rises whenever the other side learns, so only its size tells anything."""
-        level = median(history.losses)
-        largest = max(other.largest for other in self._histories.values())
-        if history.largest and abs(level) > _RIVAL_EXPLOSION * largest:
-            history.regressed += 1
-        else:
-            history.regressed = 0
-            history.largest = max(history.largest, abs(level))
-            if abs(level) <= 2 * largest or not history.sound_step:
-                history.sound_step = history.first_step
-        if history.regressed < self.patience:
-            return None
-        return f"the loss has exploded from at most {largest:.4g} to {level:.4g} since step {history.sound_step}"
-
-    def has_rivals(self) -> bool:
-        return len(self._histories) > 1
-
-    def opening(self) -> Opening | None:
-        """The run's first updates, while they last. Where optimizers take turns, their losses tell nothing."""
-        return next(iter(self._histories.values())).opening if len(self._histories) == 1 else None
-
-    def judge_growth(self, growth: float) -> str:
-        """The reason for an alarm, if there is one, given the factor by which the weights have grown so far."""
-        opening = self.opening()
-        finding = opening and opening.judge_growth(growth, 1 + _LARGE * self.tolerance)
-        return f"{finding}. {_BAD_START}" if finding else ""
-
-    def last_block(self, record: StepRecord) -> Block | None:
-        """The block that the record has just completed, if it has."""
-        history = self._histories[record.optimizers]
-        if history.losses or record.loss is None or not record.is_finite:
-            return None
-        return Block(history.first_step, len(history.trail) <= 1, history.regressed > 0, history.sound_step)
-
-    @staticmethod
-    def finding_in(verdict: Verdict) -> str:
-        return verdict.reason.removesuffix(f". {_ADVICE}")
+    def suspect(self, onset: int) -> Suspicion:
+        """Return the open suspicion, or else open one."""
+        self.suspicion = self.suspicion or Suspicion(onset, self.history.step)
+        return self.suspicion
 
     def sound_until(self) -> float:
         """The earliest step that an alarm could now blame. ``Rollback`` holds on to a snapshot from before it."""
-        if (opening := self.opening()) is not None and opening.leap() > 1:
-            return opening.first_step
-        now = max((history.last_step for history in self._histories.values()), default=0)
-        active = [history for history in self._histories.values() if history.last_step >= now - 10 * self.window]
-        return min((history.sound_step or history.first_step or math.inf for history in active), default=math.inf)
+        return math.inf if self.suspicion is None else self.suspicion.onset
+
+    @property
+    def shows_damage(self) -> bool:
+        """Whether the latest trial has found gross damage, and the loss has not come back since."""
+        return self.suspicion is not None and self.suspicion.lost > max(self.tolerance, GROSS) and self.is_raised
+
+    @property
+    def is_raised(self) -> bool:
+        """Whether a suspicion is open, and the level or one of the latest losses is still high."""
+        return self.suspicion is not None and (self.history.level > self.history.limit or self.history.calm < _CALM)
+
+    @property
+    def has_exploded(self) -> bool:
+        """Whether the latest trial has found the weights worse than untrained ones."""
+        return self.suspicion is not None and self.suspicion.lost > 1
+
+    def wants_reference(self) -> bool:
+        """Whether the weights that gave the latest loss are to become the reference."""
+        history = self.history
+        if self.suspicion is not None or not history.is_well:
+            return False
+        is_progress = abs(history.loss) <= history.level <= history.best
+        return is_progress or history.count >= self.schedule.overdue
+
+    def note_reference(self) -> None:
+        """The reference has been renewed."""
+        count = self.history.count
+        gap = max(self.window, int(_RENEWAL * count))
+        self.schedule.renewal = count + gap
+        self.schedule.overdue = count + 3 * gap
+
+    # A trial
+
+    def wants_probe(self) -> bool:
+        """Whether the step that has just ended is to be probed. It may begin a trial."""
+        history = self.history
+        suspicion = self.suspicion
+        if suspicion is None or not history.limit < abs(history.loss) < math.inf:
+            return False
+        if not suspicion.trial_ends:
+            is_due = history.count >= self.schedule.due or history.level > self.schedule.urgent
+            if not is_due or history.level <= history.limit or history.step == suspicion.noticed:
+                return False
+            suspicion.trial_ends = history.count + self.window - 1
+        probed = suspicion.probed
+        return len(probed) < PROBES or (len(probed) < PROBES + 2 and abs(history.loss) > 2 * max(probed))
+
+    def add_probe(self, probe: Probe | None) -> None:
+        """Take in the probe of the latest step, or ``None`` if it has failed."""
+        assert self.suspicion is not None
+        self.suspicion.probed.append(abs(self.history.loss))
+        self.suspicion.probes += [probe] if probe else []
+
+    @property
+    def is_trial_over(self) -> bool:
+        return self.suspicion is not None and 0 < self.suspicion.trial_ends <= self.history.count
+
+    def end_trial(self, *, have_jumped: bool, can_roll_back: bool) -> bool:
+        """Weigh the probes, and return whether to raise the alarm. ``have_jumped`` is about the weights' sizes."""
+        history = self.history
+        suspicion = self.suspicion
+        assert suspicion is not None
+        probes = suspicion.probes
+        lost = suspicion.lost = 0.0
+        if probes:
+            # The probed steps had the highest losses. They say how much of the level's rise is due to the weights.
+            blame = min(evidence.mean_rise(probes) / (fmean(suspicion.probed) - history.best), 1.0)
+            lost = self._share_lost(probes, blame * (history.level - history.best), have_jumped=have_jumped)
+            self._note_result(suspicion, probes, lost)
+        suspicion.trials += 1
+        suspicion.trial_ends = 0
+        suspicion.probed = []
+        suspicion.probes = []
+        # Damage that comes gradually is still slight in its first trial.
+        is_worse = suspicion.lost > self.tolerance / (2 if suspicion.trials == 1 else 1)
+        suspicion.rises = [*suspicion.rises, history.level - history.best] if is_worse else []
+        is_lasting = suspicion.lost > self.tolerance and len(suspicion.rises) >= self.patience
+        # Weights that are a little worse and have lively gradients are only disturbed, as by a schedule's restart.
+        if is_lasting and lost <= GROSS and 2 * sum(each.has_faded for each in probes) <= len(probes):
+            suspicion.rises = []
+        if not suspicion.rises:
+            self._pause(is_cleared=bool(probes) and lost <= min(self.tolerance, GROSS) / 4)
+            return False
+        self.schedule.due = history.count + max(int(_SPACING * history.count) - self.window, 0)
+        self.schedule.urgent = math.inf
+        # Where going back is possible, it is quicker than healing from weights that are worse than untrained ones.
+        is_hopeless = can_roll_back and lost > max(self.tolerance, 1 if is_lasting else EXPLOSION)
+        return is_hopeless or (is_lasting and not self._is_healing())
+
+    def judge_at_once(self, probes: Sequence[Probe], *, have_jumped: bool) -> bool:
+        """Whether the weights are grossly damaged, by a trial on the latest steps. It leaves no time to heal."""
+        history = self.history
+        # A less confident model wins on junk, and the first updates may overshoot. So old weights that are no better
+        # than blank ones prove little.
+        has_had_time = have_jumped and history.count >= self.window
+        if probes and (has_had_time or evidence.has_learnt(probes, history.first) or evidence.has_exploded(probes)):
+            lost = self._share_lost(probes, evidence.mean_rise(probes), have_jumped=have_jumped)
+            is_gross = evidence.is_unanimous(probes) and lost > max(self.tolerance, GROSS)
+            if is_gross or self.suspicion is not None:
+                self._note_result(self.suspect(onset=history.step), probes, lost)
+            return is_gross
+        return self.shows_damage
+
+    def _share_lost(self, probes: Sequence[Probe], rise: float, *, have_jumped: bool) -> float:
+        """The share of what was learnt that is lost, given by how much the weights have raised the mean loss."""
+        first = self.history.first
+        is_comparable = all(each.is_comparable for each in probes)
+        if not (is_comparable or evidence.has_learnt(probes, first)):  # Learning does not even lower this loss.
+            self.history.take_for_surrogate()
+        if not self.history.is_surrogate and (
+            is_comparable or evidence.has_collapsed(probes, first, have_jumped=have_jumped)
+        ):
+            return evidence.share_lost(probes, first, rise)
+        if have_jumped and evidence.has_exploded(probes):
+            return fmean(each.present for each in probes) / max(fmean(each.old for each in probes), 1e-30)
+        return 0.0
+
+    def _note_result(self, suspicion: Suspicion, probes: Sequence[Probe], lost: float) -> None:
+        present = fmean(each.present for each in probes)
+        old = fmean(each.old for each in probes)
+        blank = evidence.mean_blank(probes, self.history.first)
+        if self.history.is_surrogate or present > EXPLOSION * max(old, blank):
+            size = "The loss has exploded"
+        elif old < present < blank:
+            size = f"That is {(present - old) / (blank - old):.0%} of what had been learnt"
+        else:
+            size = "The present ones are no better than untrained weights"
+        suspicion.lost = lost if evidence.is_unanimous(probes) else 0.0
+        suspicion.finding = (
+            f"on the same batches the present weights have a loss of {present:.4g}, and those from before step "
+            f"{suspicion.onset} have {old:.4g}. {size}"
+        )
+
+    def _pause(self, *, is_cleared: bool) -> None:
+        """After a trial that has found no damage. If it has cleared the weights, their loss is the new normal."""
+        history = self.history
+        schedule = self.schedule
+        schedule.pause = min(max(2 * schedule.pause, self.window), int(_LONGEST_PAUSE * history.count))
+        schedule.due = history.count + schedule.pause
+        schedule.urgent = EXPLOSION * max(history.largest, history.level)
+        if is_cleared:
+            history.accept()
+            self.suspicion = None
+            schedule.renewal = schedule.overdue = 0
+
+    def _is_healing(self) -> bool:
+        """Whether the loss has reached a new low since its peak, in one of the latest trials."""
+        assert self.suspicion is not None
+        rises = self.suspicion.rises
+        since_peak = rises[rises.index(max(rises)) :]
+        earlier = max(len(since_peak) - self.patience + 1, 1)
+        return min(since_peak[earlier:], default=math.inf) < _HEALING * min(since_peak[:earlier])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"histories": [(key, dataclasses.asdict(value)) for key, value in self._histories.items()]}
+        suspicion = self.suspicion and dataclasses.asdict(self.suspicion)
+        return {
+            "history": dataclasses.asdict(self.history),
+            "start": dataclasses.asdict(self.start),
+            "suspicion": suspicion and {**suspicion, "probes": [tuple(each) for each in suspicion["probes"]]},
+            "schedule": dataclasses.asdict(self.schedule),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._histories = {}
-        for key, saved in copy.deepcopy(state["histories"]):
-            saved["profile"] = _EpochProfile(**saved["profile"])
-            saved["opening"] = saved.get("opening") and Opening(**saved["opening"])
-            self._histories[tuple(key)] = _History(**saved)
+        """The command's settings win. A history of another ``window``, or from format 1, is of no use."""
+        self.start_afresh()
+        if state.get("history", {}).get("window") != self.window:
+            return
+        state = copy.deepcopy(state)
+        self.history = LossHistory(**{**state["history"], "tolerance": self.tolerance})
+        self.start = Start(**state["start"])
+        self.schedule = _Schedule(**state["schedule"])
+        if (suspicion := state["suspicion"]) and self.tolerance < math.inf:
+            self.suspicion = Suspicion(**{**suspicion, "probes": [Probe(*each) for each in suspicion["probes"]]})

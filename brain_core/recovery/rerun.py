@@ -1,6 +1,6 @@
 """Running a window again through ``fit_batch``, with stepping disarmed and all that it touches put back.
 
-Salvage's trials, the diagnosis and the replay of an incident all go through :func:`rerun`.
+Salvage's searches, the trials of weights, the diagnosis and the replay of an incident all go through :func:`rerun`.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +16,19 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.modes import set_modes
 from brain_core.context import RunContext
-from brain_core.distributed.shards import is_fsdp_unit
+from brain_core.distributed.shards import is_fsdp_unit, local_part
 from brain_core.host import to_host
 from brain_core.interception import attribute_restorer, intercept, intercepting, is_users
-from brain_core.optim import model_parameters_of
 from brain_core.recovery.step_tracer import StepTracer
 from brain_core.rng import preserved_rng, restore_rng
-from brain_core.spans import NOTHING
+from brain_core.spans import NOTHING, Context
 from brain_core.torch_private import forget_fsdp_pass
 from brain_core.update.dry_run import DryRun, Reached
 from brain_core.update.gradients import gradient_norms
 from brain_core.update.hand_written import is_hand_written
 from brain_core.update.window import Window
+
+_SAVING = ("save_checkpoint", "save_and_keep_only", "delete_checkpoints")
 
 
 @dataclasses.dataclass
@@ -55,9 +56,9 @@ class PassResult(NamedTuple):
     """What a rerun has shown on one rank.
 
     Attributes:
-        losses: The losses that the update would be judged by.
+        losses: The losses that the update would be judged by. Under other weights, those of every update.
         is_loss_finite: Whether the losses, and any values given to ``check_loss_isfinite``, are finite.
-        grad_norm: The norm of the update's unsharded gradients, still scaled.
+        grad_norm: The norm of this rank's part of the update's gradients, still scaled.
         growth: The most that the statistics of a normalisation layer have grown by, or 1.
     """
 
@@ -75,6 +76,8 @@ def rerun(
     to_update: bool = True,
     in_fp32: bool = False,
     tracer: StepTracer | None = None,
+    weights: Mapping[Tensor, Tensor] | None = None,
+    around: Context = NOTHING,
 ) -> PassResult:
     """Run the window up to its update, and leave no trace. No loss of another window may be pending.
 
@@ -82,22 +85,25 @@ def rerun(
         loss_scale: The loss scale for the pass, or ``None`` for no scaling.
         to_update: If false, the batches run as early ones of a window, with all their hooks.
         tracer: Follows non-finite values through the pass. Every rank must then make the call.
+        weights: This rank's values for some of the weights, to use in place of theirs.
+        around: A context for the user's code to run in.
     """
     brain = context.brain
     driver = context.driver
-    dry_run = DryRun(driver, saved.updates, loss_scale, ends_at_bad_loss=to_update and tracer is None)
+    runs_whole = tracer is not None or weights is not None
+    dry_run = DryRun(driver, saved.updates, loss_scale, ends_at_bad_loss=to_update and not runs_whole)
     window = Window(saved.size, saved.divisor, dry_run)
-    # The user's step may write to the weights, as by clamping. Only a trace copies them: a trial cannot afford to.
-    may_change_weights = tracer is not None and (is_hand_written(brain) or is_users(brain, "on_fit_batch_start"))
     with (
-        _undone(context, weights=may_change_weights),
+        _holding(weights or {}),
+        sparing_weights(context) if tracer else NOTHING,
+        _undone(context),
         context.loop.push(dataclasses.replace(context.loop.frame, is_rerun=True, logged=[])) as frame,
         driver.running_dry(window),
         _disarmed(context, dry_run, ends_hooks=to_update),
     ):
         if in_fp32:
             brain.training_ctx = NOTHING
-        with contextlib.suppress(Reached), tracer.watching_step() if tracer else NOTHING:
+        with contextlib.suppress(Reached), tracer.watching_step() if tracer else around:
             for index, batch in enumerate(saved.batches):
                 frame.step = saved.last_batch - len(saved.batches) + index + 1
                 brain.should_step = to_update and index == len(saved.batches) - 1
@@ -107,8 +113,8 @@ def rerun(
                 moved = tracer.transfer(index, batch) if tracer else brain.transfer_batch_to_device(batch)
                 window.returned.append(brain.fit_batch(moved))
 
-        losses = [loss.value for loss in window.judged]
-        if tracer is not None:
+        losses = [loss.value for loss in window.judged] if weights is None else dry_run.losses
+        if runs_whole:
             losses = losses or [torch.as_tensor(loss) for loss in window.returned]
         checked = [*window.checked] if dry_run.stepping else driver.checked
         if tracer is not None:
@@ -116,29 +122,50 @@ def rerun(
         return _measure(context, losses, checked, [] if tracer else dry_run.stepping)
 
 
+def sparing_weights(context: RunContext) -> Context:
+    """Undo what the block's reruns write to the weights, if the user's step could, as by clamping. It takes a copy."""
+    if not (is_hand_written(context.brain) or is_users(context.brain, "on_fit_batch_start")):
+        return NOTHING
+    weights = (each for each in context.modules.parameters() if each.requires_grad and not nn.parameter.is_lazy(each))
+    return _holding({weight: local_part(weight) for weight in weights})
+
+
 def _measure(context: RunContext, losses: list[Tensor], checked: list[Tensor], parameters: list[Tensor]) -> PassResult:
     growth = context.state.transaction.norm_growth(is_first=context.guards.statistics.is_first)
-    norms = gradient_norms(parameters, context.mesh)[0]
-    values = to_host([*losses, *checked, *norms, torch.ones(()) if growth is None else growth])
+    whole, shards = gradient_norms(parameters, context.mesh)
+    values = to_host([*losses, *checked, *whole, *shards, torch.ones(()) if growth is None else growth])
     judged = len(losses) + len(checked)
     is_finite = math.isfinite(sum(values[:judged]))
     return PassResult(values[: len(losses)], is_finite, math.hypot(*values[judged:-1]), values[-1])
 
 
 @contextlib.contextmanager
-def _undone(context: RunContext, *, weights: bool) -> Iterator[None]:
+def _holding(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Give the weights these values inside the block. Their own wait in main memory."""
+    with contextlib.ExitStack() as stack:
+        for weight, values in weights.items():
+            stack.callback(_fill, weight, local_part(weight).to("cpu", copy=True))
+            _fill(weight, values)
+        yield
+
+
+def _fill(weight: Tensor, values: Tensor) -> None:
+    local_part(weight).data.copy_(values)  # Through ``data`` the write is not counted, so it looks like no change.
+
+
+@contextlib.contextmanager
+def _undone(context: RunContext) -> Iterator[None]:
     """Put back what the block does to the run. Each part is restored even if another cannot be."""
     brain = context.brain
     modules = context.modules
-    stepped = (weight for each in context.optimizers.named.values() for weight in model_parameters_of(each))
     with contextlib.ExitStack() as stack:
         stack.enter_context(preserved_rng(context.mesh.device))
         stack.callback(context.counters.load_state_dict, context.counters.state_dict())
-        stack.enter_context(context.state.undoing(weights=weights))
+        stack.enter_context(context.state.undoing())
         stack.callback(set_modes, [(module, module.training) for module in modules.modules()])
         for name in ("should_step", "training_ctx"):
             stack.callback(setattr, brain, name, getattr(brain, name))
-        for parameter in {*modules.parameters(), *stepped}:
+        for parameter in {*modules.parameters(), *context.state.transaction.stepped_parameters()}:
             stack.callback(setattr, parameter, "grad", parameter.grad)
             stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
@@ -148,10 +175,16 @@ def _undone(context: RunContext, *, weights: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _disarmed(context: RunContext, dry_run: DryRun, *, ends_hooks: bool) -> Iterator[None]:
-    """Cut off all that would step, log, or average gradients."""
+    """Cut off all that would step, log, save, or average gradients."""
+    brain = context.brain
+    silenced: list[tuple[Any, str]] = [
+        (brain, hook) for hook in (("log", "on_fit_batch_end") if ends_hooks else ("log",))
+    ]
+    # Our own Checkpointer asks whether the pass is a rerun. This is for another library's.
+    silenced += [(brain.checkpointer, name) for name in _SAVING if hasattr(brain.checkpointer, name)]
     with contextlib.ExitStack() as stack:
-        for hook in ("log", "on_fit_batch_end") if ends_hooks else ("log",):
-            stack.enter_context(intercepting(context.brain, hook, lambda *args, **kwargs: None))
+        for owner, name in silenced:
+            stack.enter_context(intercepting(owner, name, lambda *args, **kwargs: None))
         for optimizer in context.optimizers.named.values():
             stack.callback(attribute_restorer(optimizer))
             intercept(optimizer, "step", lambda step, closure=None, **_: closure and closure())

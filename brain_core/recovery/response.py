@@ -26,6 +26,7 @@ from brain_core.recovery.diagnosis import (
     diagnose_step,
     nonfinite_optimizer_state,
 )
+from brain_core.recovery.divergence import BadStart, Damaged, Trials
 from brain_core.recovery.futility import FUTILE, holds_bad_data
 from brain_core.recovery.incidents import Incidents
 from brain_core.recovery.replay import replaying, take_over
@@ -40,6 +41,7 @@ from brain_core.update.window import Window
 #: A guard's alarm, and a save that has found state which is not finite, whoever asked for it.
 ALARMS = (Alarm, NonFiniteState)
 _ARMED_STEPS = 100
+_UNREPAIRED = "Training has failed: the weights were damaged, and no rollback has led to better ones."
 
 
 class AlarmResponse(BuiltIn):
@@ -47,9 +49,10 @@ class AlarmResponse(BuiltIn):
 
     priority = Priority.ALARMS
 
-    def __init__(self, context: RunContext, rewinder: Rewinder | None, saves: Saves) -> None:
+    def __init__(self, context: RunContext, trials: Trials, rewinder: Rewinder | None, saves: Saves) -> None:
         self._context = context
-        self._health = context.health
+        self._trials = trials
+        self._concluded_at: int | None = None
         self._event = context.event
         self._rewinder = rewinder
         self._saves = saves
@@ -74,21 +77,28 @@ class AlarmResponse(BuiltIn):
 
     def on_fit_start(self, run: Run) -> None:
         self._baseline.accept(plain_state(run.modules))
+        self._concluded_at = None
 
     @contextlib.contextmanager
     def around_batches(self, run: Run, stage: Stage, batches: Batches) -> Iterator[Batches]:
         yield self._keeping_evidence(batches) if stage is Stage.TRAIN else batches
         if stage is Stage.TRAIN:
             self._inspect_modules()
+            if self._context.loop.is_last_epoch:  # A repair then comes before the last validation and save.
+                self._conclude()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        """A fit that returns has finite weights, and has learnt something."""
-        if error is None:
-            self._inspect_modules()
-            if self._rewinder is not None and (loss := self._rewinder.fatal_loss()):
-                self._health.condemn()
-                self._event("alarm", loss)
-                self._stop(loss)
+        """A fit that returns has weights that are finite, and not known to be grossly damaged."""
+        if error is not None:
+            return
+        self._inspect_modules()
+        has_other_weights = self._conclude()
+        if self._rewinder is not None and (loss := self._rewinder.fatal_loss()):
+            self._context.damage.blame(0, 0)
+            self._event("alarm", loss)
+            self._stop(loss)
+        if has_other_weights and self._saves.checkpointer is not None:
+            self._saves.save()
 
     @contextlib.contextmanager
     def answering(self) -> Iterator[None]:
@@ -117,17 +127,54 @@ class AlarmResponse(BuiltIn):
             data_is_bad = alarm.blames_data or (
                 window is not None and not was_finite and holds_bad_data(window.batches)
             )
-            self._health.blame(now if alarm.since is None else alarm.since, now, data_is_bad=data_is_bad)
+            if not data_is_bad:
+                self._blame(alarm)
             if self._rewinder is not None:
                 outcome = self._rewinder.recover(alarm, bad_data=data_is_bad)
                 message += f"\n{outcome.message}"
                 if outcome.to_step is not None:
+                    self._trials.forget_reference()
                     self._event("rollback", outcome.message, to_step=outcome.to_step)
                     if was_finite or not self._rewinder.futility.is_futile():
                         logger.warning(message + incident)
                         return
                     message += f"\n{FUTILE}"
             self._stop(str(alarm), message.removeprefix(str(alarm)) + incident)
+
+    def _conclude(self) -> bool:
+        """Judge the last weights, once, and return whether others have been put in their place."""
+        counters = self._context.counters
+        if self._concluded_at == counters.global_step:
+            return False
+        self._concluded_at = counters.global_step
+        try:
+            self._trials.judge_ending()
+            is_replaced = False
+        except Damaged as alarm:
+            self.answer(alarm)
+            is_replaced = True
+        if self._rewinder is not None and self._rewinder.prove_repair():
+            self._trials.forget_reference()
+            is_replaced = True
+            if self._context.guards.divergence.shows_damage:
+                self._event("alarm", _UNREPAIRED)
+                self._stop(_UNREPAIRED)
+        return is_replaced
+
+    def _blame(self, alarm: Alarm) -> None:
+        """Note which steps' checkpoints the alarm speaks against. For non-finite values, that takes a trial."""
+        context = self._context
+        now = context.counters.global_step
+        since = now if alarm.since is None else alarm.since
+        is_nonfinite = alarm.record is not None and not alarm.record.is_finite
+        if isinstance(alarm, Damaged) or (is_nonfinite and self._trials.blames_weights()):
+            suspicion = context.guards.divergence.suspect(since)
+            context.damage.blame(suspicion.onset, suspicion.noticed)
+            alarm.since = min(since, suspicion.onset) if suspicion.rises else alarm.since
+        elif isinstance(alarm, BadStart):  # Only the very first loss came from sound weights.
+            context.damage.blame(since + 1, since + 1)
+        elif not is_nonfinite:
+            context.damage.blame(since + 1, now + 1)
 
     def _stop(self, cause: str, details: str = "") -> NoReturn:
         raise TrainingDiverged("\n".join(filter(None, [cause, self._saves.retreat()])) + details) from None

@@ -15,14 +15,14 @@ from brain_core.context import RunContext
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.diversion import own_folder
 from brain_core.guards import settings
-from brain_core.guards.divergence import DivergenceGuard
 from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.records import Step, StepRecord
+from brain_core.recovery.divergence import BadStart, Damaged
 from brain_core.recovery.futility import FutilityCheck
-from brain_core.recovery.growth import growth
 from brain_core.recovery.rates import Rates, as_rates, find_onset, limited, lowered_caps, note_highest, within
+from brain_core.recovery.repair import RepairCheck
 from brain_core.recovery.search import DEPTH, RateSearch
 from brain_core.recovery.snapshot_store import SnapshotStore, StoredSnapshot
 from brain_core.resume.autosave import SaveRequests
@@ -48,10 +48,6 @@ class Recovery(NamedTuple):
 
     to_step: int | None
     message: str
-
-
-class _BadStart(Alarm):
-    """The snapshots show what no guard can see: weights that the first updates have blown up."""
 
 
 class SearchOver(Alarm):
@@ -89,32 +85,39 @@ class Rollback:
     """The ``recovery`` that answers an alarm by restoring a snapshot, and going on with the data that comes next.
 
     It rewinds modules, optimizers, schedulers, the scaler, guard statistics, the checkpointer's other recoverables
-    and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run. With a
-    ``DivergenceGuard``, a run whose rate was too high from the start begins again, and searches for one that works.
+    and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run. A run
+    whose rate was too high from the start begins again, and searches for one that works.
 
     Args:
         max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.
         lr_factor: The cap, as a share of the learning rate that was in use during the divergence.
         interval: The most steps between two snapshots.
-        keep: How many snapshots are kept, each a copy of this rank's weights and optimizer state in main memory.
-            One more exists while a snapshot is being taken or restored.
-        on_disk: Keep them under ``output_folder`` instead.
+        keep: How many snapshots are kept, each a copy of this rank's weights and optimizer state.
+        on_disk: Whether they are kept under ``output_folder`` or in main memory. By default, large ones go to disk.
     """
 
     def __init__(
-        self, *, max_tries: int = 5, lr_factor: float = 0.1, interval: int = 200, keep: int = 5, on_disk: bool = False
+        self,
+        *,
+        max_tries: int = 5,
+        lr_factor: float = 0.1,
+        interval: int = 200,
+        keep: int = 5,
+        on_disk: bool | None = None,
     ) -> None:
         self.max_tries = settings.count(self, "max_tries", max_tries, least=0)
         self.lr_factor = settings.positive(self, "lr_factor", lr_factor, most=1.0)
         self.interval = settings.count(self, "interval", interval, least=1)
         self.keep = settings.count(self, "keep", keep, least=2)
-        if not isinstance(on_disk, bool):
+        if not isinstance(on_disk, bool | None):
             raise ValueError(f"Rollback's on_disk must be true or false, not {on_disk!r}. It uses output_folder.")
         self.on_disk = on_disk
 
-    def build_rewinder(self, context: RunContext, config: Settings, requests: SaveRequests) -> Rewinder:
+    def build_rewinder(
+        self, context: RunContext, config: Settings, requests: SaveRequests, check: RepairCheck
+    ) -> Rewinder:
         """Build the rewinder for one Brain. This object holds settings only, so several Brains can share it."""
-        return Rewinder(self, context, config, requests)
+        return Rewinder(self, context, config, requests, check)
 
 
 class Rewinder(BuiltIn):
@@ -126,14 +129,18 @@ class Rewinder(BuiltIn):
 
     priority = Priority.ROLLBACK
 
-    def __init__(self, settings: Rollback, context: RunContext, config: Settings, requests: SaveRequests) -> None:
+    def __init__(
+        self, settings: Rollback, context: RunContext, config: Settings, requests: SaveRequests, check: RepairCheck
+    ) -> None:
         self._settings = settings
         self._context = context
         self._config = config
         self._requests = requests
         self._counters = context.counters
         self._optimizers = context.optimizers
-        self._guard = next((each for each in context.guards.guards if isinstance(each, DivergenceGuard)), None)
+        self._guard = context.guards.divergence
+        self._check = check
+        self._has_failed = False  # Whether the repair has ended no better than what it undid.
         self._stepped: list[Any] = []
         self.futility = FutilityCheck(context)
         self._start_afresh()
@@ -143,9 +150,16 @@ class Rewinder(BuiltIn):
         """Whether a search for a learning rate is under way."""
         return self._ledger.search is not None
 
+    def can_reach(self, step: int) -> bool:
+        """Whether a try is left, and a snapshot from before that step. Every rank must call this."""
+        return self._ledger.tries < self._settings.max_tries and any(
+            each.step < step for each in self._store.loadable()
+        )
+
     def on_fit_start(self, run: Run) -> None:
         if self._settings.on_disk and self._context.folder is None:
             raise ValueError("Rollback(on_disk=True) keeps its snapshots under output_folder. Set that run option.")
+        self._has_failed = False
         if not self._counters.global_step:
             self._start_afresh()
         settings = self._config
@@ -180,14 +194,13 @@ class Rewinder(BuiltIn):
                 if not step.skipped and (self._counters.global_step >= self._ledger.due or self._has_none_to_fit()):
                     self._take_snapshot()
                     self.futility.keep(step)
-                    self._look_for_bad_start()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         self.futility.keep(None)
         self._store.close(self._needed() if error is None else None)
         if error is not None:
             return
-        if self._ledger.caps and not self._context.health.findings():
+        if self._ledger.caps and not self._has_failed:
             logger.warning(self._verdict_on_rate())
         if loss := self._loss(1):
             logger.warning(f"The model may be undertrained: {loss}. Raise the number of epochs to train on.")
@@ -202,10 +215,13 @@ class Rewinder(BuiltIn):
             return Recovery(None, f"Rollback has used all {tries} of its tries (max_tries), so the run stops.")
         now = self._counters.global_step
         applied = self._counters.optimizer_step
-        record = alarm.record
+        record = context.guards.recent[-1] if isinstance(alarm, Damaged) and context.guards.recent else alarm.record
+        is_users = (
+            alarm.record is not None and alarm.record.is_finite
+        )  # The user's guard knows more than the loss shows.
         since = now if alarm.since is None else min(alarm.since, now)
         # Non-finite state that a save finds has affected no loss yet, so no update is known to be at fault.
-        sudden = not isinstance(alarm, _BadStart | SearchOver)
+        sudden = not isinstance(alarm, BadStart | SearchOver)
         if record is not None:
             alike = [each for each in context.guards.recent if each.optimizers == record.optimizers]
             since, sudden = find_onset([each for each in alike if each.step > ledger.answered], since)
@@ -229,18 +245,24 @@ class Rewinder(BuiltIn):
                 search = None
                 rates = f"is capped at {self._listed(caps)} from here on"
         elif candidates and candidates[0].notes["optimizer_step"] < applied:
-            if search := self._new_search(candidates[0], suspect=suspect):
+            caps = self._lowered_caps(candidates[0], suspect=suspect)
+            gentlest = self._gentlest_first(candidates, caps, applied) if caps != ledger.caps else candidates
+            # After an explosion, a tenth of the rate may still be far too high.
+            start = gentlest[0] if self._guard.has_exploded else candidates[0]
+            # Slight damage comes from a rate that is only a little too high, so a cap is quicker than a search.
+            is_slight = isinstance(alarm, Damaged) and not self._guard.shows_damage
+            if not (is_users or is_slight) and (search := self._new_search(start, suspect=suspect)):
+                candidates = gentlest if start is gentlest[0] else candidates
                 failed = self._listed(search.failed)
                 rates = f"now climbs from 1/{DEPTH} of {failed} until the loss turns, to find one that works"
-            elif (caps := self._lowered_caps(candidates[0], suspect=suspect)) != ledger.caps:
-                candidates = self._gentlest_first(candidates, caps, applied)
+            elif caps != ledger.caps:
+                candidates = gentlest
                 rates = f"may be the cause, so from here on it is capped at {self._listed(caps)}"
-        snapshot = next((each for each in candidates if self._store.restore(each)), None)
+        if candidates and is_a_try and not is_users and self._check.is_worth_keeping(self._store):
+            self._store.take_undone(now, {**self._notes(), "is_undone": True, "level": self._guard.history.level})
+        snapshot = next((each for each in candidates if self._restore(each)), None)
         if snapshot is None:
             return Recovery(None, f"Rollback has no snapshot from before step {since}, so the run stops.")
-        self._counters.optimizer_step = snapshot.notes["optimizer_step"]
-        self._config.apply(snapshot.notes["built"])
-        context.health.rewind(now, snapshot.notes.get("health"))
 
         undone = applied - self._counters.optimizer_step
         begins_search = search and not ledger.search
@@ -248,6 +270,8 @@ class Rewinder(BuiltIn):
             search.rewind(snapshot.step)
             caps = search.caps()
             ledger.has_searched = True
+        if ledger.has_searched:
+            self._guard.start.end()
         ledger.caps = caps
         ledger.search = search
         self._optimizers.cap(caps)
@@ -264,6 +288,23 @@ class Rewinder(BuiltIn):
             f"Rolled back to step {snapshot.step}, undoing {undone} update(s), and going on with the next batch "
             f"(try {ledger.tries} of {tries}). The learning rate {rates}.",
         )
+
+    def prove_repair(self) -> bool:
+        """After the last update, say if a rollback has not helped. Return whether what it undid was put back."""
+        if (failed := self._check.failure(self._store)) is None:
+            return False
+        self._has_failed = True
+        undone = self._store.undone
+        applied = self._counters.optimizer_step
+        had_reached_limit = self._context.loop.limit_reached
+        is_back = failed.is_worse and undone is not None and self._restore(undone)
+        if had_reached_limit:  # Else the run would go on.
+            self._counters.optimizer_step = applied
+        self._ledger.undone += applied - self._counters.optimizer_step
+        message = failed.finding + " So the run ends with those weights." * is_back
+        logger.warning(message)
+        self._context.event("warning", message)
+        return is_back
 
     def fatal_loss(self) -> str:
         """If the tries have left next to nothing learnt, what to tell the user."""
@@ -306,20 +347,27 @@ class Rewinder(BuiltIn):
         self._store = SnapshotStore(self._context, self._config, settings.keep, reach, on_disk=settings.on_disk)
 
     def _take_snapshot(self) -> None:
-        ledger = self._ledger
+        if not any(map(nn.parameter.is_lazy, tensors_of(self._context.modules))):
+            self._store.take(self._counters.global_step, self._notes(), self._needed())
+            self._ledger.due = self._counters.global_step + self._gap()
+
+    def _notes(self) -> dict[str, Any]:
         used = self._optimizers.last_lrs
-        if any(map(nn.parameter.is_lazy, tensors_of(self._context.modules))):
-            return
-        note_highest(ledger.highest, used, read_tensors=True)
-        notes = {
+        note_highest(self._ledger.highest, used, read_tensors=True)
+        return {
             "optimizer_step": self._counters.optimizer_step,
-            "highest": copy.deepcopy(ledger.highest),
+            "highest": copy.deepcopy(self._ledger.highest),
             "rates": as_rates(used),
             "built": self._config.built,
-            "health": self._context.health.outlook(),
         }
-        self._store.take(self._counters.global_step, notes, self._needed(), measure=self._watches_start())
-        ledger.due = self._counters.global_step + self._gap()
+
+    def _restore(self, snapshot: StoredSnapshot) -> bool:
+        if not self._store.restore(snapshot):
+            return False
+        self._counters.optimizer_step = snapshot.notes["optimizer_step"]
+        self._config.apply(snapshot.notes["built"])
+        self._context.damage.end(self._counters.global_step)
+        return True
 
     def _has_none_to_fit(self) -> bool:
         """Whether a hook has just put in an optimizer that cannot load any of the snapshots."""
@@ -327,27 +375,12 @@ class Rewinder(BuiltIn):
         self._stepped = [*self._optimizers.named.values()]
         return before != self._stepped and not self._store.loadable()
 
-    def _watches_start(self) -> bool:
-        if self._guard is None or self._ledger.has_searched:
-            return False
-        return not self._counters.optimizer_step or self._guard.opening() is not None
-
-    def _look_for_bad_start(self) -> None:
-        snapshots = self._store.snapshots
-        now = self._counters.global_step
-        if self._guard is None or not snapshots or not _is_initial(snapshots[0]) or snapshots[-1].step != now:
-            return
-        initial = snapshots[0].notes.get("sizes")
-        latest = snapshots[-1].notes.get("sizes")
-        if initial and latest and (reason := self._guard.judge_growth(growth(initial, latest))):
-            raise _BadStart(f"Training diverged by step {now}: {reason}", since=snapshots[0].step + 1)
-
     def _new_search(self, snapshot: StoredSnapshot, *, suspect: bool) -> RateSearch | None:
         """Start a rate search if the divergence goes back to the initial weights, since no rate is known to work."""
-        if self._guard is None or self._ledger.has_searched or not _is_initial(snapshot) or self._guard.has_rivals():
-            return None
-        opening = self._guard.opening()
-        if not suspect and (opening is None or opening.leap() == 1):
+        guard = self._guard
+        is_off = guard.history.is_surrogate or guard.tolerance == math.inf
+        rose_at_once = guard.sound_until() <= guard.start.first_step + _MARGIN
+        if is_off or self._ledger.has_searched or not _is_initial(snapshot) or not (suspect or rose_at_once):
             return None
         note_highest(self._ledger.highest, self._optimizers.last_lrs, read_tensors=True)
         return RateSearch(copy.deepcopy(self._ledger.highest)) if any(map(any, self._ledger.highest.values())) else None

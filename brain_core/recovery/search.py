@@ -19,6 +19,8 @@ _SMOOTHING = 20
 _BACK_OFF = 0.2
 # The loss has turned once it has given back this share of its gain, and more than its noise.
 _TURN = 0.1
+# Two means are equally low if they differ by less than this share of the noise.
+_TIE = 0.3
 
 
 @dataclasses.dataclass
@@ -54,8 +56,8 @@ class RateSearch:
         """Whether the loss has turned, or the cap has reached the rate that failed."""
         if not (means := self._means()):
             return False
-        noise = median(abs(after - before) for before, after in itertools.pairwise(self.losses))
-        return len(self.steps) >= _UPDATES or means[-1] - min(means) > max(noise, _TURN * (means[0] - min(means)))
+        turn = max(self._noise(), _TURN * (means[0] - min(means)))
+        return len(self.steps) >= _UPDATES or means[-1] - min(means) > turn
 
     def best_step(self) -> float:
         """The last step of the lowest mean loss so far."""
@@ -65,14 +67,21 @@ class RateSearch:
         """The caps for the rest of the run."""
         if not self._means():
             return _scaled(self.failed, _BACK_OFF / DEPTH)
-        return _scaled(self.rates[self._best() + _SMOOTHING // 2], _BACK_OFF)
+        means = self._means()
+        middle = (means.index(min(means)) + self._best()) // 2
+        return _scaled(self.rates[middle + _SMOOTHING // 2], _BACK_OFF)
 
     def _means(self) -> list[float]:
         return [fmean(self.losses[end - _SMOOTHING : end]) for end in range(_SMOOTHING, len(self.losses) + 1)]
 
     def _best(self) -> int:
+        """The last mean that is as low as any, within its error. On a plateau the lowest comes early by chance."""
         means = self._means()
-        return means.index(min(means))
+        bar = min(means) + _TIE * self._noise()
+        return max(index for index, mean in enumerate(means) if mean <= bar)
+
+    def _noise(self) -> float:
+        return median(abs(after - before) for before, after in itertools.pairwise(self.losses))
 
 
 def _scaled(rates: Rates, factor: float) -> Rates:

@@ -12,6 +12,7 @@ from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.folders import is_free, move
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.speechbrain import own_file
+from brain_core.guards.damage import Doubt
 
 # SpeechBrain's key for the same thing, which its users' retention predicates test for.
 AUTOMATIC = "brain_intra_epoch_ckpt"
@@ -19,13 +20,13 @@ BEST_BY = "best_by"
 SET_ASIDE = "set_aside"
 
 
-def after_the_last_good(checkpoints: Sequence[Any], doubt_of: Callable[[Any], int]) -> tuple[Any, list[Any]]:
+def after_the_last_good(checkpoints: Sequence[Any], doubt_of: Callable[[Any], Doubt]) -> tuple[Any, list[Any]]:
     """The last checkpoint from before any divergence, or else the first in doubt, or ``None``; and the later ones."""
     ordered = sorted(checkpoints, key=lambda checkpoint: checkpoint.meta["unixtime"])
     good = -1
     for index in reversed(range(len(ordered))):
         doubt = doubt_of(ordered[index])
-        good = index if doubt < 2 else good
+        good = index if doubt < Doubt.BAD else good
         if not doubt:
             break
     return ordered[good] if good >= 0 else None, ordered[good + 1 :]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -72,6 +73,7 @@ class Loads:
         self._is_testing = False
         self._prepare: Callable[[], None] | None = None
         self._marks_after_test: object = None
+        self._marks_after_fit: object = None
         self._end_of_fit: Mapping[str, Any] | None = None  # The loop's state after the last fit, if it has finished.
         self._folder_of_fits: Path | None = None
         saves.around_load = weakref.WeakMethod(self._loading)
@@ -125,14 +127,11 @@ class Loads:
         self._recover()
         rates = [(old, new) for _, setting, old, new in self.changes if setting == "lr" and None not in (old, new)]
         is_lowered = any(new < old for old, new in rates)
-        health = self._context.health
-        if not (self._file.was_loaded and is_lowered and health.is_wrecked()) or self._fits.is_passed_over:
+        guard = self._context.guards.divergence
+        if not (self._file.was_loaded and is_lowered and guard.shows_damage) or self._fits.is_passed_over:
             return
-        if self._saves.describe_good():
-            logger.warning(
-                f"By the latest checkpoint {health.findings()[0]}. {self._saves.retreat(since_best=True)} If that was "
-                "meant to happen, put them back and move the good one away."
-            )
+        if guard.suspicion is not None and self._saves.describe_good():
+            logger.warning(f"The latest checkpoint is damaged: {guard.suspicion.finding}. {self._saves.retreat()}")
             self._read_fits()
             self._fits.choose(self._fits.epochs)
             self._recover()
@@ -167,13 +166,20 @@ class Loads:
         resumes = self._saves.checkpointer is not None and (self._file.was_loaded or self._end_of_fit is not None)
         if not self._file.was_loaded:
             self.changes = []
-            self._context.health.begin()
+        # What the program has done to the weights between two fits, such as pruning them, is no damage.
+        guard = self._context.guards.divergence
+        is_altered = any(
+            gather_from_ranks((marks := self._marks_after_fit) is None or marks != weight_marks(self._context.modules))
+        )
+        if is_altered and not (self.has_loaded_this_fit or guard.shows_damage):
+            guard.start_afresh()
         self._saves.has_fitted = True
         self._is_current = False
         self._end_of_fit = self._marks_after_test = None
         try:
             yield resumes
             self._end_of_fit = self._loop.state_dict()
+            self._marks_after_fit = weight_marks(self._context.modules) if guard.tolerance < math.inf else None
             self._fits.finish(self._loop.position.epoch, self._saves.latest_time(), was_loaded=self._file.was_loaded)
             self._is_current = not self._fits.lacks_weights
         finally:
@@ -246,7 +252,8 @@ class Loads:
                     f"{wish}, but there is no {'such ' * (key is not None)}checkpoint in {self._folder}. Check that "
                     "path. To test the weights in memory, use no checkpointer, or neither a key nor test_only."
                 )
-        if self._source is not None and self._context.health.is_wrecked() and (good := self._saves.describe_good()):
+        is_damaged = self._source is not None and self._context.guards.divergence.shows_damage
+        if is_damaged and (good := self._saves.describe_good()):
             logger.warning(f"The weights being tested are from after the run had diverged. {good}")
 
     def _check_found(self, found: Any, max_key: str | None, min_key: str | None) -> None:

@@ -14,11 +14,13 @@ from torch.nn.parameter import is_lazy
 
 from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_of
 from brain_core.checkpoints.hooks import find_load_hook
-from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.manifest import BRAIN, REFERENCE
 from brain_core.checkpoints.store import probe
 from brain_core.context import RunContext
 from brain_core.distributed.collectives import broadcast, in_step, run_on_main
 from brain_core.distributed.group import is_main
+from brain_core.guards.damage import Doubt
+from brain_core.protocols import Stateful
 from brain_core.resume.brain_file import BrainFile
 from brain_core.resume.fits import Fits
 from brain_core.resume.good import AUTOMATIC, SET_ASIDE, after_the_last_good, kept_as_best, set_aside, step_of
@@ -38,6 +40,7 @@ class Saves(Client):
 
     Args:
         adapt: Wraps another library's checkpointer, to give it our ``add_recoverable`` and ``serve``.
+        reference: The last good weights, which a checkpoint holds only if it ``needs_reference``.
 
     Attributes:
         around_load: Gives the context in which a checkpoint is loaded, whoever asks for that.
@@ -45,13 +48,22 @@ class Saves(Client):
     """
 
     def __init__(
-        self, context: RunContext, file: BrainFile, settings: Settings, fits: Fits, adapt: Callable[[Any], Any]
+        self,
+        context: RunContext,
+        file: BrainFile,
+        settings: Settings,
+        fits: Fits,
+        adapt: Callable[[Any], Any],
+        reference: Stateful,
+        needs_reference: Callable[[], bool],
     ) -> None:
         self._context = context
         self._file = file
         self._settings = settings
         self._fits = fits
         self._adapt = adapt
+        self._reference = reference
+        self._needs_reference = needs_reference
         self.spans = context.spans
         self.found = FoundParts(context.state)
         self.around_load: weakref.WeakMethod[Callable[[Path], Context]] | None = None
@@ -73,13 +85,20 @@ class Saves(Client):
 
     # What the checkpointer asks of its client
 
+    @property
+    def is_rerun(self) -> bool:
+        return self._context.loop.frame.is_rerun
+
     def before_save(self) -> None:
         self._register_found(self.found.changed())
+        self._register_reference(self._context.loop.is_fitting and self._needs_reference())
         if self._context.loop.is_fitting and not self._is_saving_unasked:
             self._has_changed_since_save = self._watch_state()
 
     def before_load(self, checkpoint: Any) -> None:
         self._register_found(self.found.named(checkpoint.paramfiles))
+        self._reference.load_state_dict({"weights": {}, "sizes": {}})
+        self._register_reference(REFERENCE in checkpoint.paramfiles)
 
     def loading(self, path: Path) -> Context:
         around = None if self.around_load is None else self.around_load()
@@ -87,9 +106,8 @@ class Saves(Client):
 
     def spared(self, checkpoints: Sequence[Any], unwritten: Any = None) -> set[Path]:
         """The checkpoints that retention must keep: the last good ones, those of finished fits, and the best."""
-        health = self._context.health
-        found = [self._split(checkpoints, doubt, unwritten) for doubt in (health.doubt, health.doubt_since_best)]
-        good = [good for good, later in found if good is not None and later]
+        last_good, later = self._split(checkpoints, self._context.damage.suspected, unwritten)
+        good = [last_good] if last_good is not None and later else []
         weights = (each for each in self._context.modules.parameters() if not is_lazy(each))
         times = self._fits.needed(sum(each.numel() for each in weights) * _BYTES_PER_WEIGHT)
         needed = [each for each in checkpoints if each.meta["unixtime"] in times]
@@ -232,15 +250,15 @@ class Saves(Client):
 
     def describe_good(self) -> str:
         """A sentence that names the last good checkpoint, if later ones are bad. Every rank must call this."""
-        good, later = self._good_and_later(since_best=True)
+        good, later = self._good_and_later()
         return f"The last good checkpoint is {good.path}, of step {step_of(good)}." if good and later else ""
 
-    def retreat(self, *, since_best: bool = False) -> str:
+    def retreat(self) -> str:
         """Have the same command go on from the last good checkpoint, and return what to tell the user of that."""
         if self.checkpointer is None:
             return ""
         folder = Path(self.checkpointer.checkpoints_dir)
-        good, later = self._good_and_later(since_best=since_best)
+        good, later = self._good_and_later()
         told = f"The last good checkpoint is {good.path}, of step {step_of(good)}." if good else ""
         if not later:
             return told and f"{told} The same command goes on from it."
@@ -256,14 +274,13 @@ class Saves(Client):
 
     # Details
 
-    def _good_and_later(self, *, since_best: bool) -> tuple[Any, list[Any]]:
+    def _good_and_later(self) -> tuple[Any, list[Any]]:
         if self.checkpointer is None:
             return None, []
-        doubt = self._context.health.doubt_since_best if since_best else self._context.health.doubt
-        return run_on_main(lambda: self._split(self.checkpointer.list_checkpoints(), doubt))
+        return run_on_main(lambda: self._split(self.checkpointer.list_checkpoints(), self._context.damage.proven))
 
     def _split(
-        self, checkpoints: Sequence[Any], doubt_at: Callable[[int], int], unwritten: Any = None
+        self, checkpoints: Sequence[Any], doubt_at: Callable[[int], Doubt], unwritten: Any = None
     ) -> tuple[Any, list[Any]]:
         now = self._context.counters.global_step
         return after_the_last_good(checkpoints, lambda each: doubt_at(now if each is unwritten else step_of(each)))
@@ -286,6 +303,12 @@ class Saves(Client):
         for name, part in parts.items():
             if recoverables.get(name) is not part:
                 self._add(name, part, optional=True)
+
+    def _register_reference(self, is_wanted: bool) -> None:
+        if is_wanted:
+            self._add(REFERENCE, self._reference, optional=True)
+        else:
+            self.checkpointer.recoverables.pop(REFERENCE, None)
 
     @property
     def _store(self) -> Any:

@@ -300,4 +300,4 @@ def _is_equal(now: Any, then: Any) -> bool:
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
+    return tensor.resolve_conj().contiguous().view(-1).as_strided([tensor.numel()], [1]).view(torch.uint8)

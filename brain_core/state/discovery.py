@@ -18,7 +18,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from brain_core.checkpoints.manifest import BRAIN
+from brain_core.checkpoints.manifest import BRAIN, REFERENCE
 from brain_core.checkpoints.wrappers import plain_key, unwrap
 from brain_core.optim import is_optimizer, is_schedule
 from brain_core.options import BRAIN_KEYS
@@ -132,8 +132,9 @@ class Discovery:
 
     @property
     def recoverables(self) -> dict[str, Any]:
-        """The checkpointer's recoverables, without the Brain's own entry."""
-        return {name: part for name, part in getattr(self.checkpointer, "recoverables", {}).items() if name != BRAIN}
+        """The checkpointer's recoverables, without the Brain's own entries."""
+        recoverables = getattr(self.checkpointer, "recoverables", {})
+        return {name: part for name, part in recoverables.items() if name not in (BRAIN, REFERENCE)}
 
     @property
     def has_brain(self) -> bool:

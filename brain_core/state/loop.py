@@ -207,6 +207,11 @@ class LoopState:
         return self.frame.fit.position.stopped is not None or (has_limit and self.limit_reached)
 
     @property
+    def is_last_epoch(self) -> bool:
+        """Whether the run's own fit is known to train no epoch after this one."""
+        return not self.is_nested and (self.has_ended or self.run.plan.epochs_after(self.frame.epoch) == 0)
+
+    @property
     def limit_reached(self) -> bool:
         """Whether ``optimizer_step_limit`` updates have been applied."""
         limit = self._options.optimizer_step_limit
@@ -329,7 +334,9 @@ class LoopState:
             )
 
     def ask_to_stop(self, reason: str) -> None:
-        """End the run after this window."""
+        """End the run after this window. A rerun may have other weights, so it cannot ask."""
+        if self.frame.is_rerun:
+            return
         self.stop_request = self.stop_request or (self.counters.global_step + 1, reason)
         if self._mesh.ranks == 1 and self.is_fitting:
             self.agree_on_stop()

@@ -38,17 +38,21 @@ class Plan(NamedTuple):
     def steps_left(self, epoch: Any, batches_done: int, updates_done: int) -> int | None:
         """The updates that are still to come, after so many of that epoch's batches, if they are known."""
         limit = self.options.optimizer_step_limit
-        counter = self.epochs
-        later = None
-        if isinstance(getattr(counter, "limit", None), int) and isinstance(epoch, int):
-            later = max(counter.limit - epoch, 0)
-        elif isinstance(counter, range | list | tuple) and epoch in counter:
-            later = len(counter) - counter.index(epoch) - 1
+        later = self.epochs_after(epoch)
         whole = self._steps(0)
         rest = self._steps(batches_done)
         by_data = None if later is None or whole is None or rest is None else later * whole + rest
         by_limit = None if limit is None else limit - updates_done
         return min((steps for steps in (by_data, by_limit) if steps is not None), default=None)
+
+    def epochs_after(self, epoch: Any) -> int | None:
+        """How many epochs follow this one, if that is known."""
+        counter = self.epochs
+        if isinstance(getattr(counter, "limit", None), int) and isinstance(epoch, int):
+            return max(int(counter.limit) - epoch, 0)
+        if isinstance(counter, range | list | tuple) and epoch in counter:
+            return len(counter) - counter.index(epoch) - 1
+        return None
 
     def _steps(self, done: int) -> int | None:
         """The windows of an epoch, after so many of its batches."""

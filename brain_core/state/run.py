@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,6 @@ from brain_core.optim import is_optimizer, model_parameters_of
 from brain_core.protocols import Stateful
 from brain_core.state.adapters import adapter_for
 from brain_core.state.attributes import Attributes, Changes
-from brain_core.state.backup import Backup, Budget
 from brain_core.state.discovery import Discovery, Kind, is_data
 from brain_core.state.frozen import note_frozen
 from brain_core.state.snapshot import Snapshot
@@ -148,16 +146,15 @@ class RunState:
         return Transaction(self.discovery, kinds, self._optimizers)
 
     @contextlib.contextmanager
-    def undoing(self, *, weights: bool) -> Iterator[None]:
-        """Undo the block's changes to learnt state and progress. ``weights`` backs up the trainable weights too."""
+    def undoing(self) -> Iterator[None]:
+        """Undo the block's changes to learnt state and progress, other than to the trainable weights."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._rerun_progress.release)
+            if self.transaction.buffers is not None:  # A buffer that the block makes must not outlive it.
+                self.transaction.buffers.expect_changes()
             for transaction in (self.transaction, self._rerun_progress):
                 transaction.begin(wide=True)
-                stack.callback(transaction.undo)
-            for weight in self.discovery.modules.parameters() if weights else ():
-                if weight.requires_grad:
-                    stack.callback(Backup(weight, budget=Budget(math.inf)).restore)
+                stack.callback(transaction.undo, distrust=True)
             yield
 
     def _recoverables_by_name(self) -> list[tuple[str, Any]]:

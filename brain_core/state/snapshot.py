@@ -54,7 +54,7 @@ class Snapshot:
         """Copy the state of each object to the CPU. Nothing in the result is shared with the objects.
 
         With ``origins``, weights that never trained are left out, and ``restore`` needs the same ``origins``.
-        With ``lend``, tensors that are on the CPU are not copied: write the snapshot before they change.
+        With ``lend``, tensors are not copied, and stay on their devices: stage them before they change.
         """
         states = {name: adapter_for(part).state_dict() for name, part in parts.items()}
         states = without_frozen(parts, states, origins) if origins else states
@@ -85,7 +85,15 @@ class Snapshot:
 
     def write(self, path: Path) -> None:
         """Write a file that loads without running pickled code."""
-        write_state(encode(self.plain(), ()), path)
+        write_state(self.encoded(), path)
+
+    def encoded(self) -> Any:
+        """What :meth:`write` puts in the file. Nothing is copied."""
+        return encode(self.plain(), ())
+
+    def local_values(self, name: str) -> dict[str, Any]:
+        """The state of a module, with this rank's values in place of each shard."""
+        return {key: value.local if isinstance(value, _Shard) else value for key, value in self.states[name].items()}
 
     def plain(self) -> dict[str, Any]:
         """The states, with each shard as a tensor and plain values. Nothing is copied."""
@@ -153,7 +161,9 @@ def _as_shard(local: Tensor, whole: Any) -> _Shard:
 
 
 def _lent(value: Any) -> Any:
-    return value.detach() if type(value) is Tensor and value.is_cpu else _to_host(value)
+    if is_sharded(value):
+        return _as_shard(local_part(value), value)
+    return value.detach() if type(value) is Tensor else _to_host(value)
 
 
 def _from_host(value: Any) -> Any:

@@ -175,11 +175,18 @@ class Transaction:
         self._copies += copies
         self._backups += backups
 
-    def undo(self) -> None:
-        """Put back everything. It may be called again and again."""
+    def has_changed(self) -> bool:
+        """Whether any of this kind of state has changed since ``begin``, other than the optimizers' settings."""
+        for (holder, table), copy in zip(self._saved, self._copies, strict=True):
+            if holder and _has_changed(table, copy) and _has_changed(holder.state_in(table), holder.state_in(copy)):
+                return True
+        return any(backup.has_changed() for _, backup in self._backups)
+
+    def undo(self, *, distrust: bool = False) -> None:
+        """Put back everything. It may be called again and again. ``distrust`` is as in :meth:`BufferBackup.restore`."""
         self._undo(lambda holder: holder is None or holder.kind in self._kinds)
         if self.buffers is not None:
-            self.buffers.restore()
+            self.buffers.restore(distrust=distrust)
 
     def undo_modules(self, spared: Collection[Optimizer] = (), *, distrust: bool = False) -> None:
         """Put back the modules alone, at once, since the user's code may go on to another forward pass.
@@ -246,6 +253,11 @@ class Transaction:
     def parameters(self) -> Iterator[Tensor]:
         """The parameters of all the modules that the last search has found."""
         return iter(()) if self.buffers is None else self.buffers.modules.parameters()
+
+    def stepped_parameters(self) -> list[Tensor]:
+        """The parameters of the run's optimizers, and of any others that the last search has found."""
+        optimizers = (*self._optimizers.values(), *self._found_optimizers)
+        return [weight for optimizer in optimizers for weight in model_parameters_of(optimizer)]
 
     def norm_growth(self, *, is_first: bool) -> Tensor | None:
         """How far the statistics of normalisation layers have moved since ``begin``, if there are any."""

@@ -16,6 +16,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.host import to_host
 from brain_core.logs import logger
 from brain_core.optim import parameters_of
+from brain_core.update.gradients import clear_gradients
 from brain_core.update.optimizers import NO_OPTIMIZER, has_gradients, refuse_closures
 from brain_core.update.precision import LossScaling, refuse_fp16_weights
 from brain_core.update.updater import Updater
@@ -245,7 +246,8 @@ class Driver:
         window = self.window
         self.drop()
         self.window = window
-        self._transaction.undo()
+        clear_gradients([self._transaction.stepped_parameters()])  # A hook may step an optimizer of its own.
+        self._transaction.undo(distrust=self.updater.layout.mesh.ranks > 1)
         self.scaling.hold()
 
     @contextlib.contextmanager

@@ -32,6 +32,7 @@ class DryRun:
 
     Attributes:
         stepping: The parameters of the last update, once it has been reached.
+        losses: Those of all its updates.
     """
 
     def __init__(self, driver: Driver, updates: int, scale: float | None, *, ends_at_bad_loss: bool) -> None:
@@ -43,6 +44,7 @@ class DryRun:
         self._updates_left = updates
         self._ends_at_bad_loss = ends_at_bad_loss
         self.stepping: list[Tensor] = []
+        self.losses: list[Tensor] = []
         self.calls = Calls(self)
 
     # What the user's code asks of the Brain
@@ -54,7 +56,8 @@ class DryRun:
         self.calls.backward(lambda each: self._driver.run_backward(each, self.scaling), loss)
 
     def step(self, optimizers: Mapping[str, Optimizer], *, partial: bool) -> bool:
-        self._driver.claim_losses(partial)
+        claimed = self._driver.claim_losses(partial).judged
+        self.losses += [each.value for each in claimed if not any(each.value is known for known in self.losses)]
         parameters = [parameter for each in optimizers.values() for parameter in model_parameters_of(each)]
         self._updates_left -= bool(optimizers)
         if optimizers and not self._updates_left:

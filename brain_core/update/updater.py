@@ -14,7 +14,6 @@ from brain_core.counters import Counters
 from brain_core.distributed.layout import Layout
 from brain_core.guards.finite import FiniteGuard
 from brain_core.guards.guard import Alarm
-from brain_core.guards.health import Health
 from brain_core.guards.panel import GuardPanel
 from brain_core.logs import logger
 from brain_core.protocols import BrainRef
@@ -60,7 +59,6 @@ class Updater:
     transaction: Transaction
     reducer: GradStatsReducer
     guards: GuardPanel
-    health: Health
     skips: SkipLog
     callbacks: Callbacks
     has_updated: bool = False
@@ -117,6 +115,7 @@ class Updater:
             loss_scale=stats.scale,
             optimizers=tuple(sorted(parameters)),
             epoch=self.counters.epochs,
+            statistics_growth=stats.growth,
         )
         is_finite = record.is_finite
         if is_finite and stats.absent:
@@ -130,13 +129,10 @@ class Updater:
             verdict = Verdict.skip("it is not finite, like the step's update before it")
             judge = FiniteGuard.__name__
         else:
-            is_spoilt = not is_finite or (stats.growth and self.guards.statistics.suspects(stats.growth))
+            is_spoilt = not is_finite or (stats.growth and self.guards.statistics.is_leap(stats.growth))
             if is_spoilt and not stats.absent:
                 self.callbacks.on_bad_update(record)
-            verdict, judge = self.guards.judge(record, self.skips.warn, stats.growth)
-            # The losses of an inner fit, and those made up for a loop without an optimizer, say nothing of the run.
-            if not self.loop.is_nested and (self.optimizers.named or window.manual.is_absent or parameters):
-                self.health.note(record, verdict)
+            verdict, judge = self.guards.judge(record, self.skips.warn)
         if scaling is not None and stats.scale is not None:
             scaling.note(record)
         window.updates.append(Update(record, verdict, judge, stats, parameters, norms))

@@ -70,6 +70,7 @@ class Window:
         self.divisor = divisor
         self.dry_run = dry_run
         self.is_rerun = False  #: Whether Salvage has undone it, and run it again.
+        self.has_inner_fit = False  #: Whether a hook has called ``fit`` inside it, which cannot be undone.
 
         self.batches: list[Any] = []  #: As they were loaded, for naming and replaying a bad one.
         self.weights: list[float] = []  #: Their ``batch_weight``.

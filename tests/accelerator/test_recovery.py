@@ -96,7 +96,7 @@ def test_a_rollback_goes_back_to_the_bits_of_its_snapshot_and_trains_on(on_disk,
 def test_salvage_gives_the_run_without_the_bad_examples(device, tmp_path):
     data, bad = text.examples(64, share=[3, 20, 21, 50])
     brain = text.fit(text.speller(device=device, output_folder=tmp_path), data, 16)
-    reference = text.speller(device=device, salvage=None)
+    reference = text.speller(device=device, salvage=False)
     reference.fit(range(1), loader([data[rows] for rows in text.filtered(data, bad, 16)]))
     assert (brain.skipped_steps, len(text.listed(tmp_path))) == (0, len(bad))
     assert_same(brain.modules, reference.modules)
@@ -140,7 +140,7 @@ def test_a_batch_that_runs_out_of_memory_gives_the_whole_batchs_update(when, dev
     brain = text.speller(model, device=device, salvage=Salvage(), output_folder=tmp_path)
     with little_memory(device, 12 * size):
         with pytest.raises(torch.OutOfMemoryError):
-            text.fit(text.speller(model, device=device, salvage=None), data, 16)
+            text.fit(text.speller(model, device=device, salvage=False), data, 16)
         text.fit(brain, data, 16)
     assert logged(tmp_path, "train/stage_loss") == pytest.approx([whole.avg_train_loss], rel=1e-4)
     assert_same(brain.modules, whole.modules, tolerance=1e-4)

@@ -133,6 +133,7 @@ def test_a_run_rolls_back_and_resumes_with_a_recoverable_that_rebinds(device, tm
     def fit(epochs, batches):
         holder, model = Holder(last=None), nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 256), nn.Linear(256, 1))
         settings = {"device": device, "recovery": Rollback(interval=5), "holder": holder, "changes": []}
+        settings["salvage"] = False  # The tally begins after the first window, so a rerun would count twice in it.
         brain = make_brain(model, cls=Remembering, checkpointer=Checkpointer(tmp_path, {"held": holder}), **settings)
         brain.fit(range(epochs), loader(batches))
         return brain

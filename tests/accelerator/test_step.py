@@ -188,7 +188,7 @@ def test_a_loss_whose_memory_is_used_again_keeps_its_value(cls, device):
 def test_a_nan_is_seen_even_if_a_later_loss_takes_its_memory(device):
     batches = make_batches(2)
     batches[0] = (*batches[0], "inf loss")
-    hparams = {"grad_accumulation_factor": 2, "memory": torch.zeros(1, device=device), "losses": []}
+    hparams = {"grad_accumulation_factor": 2, "memory": torch.zeros(1, device=device), "losses": [], "salvage": False}
     assert train([*batches, *make_batches(2)], cls=Reusing, device=device, **hparams).skipped_steps == 1
 
 

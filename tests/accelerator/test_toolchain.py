@@ -1,6 +1,7 @@
 """The compiler and the process group, which the stand-in lacks. The CPU takes its place, with AOTAutograd and gloo."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import pickle
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from brain_core import Checkpointer, ddp_init_group, gather_from_ranks
+from brain_core import Checkpointer, DivergenceGuard, ddp_init_group, gather_from_ranks
 from brain_core.update.grad_stats import GradStatsReducer
 from tests.accelerator import stand_in
 from tests.accelerator.test_step import Logging, logged
@@ -58,6 +59,10 @@ def compare_reading_through_an_all_reduce(device, folder):
 
     def run(name):
         hparams = {"output_folder": folder / name, "grad_accumulation_factor": 2, "log_interval": 1}
+        hparams |= {
+            "salvage": False,
+            "guards": [DivergenceGuard(tolerance=math.inf)],
+        }  # Their reruns read too.
         brain = train(
             batches_with_a_nan(), mlp(), SGD, Logging, Checkpointer(folder / name / "saves"), device=device, **hparams
         )

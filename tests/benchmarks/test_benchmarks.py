@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import processes
-from benchmarks.speed import targets
+from benchmarks.speed import footprint, targets
 from benchmarks.speed.contenders import CONTENDERS, FULL, own_step, plain
 from benchmarks.speed.counting import count_step
 from benchmarks.speed.feeding import MarkedBatches
@@ -89,6 +89,10 @@ def test_the_dirty_images_are_the_clean_ones_with_nan_in_one_of_a_hundred_after_
 def test_salvages_first_searches_are_timed_and_a_run_that_is_all_searches_misses_the_target():
     target = targets.salvage_when_dirty(dataclasses.replace(IMAGES, turn=1, turns=2), 3, "cpu")
     assert target.row()[-1] == "MISSED"
+
+
+def test_a_run_with_everything_on_takes_at_most_14_times_its_weights_in_memory():
+    assert 5 < footprint.peak_with_safety(100) <= 14
 
 
 def test_salvage_is_timed_on_two_clean_ranks_beside_a_control():

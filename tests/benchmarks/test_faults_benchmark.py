@@ -28,9 +28,9 @@ def judge(trainer, fault, **changes):
 @pytest.mark.parametrize(
     ("fault", "plain", "ours"),
     [
-        ("batch", "FAIL: NaN model", "pass: no trace"),
-        ("gradient", "FAIL: NaN model", "pass: no trace"),
-        ("rank", "FAIL: NaN model", "pass: no trace"),
+        ("batch", "FAIL: NaN model", "pass: 1.0x the loss"),
+        ("gradient", "FAIL: NaN model", "pass: 1.0x the loss"),
+        ("rank", "FAIL: NaN model", "pass: 1.0x the loss"),
         ("forever", "FAIL: never stops", "pass: stops at NaN batch 4"),
         ("save", "part: restart raises", f"pass: redoes {BATCHES - 1} steps"),
         ("sigterm", "part: redoes 15 steps", "pass: redoes 0 steps"),
@@ -38,6 +38,7 @@ def judge(trainer, fault, **changes):
         ("changed", "FAIL: old rate", "pass: new rate"),
     ],
 )
+@pytest.mark.sampled
 def test_a_fault_tells_brain_core_from_the_plain_loop(fault, plain, ours):
     assert (str(judge("plain", fault)), str(judge("brain_core", fault))) == (plain, ours)
 
@@ -54,6 +55,7 @@ def test_a_fault_tells_brain_core_from_the_plain_loop(fault, plain, ours):
         ("truncated", Grade.PART, {}),
     ],
 )
+@pytest.mark.sampled
 def test_a_new_project_passes_a_fault_that_the_plain_loop_does_not(fault, plain, changes):
     assert judge("plain", fault, **changes).grade is plain
     assert judge("new_project", fault, **changes).grade is Grade.PASS
@@ -69,20 +71,20 @@ def test_keeping_the_latest_fails_when_the_last_validation_is_nan():
     assert judge("brain_core", "validation").grade is Grade.PASS
 
 
-def test_passes_over_parts_of_a_batch_are_one_step_until_the_weights_change():
+def test_a_bare_brain_stops_a_diverged_run_and_a_healthy_one_is_left_alone():
+    assert judge("brain_core", "divergence", epochs=8, burst=range(150, 170)).grade is Grade.PART
+    assert judge("new_project", "term", epochs=6, late_term=120).grade is Grade.PASS
+    assert str(judge("brain_core", "rare", epochs=1, nan_examples=tuple(range(16)))) == "FAIL: 1 skips or rollbacks"
+
+
+def test_passes_over_recent_examples_are_no_new_step():
     steps = []
     task = Task(Scenario(), steps.append)
-    optimizer = task.make_optimizer(task.model.parameters())
-
-    def forward(examples):
+    task.make_optimizer(task.model.parameters())
+    for examples in (slice(0, 4), slice(2, 4), slice(3, 6), slice(0, 4)):
         batch = torch.utils.data.default_collate(task.train[examples])
-        return task.loss(task.model(batch[0]), batch)
-
-    for examples in (slice(0, 4), slice(2, 4), slice(3, 6)):
-        forward(examples).backward()
-    optimizer.step()
-    forward(slice(3, 6))
-    assert [sorted(step.batch) for step in steps] == [[0, 1, 2, 3], [3, 4, 5], [3, 4, 5]]
+        task.loss(task.model(batch[0]), batch)
+    assert [sorted(step.batch) for step in steps] == [[0, 1, 2, 3], [3, 4, 5]]
 
 
 def test_each_setting_of_a_peer_is_tried_on_faults_that_exist():

@@ -31,7 +31,7 @@ def network():
 def training_set(skip):
     inputs = INPUTS.clone()
     if skip:
-        inputs[2 * SIZE + 1] = NAN
+        inputs[2 * SIZE : 3 * SIZE] = NAN  # A whole batch, so that nothing can be salvaged.
     return TensorDataset(inputs, TARGETS)
 
 

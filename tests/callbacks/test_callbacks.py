@@ -44,7 +44,7 @@ def scored(scores, *callbacks, folder=None):
         ([1, 2, 2, 1, 9], {"max_key": "score"}, 4),
         ([3, 2, 2, 1, 1, 1, 0], {"min_key": "valid/score"}, 6),
         ([1, 1.05, 1.09, 9], {"max_key": "score", "min_delta": 0.1}, 3),
-        ([NAN, NAN, 1], {"min_key": "score"}, 2),
+        ([NAN, NAN, NAN, 1, 1, 1, 0], {"min_key": "score"}, 6),
         ([NAN, 1, NAN, torch.inf, 9], {"max_key": "score"}, 4),
     ],
 )

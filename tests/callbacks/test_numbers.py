@@ -101,10 +101,10 @@ def measured_run(rank, folder, ranks, sharded, stops):
 
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 @pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
-def test_metric_objects_through_skips_validations_inside_the_epoch_and_resumes(tmp_path, ranks, sharded):
+def test_metric_objects_through_bad_examples_validations_inside_the_epoch_and_resumes(tmp_path, ranks, sharded):
     arguments = (tmp_path, ranks, sharded, [(Stage.TRAIN, 2), (Stage.VALID, 4), (Stage.TRAIN, 12)])
     own = [measured_run(0, *arguments)] if ranks == 1 else run_ranks(measured_run, 2, *arguments)
-    kept = [*range(6, 18), *range(24, 36)]
+    kept = [row for row in range(36) if row not in (0, 20)]
     for stage, rows, count in [("train", kept, 2), ("valid", list(range(5)), 4)]:
         x, y = INPUTS[rows, 0], TARGETS[rows, 0]
         places = torch.stack([x.argsort().argsort(), y.argsort().argsort()]).float()

@@ -16,6 +16,7 @@ TROUBLE = {"skip": True, "rollback": True}
 
 @pytest.mark.parametrize("features", CHOICES, ids=" ".join)
 @pytest.mark.parametrize("trouble", [{}, TROUBLE], ids=["healthy", "trouble"])
+@pytest.mark.sampled
 def test_a_run_is_the_plain_loop(tmp_path, caplog, features, trouble):
     expected = by_hand(features, **trouble)
     assert_same_result(run(features, tmp_path, **trouble), expected)
@@ -27,6 +28,7 @@ STOPS = [(Stage.TRAIN, 6), (Stage.TRAIN, 12), (Stage.VALID, 8), (Stage.VALID, 20
 
 
 @pytest.mark.parametrize("features", [FEATURES, ["interval", "stopping"], ["freeze"], ["ema", "best"]], ids=" ".join)
+@pytest.mark.sampled
 def test_it_resumes_to_the_same_bits_and_once_it_has_ended_it_stays_so(tmp_path, features):
     whole, seen = run(features, tmp_path / "whole", **TROUBLE), {}
     for number, stop in enumerate(stop for stop in STOPS if "interval" in features or stop[1] != 8):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Checkpointer, CheckpointError, MasterWeights, Rollback, Stage, TrainingDiverged
+from brain_core import Checkpointer, CheckpointError, DivergenceGuard, MasterWeights, Rollback, Stage, TrainingDiverged
 from brain_core.callback import Callback
 from brain_core.checkpoints import origins
 from tests.distributed.tasks import plan_for
@@ -60,6 +60,11 @@ class Thawing(Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+def unjudged():
+    """These few steps leave the wide layers worse than they began, which is not the point here."""
+    return DivergenceGuard(tolerance=float("inf"))
+
+
 class KeepingAll(Regressor):
     def on_stage_end(self, stage, stage_loss, epoch=None):
         if stage is Stage.TRAIN:
@@ -69,6 +74,7 @@ class KeepingAll(Regressor):
 def build(folder, *, skip=True, model=None, opt_class=ADAM, cls=KeepingAll, steps=(), stop=None, at=None, **hparams):
     checkpointer = Checkpointer(folder / "save", skip_frozen=skip)
     hparams |= {"callbacks": [Thawing(steps, stop, at)], "output_folder": folder}
+    hparams.setdefault("guards", [unjudged()])
     return make_brain(Net() if model is None else model, opt_class, cls, checkpointer, **hparams)
 
 
@@ -188,12 +194,12 @@ class Distilling(Regressor):
 def test_an_averaged_teacher_is_rolled_back_to_the_start(skip, stop, tmp_path, caplog):
     def fit(batches, checkpointer=None, stop=None, **hparams):
         modules = {"model": Net(), "teacher": Net(1).requires_grad_(False)}
-        hparams |= {"device": "cpu", "noprogressbar": True, "stop": stop}
+        hparams = {"device": "cpu", "noprogressbar": True, "stop": stop, "guards": [unjudged()], **hparams}
         brain = Distilling(modules, ADAM, hparams, checkpointer=checkpointer and checkpointer())
         brain.fit(range(1), loader(batches))
         return brain.modules
 
-    settings = {"recovery": Rollback(lr_factor=1), "guards": [AlarmAt({6: 2})], "output_folder": tmp_path}
+    settings = {"recovery": Rollback(lr_factor=1), "guards": [AlarmAt({6: 2}), unjudged()], "output_folder": tmp_path}
     settings["checkpointer"] = partial(Checkpointer, tmp_path / "save", skip_frozen=skip)
     if stop:
         with pytest.raises(SystemExit):

@@ -230,7 +230,7 @@ class Reducing(Recording):
 
 
 def sound_but_odd(rank):
-    (spoilt := brain_for("ddp")).fit(range(1), WithNaN(PARTS[rank]), train_loader_kwargs=FOURS)
+    (spoilt := brain_for("ddp", salvage=False)).fit(range(1), WithNaN(PARTS[rank]), train_loader_kwargs=FOURS)
     brain_for("ddp", model := mlp()).fit(range(1), Stream(PARTS[rank]), train_loader_kwargs=FOURS)
     brain_for("ddp").fit(range(1), DataLoader(data := OwnGenerator(rank), 4))
     nine = Subset(DATA, range(9))

@@ -41,8 +41,3 @@ def in_turns(**streams):
 
 def steps_with(verdict, guard, records):
     return [record.step for record in records if guard.check(record) == verdict]
-
-
-def first_alarm(guard, records):
-    """The step and the verdict, or ``None``."""
-    return next(((record.step, verdict) for record in records if (verdict := guard.check(record)) == ALARM), None)

@@ -12,7 +12,9 @@ EVENTFUL = learning(150) + [30.0, math.nan] + ramp(2, 3, 100) + [40.0] * 8 + [(1
 
 
 def answers(guard, records):
-    return [(verdict, verdict.reason, verdict.since) for verdict in map(guard.check, records)]
+    """Each verdict, with the step from which the guard suspects the weights."""
+    suspects = getattr(guard, "sound_until", lambda: math.inf)
+    return [(verdict, verdict.reason, suspects()) for verdict in map(guard.check, records)]
 
 
 @pytest.mark.parametrize("kind", [SpikeGuard, DivergenceGuard])
@@ -21,7 +23,7 @@ def answers(guard, records):
 )
 def test_a_guard_that_is_saved_and_loaded_answers_as_one_that_was_not(kind, records, tmp_path):
     expected = answers(kind(), records)
-    assert any(verdict != APPLY for verdict, _, _ in expected)
+    assert any(verdict != APPLY or since < math.inf for verdict, _, since in expected)
     guard, actual = kind(), []
     for start in range(0, len(records), 51):
         actual += answers(guard, records[start : start + 51])
@@ -58,7 +60,7 @@ def test_the_state_does_not_grow_with_the_run(kind):
         *((DivergenceGuard, name) for name in ("tolerance", "window", "patience")),
     ],
 )
-@pytest.mark.parametrize("value", [0, -1, math.nan, math.inf, True, "3", None])
+@pytest.mark.parametrize("value", [0, -1, math.nan, -math.inf, True, "3", None])
 def test_a_bad_setting_is_refused_by_name(kind, name, value):
     with pytest.raises(ValueError, match=f"{kind.__name__}'s {name} must be .*, not {value!r}"):
         kind(**{name: value})

@@ -51,9 +51,9 @@ def test_a_run_with_a_nan_batch_resumes_exactly(tmp_path, checkpointer, kill_aft
     def run(brain):
         return fit(brain, utterances(damaged={9}, noisy=True))
 
-    resumed = killed_and_resumed(run, kill_after, task=task, folder=tmp_path, checkpointer=checkpointer)
+    resumed = killed_and_resumed(run, kill_after, task=task, folder=tmp_path, checkpointer=checkpointer, salvage=False)
     assert resumed.skipped_steps == 3
-    assert_same_run(resumed, run(build(task=task)))
+    assert_same_run(resumed, run(build(task=task, salvage=False)))
 
 
 @both

@@ -257,7 +257,7 @@ def test_stats_by_stage_outlast_a_checkpoint_after_an_epochs_last_batch(tmp_path
 
 def test_modules_that_were_assigned_are_guarded():
     batches = [[0, 1], [2, 3], [4, 5]]
-    damaged = fit(build("ours", AssignsModules), utterances(damaged={2}), batch_sampler=batches)
+    damaged = fit(build("ours", AssignsModules), utterances(damaged={2, 3}), batch_sampler=batches)
     assert_same(damaged, fit(build("theirs"), batch_sampler=batches[::2]))
 
 

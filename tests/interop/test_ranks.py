@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+import math
 import os
 
 import pytest
@@ -44,6 +45,11 @@ ORDERS = {
 }
 
 
+def no_trials():
+    """The passes of a trial would be among the batches that were seen."""
+    return {"guards": [brain_core.DivergenceGuard(tolerance=math.inf)]}
+
+
 def outcome(*brains):
     seen = [batch for brain in brains for batch in brain.hparams._seen]
     return {"seen": seen, "learnt": learnt(brains[-1]), "evaluated": brains[-1].hparams.evaluated}
@@ -56,10 +62,13 @@ def run_cases(rank, folder):
     results = {}
     for name, (hparams, kwargs) in ORDERS.items():
         for base in ("ours", "theirs"):
-            results[name, base] = outcome(fit(build(base, **hparams), data := utterances(), **kwargs(data)))
-    results["past the wrapper"] = outcome(small(build(task=PastTheWrapper)))
-    results["hand-written"] = outcome(small(build(task=HandWritten)))
-    results["nan"] = outcome(small(build(), utterances(damaged={9})))
+            brain = build(base, **hparams, **no_trials())
+            results[name, base] = outcome(fit(brain, data := utterances(), **kwargs(data)))
+    results["past the wrapper"] = outcome(small(build(task=PastTheWrapper, **no_trials())))
+    results["hand-written"] = outcome(small(build(task=HandWritten, **no_trials())))
+    for task in (Classifier, PastTheWrapper, HandWritten):
+        results["trials", task.__name__] = outcome(small(build(task=task)))
+    results["nan"] = outcome(small(build(salvage=False), utterances(damaged={9})))
     results["looped"] = outcome(small(build(), looped_nominal_epoch=4, ckpt_prefix="looped-"))
     own = utterances(24).filtered_sorted(key_test={"number": lambda number: number % 2 == rank})
     results["their looped"] = outcome(fit(build(), make_dataloader(own, batch_size=2, looped_nominal_epoch=4)))
@@ -71,8 +80,9 @@ def run_cases(rank, folder):
             ("moved", {"base": "theirs"}, None, {}),
         ]:
             place = folder / f"{case}-{checkpointer}"
-            before = small(build(folder=place, kill_after=10, ckpt_interval_steps=2, **first), data, **extra)
-            after = small(build(folder=place, checkpointer=checkpointer), data, **extra)
+            both = {"folder": place, **({"salvage": False} if case == "nan" else {})}
+            before = small(build(kill_after=10, ckpt_interval_steps=2, **both, **first), data, **extra)
+            after = small(build(checkpointer=checkpointer, **both), data, **extra)
             results[case, checkpointer] = outcome(before, after)
         brain = small(build(task=SavesOnMain, folder=folder / f"main-{checkpointer}", checkpointer=checkpointer))
         results["on main", checkpointer] = len(brain.checkpointer.find_checkpoints(min_key="loss"))
@@ -114,6 +124,12 @@ def test_each_rank_gets_the_batches_that_speechbrain_would_give_it(ranks, order)
 def test_training_has_speechbrains_numbers_even_past_the_ddp_wrapper(ranks, case):
     for results in ranks:
         assert_alike(results[case], results["no sorting", "theirs"])
+
+
+@pytest.mark.parametrize("task", ["Classifier", "PastTheWrapper", "HandWritten"])
+def test_trials_leave_speechbrains_numbers_as_they_are(ranks, task):
+    for results in ranks:
+        torch.testing.assert_close(results["trials", task]["learnt"], results["no sorting", "theirs"]["learnt"])
 
 
 def test_a_nan_batch_on_one_rank_is_skipped_by_both(ranks):

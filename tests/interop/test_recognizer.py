@@ -119,7 +119,7 @@ def test_the_model_and_the_log_are_speechbrains(tmp_path, precision):
 
 def test_a_damaged_recording_is_named_and_the_run_resumes_exactly(tmp_path, caplog):
     whole = main("ours", tmp_path / "whole", damaged={5})
-    assert whole.skipped_steps == 3 and "utt5" in caplog.text
+    assert whole.skipped_steps == 0 and "Left out of step" in caplog.text and "utt5" in caplog.text
     assert all(tensor.isfinite().all() for tensor in whole.modules.state_dict().values())
     with pytest.raises(Killed):
         main("ours", tmp_path / "killed", "--kill_after", "4", damaged={5})

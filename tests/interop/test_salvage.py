@@ -116,7 +116,7 @@ def test_with_spike_guard_a_fill_value_does_not_ruin_a_normaliser(name, fill, tm
     assert not normalised(name, batches(data), "theirs")[spread].max() < 50 * without_example[spread].max()
 
     without_batch = DataLoader(data[:30] + data[36:], 6, collate_fn=PaddedBatch)
-    guarded = normalised(name, batches(data), guards=[SpikeGuard()])
+    guarded = normalised(name, batches(data), guards=[SpikeGuard()], salvage=False)
     torch.testing.assert_close(guarded, normalised(name, without_batch, "theirs"), rtol=0, atol=0)
 
     salvaged = normalised(name, batches(data), guards=[SpikeGuard()], salvage=Salvage(), output_folder=tmp_path)

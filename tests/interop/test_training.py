@@ -154,26 +154,27 @@ def test_a_nan_batch_ruins_a_run_under_speechbrain():
 @pytest.mark.parametrize("bad", [0, 2])
 @pytest.mark.parametrize("task", GUARDED)
 def test_a_nan_batch_leaves_no_trace_in_weights_statistics_or_schedule(task, bad):
-    damaged = fit(build("ours", task), utterances(damaged={4 * bad + 1}), batch_sampler=batches_but())
+    damaged = fit(build("ours", task, salvage=False), utterances(damaged={4 * bad + 1}), batch_sampler=batches_but())
     assert damaged.skipped_steps == 3
     assert_same(damaged, fit(build("theirs", task), batch_sampler=batches_but(bad)))
 
 
 @pytest.mark.parametrize("held", ["nested", "hparams"])
 def test_a_normalizer_is_guarded_wherever_it_is_held(held):
-    damaged = fit(build(held=held), utterances(damaged={9}), batch_sampler=batches_but())
+    damaged = fit(build(held=held, salvage=False), utterances(damaged={9}), batch_sampler=batches_but())
     assert_same(damaged, fit(build("theirs", held=held), batch_sampler=batches_but(2)))
 
 
 def test_a_hand_written_fit_batch_skips_nan_batches_in_fp16():
-    brain = fit(build("ours", HandWritten, precision="fp16"), utterances(damaged={9}), batch_sampler=batches_but())
+    skipping = build("ours", HandWritten, precision="fp16", salvage=False)
+    brain = fit(skipping, utterances(damaged={9}), batch_sampler=batches_but())
     clean = fit(build("ours", HandWritten, precision="fp16"), batch_sampler=batches_but(2))
     assert brain.skipped_steps == clean.skipped_steps + 3
     assert_same(brain, clean)
 
 
 def test_check_gradients_saves_a_fit_batch_that_steps_by_itself():
-    damaged = fit(build("ours", StepsByItself), utterances(damaged={9}), batch_sampler=batches_but())
+    damaged = fit(build("ours", StepsByItself, salvage=False), utterances(damaged={9}), batch_sampler=batches_but())
     clean = fit(build("theirs", StepsByItself), batch_sampler=batches_but(2))
     assert_same(damaged, clean, but="updates")
 

@@ -88,6 +88,8 @@ class AlarmAt(Guard):
 
 def build(cause, cls=Task, model=None, checkpointer=None, **hparams):
     hparams = {"cause": cause, "device": "cpu", "noprogressbar": True, "nonfinite_patience": 1, **hparams}
+    if cause == "input":  # Or its two bad examples would be dropped, and there would be no alarm.
+        hparams.setdefault("salvage", False)
     if cause == "fp16":
         hparams |= {"precision": "fp16", "scaler_factory": lambda **given: torch.amp.GradScaler(init_scale=4, **given)}
     return cls({"model": model or network(cause)}, SGD, hparams, checkpointer=checkpointer)

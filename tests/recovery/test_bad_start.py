@@ -1,5 +1,6 @@
 """A learning rate that is far too high from the first step, under DivergenceGuard and Rollback."""
 
+import math
 import re
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
 from benchmarks.recovery import starts
-from benchmarks.recovery.runs import run
+from benchmarks.recovery.runs import Setting, run
 from brain_core import Checkpointer, DivergenceGuard, Rollback, TrainingDiverged
 from tests.distributed.tasks import brain_for, weights
 from tests.ranks import run_ranks
@@ -17,6 +18,7 @@ from tests.recovery.test_rollback import Scripted, preempt, restored_steps
 from tests.tasks import NAN, assert_same, faulty_loss, joined, loader, make_batches, make_brain, warnings_in, with_fault
 
 SEED, STEPS, RATE = 7, 170, 1.0
+CLIMB = 24  # The search's first step: the alarm comes after 20 updates and a trial on three more.
 DECAY = partial(ExponentialLR, gamma=0.999)
 
 
@@ -80,16 +82,16 @@ def test_a_run_that_is_lost_without_repair_ends_near_the_tuned_one(name, caplog)
     task, tuned, most = starts.FAILING[name]
     repaired = run(task(SEED))
     assert rate_that_worked(caplog) == [pytest.approx(repaired.rate, rel=0.01)]
-    assert "far worse" not in caplog.text and "undertrained" not in caplog.text
-    limit = most * run(starts.HEALTHY[tuned](SEED), guarded=False).final_loss
-    assert repaired.final_loss <= limit < run(task(SEED), guarded=False).final_loss
+    assert "ends worse" not in caplog.text and "undertrained" not in caplog.text
+    limit = most * run(starts.HEALTHY[tuned](SEED), Setting.OFF).final_loss
+    assert repaired.final_loss <= limit < run(task(SEED), Setting.OFF).final_loss
 
 
 @pytest.mark.parametrize(
     "name", ["pretrained, bump from near zero", "small initial weights", "large targets", "plateau, rate far too low"]
 )
 def test_a_healthy_start_keeps_its_bits(name, caplog):
-    guarded, unguarded = (run(starts.HEALTHY[name](SEED), guarded) for guarded in (True, False))
+    guarded, unguarded = (run(starts.HEALTHY[name](SEED), guarded) for guarded in (Setting.NEW_PROJECT, Setting.OFF))
     assert torch.equal(guarded.weights, unguarded.weights) and not warnings_in(caplog)
 
 
@@ -98,7 +100,7 @@ def test_the_repair_is_a_plain_loop_with_a_climb_and_then_a_cap_that_the_schedul
     (initial, kept), over = restored_steps(caplog), search_end(caplog)
     assert initial == 0 and 20 < kept < over
 
-    climb = {step: RATE * 1000 ** ((step - 21) / 120 - 1) for step in range(21, over + 1)}
+    climb = {step: RATE * 1000 ** ((step - CLIMB) / 120 - 1) for step in range(CLIMB, over + 1)}
     model = net()
     optimizer = two_groups(model.parameters())
 
@@ -112,11 +114,13 @@ def test_the_repair_is_a_plain_loop_with_a_climb_and_then_a_cap_that_the_schedul
         return loss.item()
 
     losses = torch.tensor([update(step, rate) for step, rate in climb.items()])
-    cap = climb[21 + losses.unfold(0, 20, 1).mean(1).argmin().item() + 10] / 5
+    means = losses.unfold(0, 20, 1).mean(1)
+    lowest = (means <= means.min() + 0.3 * losses.diff().abs().quantile(0.5)).nonzero().max().item()
+    cap = climb[CLIMB + (means.argmin().item() + lowest) // 2 + 10] / 5
 
     model = net()
     optimizer = two_groups(model.parameters())
-    for step in [*range(21, kept + 1), *range(over + 1, STEPS + 1)]:
+    for step in [*range(CLIMB, kept + 1), *range(over + 1, STEPS + 1)]:
         update(step, climb.get(step, cap))
     assert_same(brain.modules.model, model)
     assert brain.optimizer.param_groups[1]["lr"] == pytest.approx(RATE * 0.999**brain.optimizer_step)
@@ -131,7 +135,7 @@ def test_a_resume_before_in_and_after_the_search_changes_nothing(on_disk, tmp_pa
 
     whole = attempt(tmp_path / "whole")
     over, expected = search_end(caplog), rate_that_worked(caplog)
-    for stop in (7, 20, 45, over - 3, over, over + 9):
+    for stop in (7, 20, 22, 45, over - 3, over, over + 9):
         with pytest.raises(SystemExit):
             attempt(tmp_path / "stopped", stop)
     for _ in range(2):  # The second finds the run finished.
@@ -152,11 +156,10 @@ def test_a_search_that_is_resumed_without_its_snapshots_still_finds_its_rate(tmp
     assert restored_steps(caplog)[0] == over - 1 and f"capped at {expected[0]}, {expected[1]} from" in caplog.text
 
 
-@pytest.mark.parametrize("split", [10, 50])
-def test_a_second_fit_goes_on_with_the_repair(split, caplog):
-    brain = fit(brain_with(), BATCHES[:split])
-    assert ("has ended before Rollback could show" in caplog.text) == (split == 50) and "worked" not in caplog.text
-    assert_same(fit(brain, BATCHES[split:]).modules, fit(brain_with()).modules)
+def test_a_second_fit_goes_on_with_the_repair(caplog):
+    brain = fit(brain_with(), BATCHES[:50])
+    assert "has ended before Rollback could show" in caplog.text and "worked" not in caplog.text
+    assert_same(fit(brain, BATCHES[50:]).modules, fit(brain_with()).modules)
 
 
 def test_one_try_and_two_snapshots_are_enough(caplog):
@@ -167,8 +170,8 @@ def test_one_try_and_two_snapshots_are_enough(caplog):
 def test_bad_data_in_the_search_takes_the_climb_back_with_the_weights(caplog):
     batches = [with_fault(batch, "nan input") if 50 <= step < 54 else batch for step, batch in enumerate(BATCHES, 1)]
     _, rates = fit_and_note_rates(batches)
-    assert restored_steps(caplog)[:2] == [0, 40]
-    assert [rates[step] for step in range(54, 60)] == [rates[step] for step in range(41, 47)]
+    assert restored_steps(caplog)[:2] == [0, 43]
+    assert [rates[step] for step in range(54, 60)] == [rates[step] for step in range(44, 50)]
 
 
 def test_a_damaged_weight_in_the_first_steps_starts_no_search(caplog):
@@ -189,14 +192,20 @@ def test_a_start_that_overflows_is_repaired(hparams, caplog):
     assert sum(faulty_loss(model(batch[0]), batch).item() for batch in noisy_curve(1)) / STEPS < 0.2
 
 
+@pytest.mark.parametrize("name", ["MLP classifier, SGD, 30x", "autoencoder, SGD, warm-up to 300x"])
+def test_without_rollback_a_run_that_never_had_good_weights_and_gets_worse_is_no_success(name):
+    result = run(starts.FAILING[name][0](31), Setting.BARE)
+    assert result.stopped and "The weights have grown severalfold" in result.warnings[-1]
+
+
 def test_without_rollback_the_run_stops_and_says_why():
-    with pytest.raises(TrainingDiverged, match=r"the loss leapt from .* far too high from the first step\. Lower it"):
+    with pytest.raises(TrainingDiverged, match=r"have grown .* far too high from the first step\. Lower it"):
         fit(brain_with(recovery=None, max_grad_norm=5.0))
 
 
-@pytest.mark.parametrize("hparams", [{"guards": []}, {"guards": [DivergenceGuard(tolerance=1e3)]}])
-def test_rollback_leaves_the_start_alone_unless_the_guard_objects(hparams, caplog):
-    assert fit(brain_with(**hparams), BATCHES[:60]).optimizer_step == 60
+@pytest.mark.parametrize("tolerance", [1e6, math.inf])
+def test_rollback_leaves_the_start_alone_unless_the_guard_objects(tolerance):
+    assert fit(brain_with(guards=[DivergenceGuard(tolerance=tolerance)]), BATCHES[:60]).optimizer_step == 60
 
 
 def on_a_rank(rank, plan):

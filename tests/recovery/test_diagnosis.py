@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import random
 import threading
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from brain_core import Brain, Checkpointer, Rollback, TrainingDiverged
+from brain_core import Brain, Checkpointer, DivergenceGuard, Rollback, TrainingDiverged
 from brain_core.recovery import response
 from brain_core.recovery.diagnosis import Diagnosis
 from brain_core.rng import capture_rng
@@ -67,8 +68,8 @@ def test_each_cause_is_named(cause):
 
 def test_bad_examples_are_named_by_id_or_else_by_row():
     assert "it holds NaN in examples b3e1, b3e4." in diagnosis_of(build("input"), data_for("input"))
-    batches = [with_fault(batch, "inf input") for batch in make_batches(4)]
-    assert "the input batch[0]: it holds inf in row 0." in diagnosis_of(make_brain(), batches)
+    batches = [with_fault(batch, "inf example") for batch in make_batches(4)]
+    assert "the input batch[0]: it holds inf in row 0." in diagnosis_of(make_brain(salvage=False), batches)
 
 
 def test_fields_of_custom_batches_and_numpy_arrays_are_named():
@@ -89,7 +90,7 @@ def test_fields_of_custom_batches_and_numpy_arrays_are_named():
     mel = np.ones((3, 4))
     mel[2, 1] = -INF
     batches = torch.utils.data.DataLoader([Batch({"mel": mel})] * 4, batch_size=None, collate_fn=lambda batch: batch)
-    text = diagnosis_of(make_brain(cls=Converting), batches)
+    text = diagnosis_of(make_brain(cls=Converting, salvage=False), batches)
     assert "the input batch.audio['mel']: it holds -inf in row 2." in text
 
 
@@ -266,7 +267,8 @@ def test_the_micro_batch_is_found_and_has_its_own_random_state():
         drawn = []
         model = around(Apply(rarely_bad))
         model.register_forward_hook(lambda module, args, output, drawn=drawn: drawn.append(output.detach()))
-        brain = make_brain(model, grad_accumulation_factor=4, nonfinite_patience=1)
+        no_other_reruns = {"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]}
+        brain = make_brain(model, grad_accumulation_factor=4, nonfinite_patience=1, **no_other_reruns)
         torch.manual_seed(seed)
         text = diagnosis_of(brain, torch.utils.data.DataLoader(Augmented(), batch_size=None))
         failed, again = drawn[-8:-4], drawn[-4:]
@@ -289,15 +291,15 @@ def test_a_compiled_module_is_diagnosed_and_stays_compiled():
         around(Apply(torch.log)), backend=lambda graph, inputs: lambda *args: graphs.append(1) or graph(*args)
     )
     assert "the forward pass of model.1 (Apply)" in diagnosis_of(make_brain(model), make_batches(4))
-    assert len(graphs) == 4
+    assert len(graphs) == 4 * 2  # Each window is run once more before it is skipped. Searches run eagerly.
     model(torch.randn(6, 4))
-    assert len(graphs) == 5
+    assert len(graphs) == 4 * 2 + 1
 
 
 def test_a_fault_that_does_not_recur_is_not_explained_away():
     faults = iter([NAN])
     model = around(Apply(lambda x: x * next(faults, 1.0)))
-    text = diagnosis_of(make_brain(model, nonfinite_patience=0), make_batches(4))
+    text = diagnosis_of(make_brain(model, nonfinite_patience=0, salvage=False), make_batches(4))
     assert "the step was finite when it was run again. It had the same batch, weights and random state." in text
 
 

@@ -1,4 +1,4 @@
-"""A fit that returns is a success, or says in its last lines that it is not."""
+"""A fit that returns is a success."""
 
 from functools import partial
 
@@ -6,36 +6,30 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Checkpointer, Rollback, SpikeGuard, Stage, TrainingDiverged
+from brain_core import Checkpointer, DivergenceGuard, Rollback, SpikeGuard, Stage, TrainingDiverged
 from tests.recovery.test_rollback import AlarmAt
-from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, rate_from, saved_errors, toy
+from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, saved_errors, toy
 from tests.tasks import INF, NAN, assert_same, warnings_in
 
 
-def huge_input(at):
-    return Data(lambda index, inputs, target: index == at and inputs.fill_(1e20))
-
-
-@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("value", [-9999.0, 1e20])
 @pytest.mark.parametrize("step", [5, 95, 100])
-def test_a_fill_value_under_batch_norm_is_repaired_or_raises(step, saves, tmp_path):
-    brain = toy(tmp_path if saves else None, net=model(norm=True), recovery=Rollback(), ckpt_interval_steps=10 * saves)
-    try:
-        fit(brain, data=huge_input(step * BATCH - 1))
-    except TrainingDiverged as alarm:
-        assert "running_var" in str(alarm) or "have undone" in str(alarm)
-    else:
-        assert error_of(brain.modules.model) < 0.1
+def test_a_fill_value_under_batch_norm_does_no_harm(step, value):
+    data = Data(lambda index, inputs, target: index == step * BATCH - 1 and inputs[0].fill_(value))
+    errors = [error_of(fit(toy(net=model(norm=True)), data=each).modules.model) for each in (data, Data())]
+    assert errors[0] == pytest.approx(errors[1], rel=0.1)
 
 
 def test_rollbacks_that_leave_nothing_learnt_are_a_failure_again_when_the_command_is_rerun(tmp_path):
     def before(brain, batch):
         if brain.global_step % 100 == 2:
-            brain.modules.model[1].running_var.fill_(INF)
+            brain.modules.model.unused.fill_(INF)
 
     for _ in range(2):
+        net = model()
+        net.register_buffer("unused", torch.zeros(1))
         with pytest.raises(TrainingDiverged, match=r"3 rollback\(s\) have undone 300 of the run's 300 updates"):
-            fit(toy(tmp_path, before, net=model(norm=True), recovery=Rollback()))
+            fit(toy(tmp_path, before, net=net, recovery=Rollback()))
 
 
 def test_a_run_that_has_lost_most_of_its_updates_says_so(caplog):
@@ -113,7 +107,7 @@ def huge_target(step):
 
 @pytest.mark.parametrize("step", [1, 7, 50])
 def test_a_giant_gradient_is_named_at_once_and_at_the_end(step, caplog):
-    fit(toy(max_grad_norm=0), epochs=1, data=huge_target(step))
+    fit(toy(max_grad_norm=0, guards=[DivergenceGuard(tolerance=INF)]), epochs=1, data=huge_target(step))
     named = [text for text in warnings_in(caplog) if text.startswith(f"Step {step} applied a gradient of norm")]
     assert len(named) == 2 and "max_grad_norm" in named[0]
 
@@ -121,13 +115,7 @@ def test_a_giant_gradient_is_named_at_once_and_at_the_end(step, caplog):
 @pytest.mark.parametrize("cure", [{"max_grad_norm": 5.0}, {"max_grad_norm": 0, "guards": [SpikeGuard()]}])
 def test_the_cures_for_a_giant_gradient_work(cure, caplog):
     assert error_of(fit(toy(**cure), data=huge_target(90)).modules.model) < 0.1
-    assert "gradient of norm" not in caplog.text and "far worse" not in caplog.text
-
-
-def test_without_a_checkpointer_a_run_that_ends_badly_says_so(caplog):
-    fit(toy(None, rate_from(205)))
-    assert warnings_in(caplog)[-1].startswith("This run ends far worse than its best: the loss")
-    assert "DivergenceGuard" in warnings_in(caplog)[-1]
+    assert "gradient of norm" not in caplog.text
 
 
 class Student(Toy):
@@ -145,7 +133,7 @@ def test_a_skip_leaves_no_trace_in_a_teacher(where, tmp_path):
     brain = toy(cls=Student, find=lambda brain: teacher, checkpointer=checkpointer, ckpt_interval_steps=10, **known)
     if where == "attribute":
         brain.teacher = teacher
-    fit(brain, epochs=1, data=Data(lambda index, inputs, target: index == 20 * BATCH and inputs.fill_(NAN)))
+    fit(brain, epochs=1, data=Data(lambda index, inputs, target: index // BATCH == 20 and inputs.fill_(NAN)))
     for step, inputs in enumerate(Data().inputs.split(BATCH)):
         if step != 20:
             reference(inputs)

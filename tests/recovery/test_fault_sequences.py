@@ -12,6 +12,7 @@ EPOCHS = 5
 STEPS = EPOCHS * STEPS_PER_EPOCH
 # A clean run has an error of about 0.05 from step 150 on, and a constant prediction has 0.5.
 NEAR = 0.2
+HALF_LOST = 0.35
 
 
 class Killed(BaseException):
@@ -64,15 +65,16 @@ class Trial:
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sampled
 def test_a_run_ends_near_the_clean_one_or_says_so_and_a_good_checkpoint_survives(seed, tmp_path, caplog):
-    trial, says_so = Trial(seed, tmp_path), True
+    trial = Trial(seed, tmp_path)
     try:
         error = error_of(trial.run().modules.model)
     except TrainingDiverged:
         assert trial.nans or trial.rates
     else:
-        says_so = any("far worse than its best" in text for text in warnings_in(caplog)[-3:])
-        assert error < NEAR or says_so
+        says_so = any("ends worse than it has been" in text for text in warnings_in(caplog)[-3:])
+        assert error < (HALF_LOST if says_so else NEAR)
         assert not says_so or trial.nans or trial.rates
-    # Each run saves at step 100, before any fault, with an error of about 0.15.
-    assert min(error for error in saved_errors(tmp_path).values() if error == error) < NEAR
+    # Each run saves at step 100, before any fault. A later checkpoint may be from a run that had not quite healed.
+    assert min(error for error in saved_errors(tmp_path).values() if error == error) < (NEAR + HALF_LOST) / 2

@@ -39,9 +39,10 @@ def diverge_on_rank_1(rank, plan, folder):
         model = network(cause)
         if rank == 0:  # DDP gives every rank the buffers of rank 0, so that sets its trap too, to no effect.
             model[3].function = torch.clone
-        brain = build(
-            cause if cause in TRAPS else own, Task, model, parallel=PLANS[plan](), output_folder=Path(folder, cause)
-        )
+        settings = {"parallel": PLANS[plan](), "output_folder": Path(folder, cause)}
+        if cause == "input":  # On both ranks, though only one has the cause.
+            settings["salvage"] = False
+        brain = build(cause if cause in TRAPS else own, Task, model, **settings)
         messages[cause] = fail(brain, own)
 
     # The second step's rerun breaks off on rank 0 alone, between collectives.
@@ -52,7 +53,7 @@ def diverge_on_rank_1(rank, plan, folder):
 
     losses, calls = [], []
     for breaks in (False, True):
-        brain = build("forward", Task, parallel=PLANS[plan]())
+        brain = build("forward", Task, parallel=PLANS[plan](), salvage=False)
         if breaks:
             brain.modules.model[4].register_forward_pre_hook(break_off)
         messages["broken"] = fail(brain, "forward")

@@ -70,6 +70,7 @@ def test_the_printed_command_replays_a_real_run_and_leaves_its_folder_alone(tmp_
 
 
 @pytest.mark.parametrize("cause", [cause for cause in PLACES if cause != "backward"])
+@pytest.mark.sampled
 def test_the_printed_command_reproduces_each_cause(cause, tmp_path, as_script, capfd):
     as_script(cause, tmp_path)
     with pytest.raises(TrainingDiverged) as caught:

@@ -116,14 +116,16 @@ def test_it_goes_back_to_before_the_trouble_and_not_to_the_latest_snapshot(since
 
 @pytest.mark.parametrize("keep", [2, 5])
 def test_the_last_sound_snapshot_is_kept_for_as_long_as_a_guard_has_doubts(keep, caplog):
-    class Sinking(Regressor):
-        def compute_objectives(self, predictions, batch, stage):
-            return 0 * predictions.sum() + 1 + min(max(self.optimizer_step - 100, 0), 200) / 100
+    def sink(brain):  # The loss creeps up, with a gradient that stays large.
+        brain.modules.model.bias.data.add_(0.01 * (brain.optimizer_step > 100 and not restored_steps(caplog)))
+        set_rate(0.05 * (brain.optimizer_step <= 100), brain)
 
-    guards, recovery = [DivergenceGuard(window=5)], Rollback(interval=5, keep=keep)
-    train(BATCHES * 8, nn.Linear(4, 1), SGD, Sinking, guards=guards, recovery=recovery)
+    batches = [(inputs, inputs.sum(1, keepdim=True)) for inputs, _ in BATCHES] * 8
+    settings = {"guards": [DivergenceGuard(window=5)], "recovery": Rollback(interval=5, keep=keep)}
+    train(batches, nn.Linear(4, 1), SGD, Scripted, script=dict.fromkeys(range(481), sink), **settings)
     (step,) = restored_steps(caplog)
-    assert 75 <= step <= 100
+    alarm = int(re.search(r"diverged by step (\d+)", caplog.text)[1])
+    assert 75 <= step <= 140 < alarm - 50
 
 
 def test_the_data_the_epoch_and_the_random_draws_go_on(tmp_path):
@@ -134,6 +136,7 @@ def test_the_data_the_epoch_and_the_random_draws_go_on(tmp_path):
 
         log, counter = [], EpochCounter(3)
         checkpointer = Checkpointer(tmp_path / str(len(guards)), {"counter": counter})
+        guards = [*guards, DivergenceGuard(tolerance=math.inf)]  # A trial would call the hook too.
         brain = make_brain(mlp(dropout=0.2), ADAM, Watching, checkpointer, guards=guards, recovery=Rollback())
         brain.fit(counter, torch.utils.data.TensorDataset(*make_batches([80])[0]), None, None, SHUFFLED)
         return log, brain.optimizer_step
@@ -353,11 +356,14 @@ def test_it_answers_a_collapsed_loss_scale(caplog):
 
 
 def test_it_answers_nan_that_only_a_checkpoint_finds_and_takes_no_snapshot_of_it(tmp_path, caplog):
-    script = {25: lambda brain: brain.modules.model[1].running_mean.fill_(NAN)}
+    script = {25: lambda brain: brain.modules.model.unused.fill_(NAN)}
+    model = mlp()
+    model.register_buffer("unused", torch.zeros(1))
     settings = {"checkpointer": Checkpointer(tmp_path), "ckpt_interval_steps": 50, "max_grad_norm": None}
-    brain = train(BATCHES, cls=Scripted, script=script, recovery=Rollback(interval=10), **settings)
+    train(BATCHES, model, cls=Scripted, script=script, recovery=Rollback(interval=10), **settings)
     assert restored_steps(caplog) == [20]
-    assert_same(brain.modules.model, plain_loop(BATCHES[:20] + BATCHES[50:])[0])
+    del model.unused
+    assert_same(model, plain_loop(BATCHES[:20] + BATCHES[50:])[0])
 
 
 def test_an_infinity_that_a_buffer_always_held_does_not_stop_snapshots(caplog):
@@ -419,10 +425,10 @@ def test_a_second_fit_can_go_back_into_the_first(caplog):
 # Memory and disk
 
 
-@pytest.mark.parametrize(("on_disk", "most"), [(False, 3 + 1), (True, 1)])
+@pytest.mark.parametrize(("on_disk", "most"), [(False, 3 + 2), (True, 1 + 2)])
 def test_memory_holds_no_more_copies_than_stated(on_disk, most, tmp_path):
     class Census:
-        """At each snapshot it counts the weight itself, and every copy of it."""
+        """At each snapshot it counts the weight itself, the guard's reference, and every other copy."""
 
         def state_dict(self):
             alike = (each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == (17, 31, 37))

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from benchmarks.recovery import tasks
-from benchmarks.recovery.runs import run
+from benchmarks.recovery.runs import Setting, run
 
 SEED = 7
 
@@ -16,13 +16,13 @@ def shortened(task, epochs):
 
 @pytest.fixture(scope="module")
 def clean_loss():
-    return run(shortened(tasks.smooth_regression(SEED), 5), guarded=False).final_loss
+    return run(shortened(tasks.smooth_regression(SEED), 5), Setting.OFF).final_loss
 
 
 @pytest.mark.parametrize("name", ["burst, regression", "weight of 1e4, regression"])
 def test_a_fault_that_ruins_a_run_is_repaired(name, clean_loss):
     task, _, most = tasks.FAILING[name]
-    guarded, unguarded = (run(shortened(task(SEED), 5), guarded) for guarded in (True, False))
+    guarded, unguarded = (run(shortened(task(SEED), 5), guarded) for guarded in (Setting.NEW_PROJECT, Setting.OFF))
     assert len(guarded.rollbacks) == 1 and not guarded.stopped
     assert guarded.final_loss <= most * clean_loss < unguarded.final_loss
 

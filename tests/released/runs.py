@@ -32,9 +32,11 @@ from brain_core import (
     DivergenceGuard,
     EpochCounter,
     FullyShard,
+    Guard,
     Rollback,
     SpikeGuard,
     Stage,
+    Verdict,
     seed_everything,
 )
 from tests.ranks import CONTEXT, run_ranks
@@ -76,12 +78,27 @@ def fp16():
     }
 
 
+class ReleasedAlarms(Guard):
+    """The release took any rise of the loss for damage. This raises its alarms, in its words."""
+
+    def check(self, record):
+        if (since := {65: 51, 82: 75}.get(record.step)) is None:
+            return Verdict.apply()
+        return Verdict.alarm(
+            f"the loss has exploded, and has gone from 0.2676 to 100.1 since step {since} (medians of 5). Lower the "
+            "learning rate or lengthen its warm-up. If the loss is meant to rise here, as when the data or the "
+            "objective changes, raise DivergenceGuard's tolerance or patience.",
+            since=since,
+        )
+
+
 def recovery():
     return {
-        "guards": [SpikeGuard(), DivergenceGuard(window=5, patience=2, tolerance=2.0)],
+        "guards": [SpikeGuard(), DivergenceGuard(tolerance=float("inf")), ReleasedAlarms()],
         "recovery": Rollback(interval=10, keep=8),
         "nonfinite_patience": 1,
         "log_interval": 6,
+        "salvage": False,
     }
 
 

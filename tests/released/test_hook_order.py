@@ -4,11 +4,12 @@ In a trace, ``step/global_step/optimizer_step/should_step:`` gives those attribu
 """
 
 import inspect
+import math
 import signal
 
 import pytest
 
-from brain_core import Brain, Checkpointer, KeepBest, Stage
+from brain_core import Brain, Checkpointer, DivergenceGuard, KeepBest, Stage
 from tests.tasks import SGD, Regressor, make_batches, mlp, with_fault
 
 # Each hook, with the arguments that a trace shows. A call is noted as it begins.
@@ -176,7 +177,8 @@ def traced(request):
 def test_a_fit_with_accumulation_a_skip_and_validation_and_then_evaluate(traced, tmp_path):
     batches = make_batches(5)
     batches[2] = with_fault(batches[2], "nan input")
-    brain = traced.brain(Checkpointer(tmp_path), callbacks=[KeepBest()])
+    no_reruns = {"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]}
+    brain = traced.brain(Checkpointer(tmp_path), callbacks=[KeepBest()], **no_reruns)
     brain.fit([1], batches, make_batches(2), train_loader_kwargs=READY, valid_loader_kwargs=READY)
     brain.evaluate(make_batches(2), min_key="loss", test_loader_kwargs=READY)
     traced.check(brain, FIT_AND_EVALUATE)

@@ -53,7 +53,7 @@ def run(folder, cls, faults=None, **hparams):
     batches = make_batches(1) * 12  # Equal gradients are all signal, so the noise scale always has a value.
     for step, fault in (faults or {3: "nan input"}).items():
         batches[2 * step - 1] = with_fault(batches[0], fault)
-    settings = {"output_folder": folder, "log_interval": 2, "grad_accumulation_factor": 2, **hparams}
+    settings = {"output_folder": folder, "log_interval": 2, "grad_accumulation_factor": 2, "salvage": False, **hparams}
     brain = make_brain(mlp(norm=False), cls=cls, **settings)
     brain.fit([1], loader(batches), loader(make_batches(2)))
     brain.evaluate(loader(make_batches(2)))

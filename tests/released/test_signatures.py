@@ -1,4 +1,4 @@
-"""The public names, signatures and defaults. A release may add names and optional parameters, and nothing else."""
+"""The public names, signatures and defaults. Any other change than an addition needs its row in the changelog."""
 
 import functools
 import inspect
@@ -93,7 +93,7 @@ CALLS = """
     PaddedBatch.pin_memory()
     PaddedBatch.to(device, non_blocking=None)
     ParameterMonitor(*, interval=100)
-    Rollback(*, max_tries=5, lr_factor=0.1, interval=200, keep=5, on_disk=False)
+    Rollback(*, max_tries=5, lr_factor=0.1, interval=200, keep=5, on_disk=None)
     ScaleGuard(*, min_scale=0.0001, max_scale=4294967296.0)
     ScaleGuard.check(record)
     ScaleGuard.load_state_dict(state)

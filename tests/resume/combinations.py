@@ -60,7 +60,7 @@ FEATURES = {
     "save_interval": (0, 0.4, [4, 5, 6]),
     "hook_saves": (False, 0.15, [True]),
     "background": (False, 0.25, [True]),
-    "salvage": (False, 0.4, [True]),
+    "salvage": (None, 0.6, [True, False, False]),
     "rollback": (None, 0.25, ["in memory", "on disk"]),
     "guards": (False, 0.2, [True]),
     "monitor": (0, 0.35, [2, 3]),
@@ -423,8 +423,8 @@ def make_hparams(choices):
         hparams["ckpt_interval_steps"] = choices.save_interval
     if choices.step_limit == "option":
         hparams["optimizer_step_limit"] = 10
-    if choices.salvage:
-        hparams["salvage"] = Salvage()
+    if choices.salvage is not None:
+        hparams["salvage"] = Salvage() if choices.salvage else False
     if choices.rollback:
         hparams["recovery"] = Rollback(interval=3, keep=3, on_disk=choices.rollback == "on disk")
     if choices.alarm_at:

@@ -22,6 +22,7 @@ def signal_at(point, occurrence, number=signal.SIGTERM):
 
 
 @pytest.mark.parametrize("point", ["batch", "validation", "epoch start", "epoch end"])
+@pytest.mark.sampled
 def test_a_signal_at_any_place_resumes_exactly(point, tmp_path):
     whole = run(tmp_path / "whole", precision="fp16")
     for occurrence in range(1, POINTS[point] + 1):

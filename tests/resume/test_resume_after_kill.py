@@ -2,11 +2,13 @@
 
 import functools
 import json
+import math
 import random
 import signal
 
 import pytest
 
+from brain_core import DivergenceGuard
 from tests.resume.killable import POINTS, run, run_in_process
 from tests.tasks import assert_same
 
@@ -33,6 +35,7 @@ def uninterrupted(tmp_path_factory):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("point", POINTS)
 @pytest.mark.parametrize("variant", [0, 1])
+@pytest.mark.sampled
 def test_a_killed_run_resumes_to_the_same_bits(point, number, variant, uninterrupted, tmp_path):
     draw = random.Random(f"{point} {int(number)} {variant}")
     settings = SETTINGS[(list(POINTS).index(point) + variant * 3 + (number == signal.SIGTERM)) % 4]
@@ -55,8 +58,10 @@ def test_so_does_one_that_is_killed_in_a_background_save(number, occurrence, uni
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
 def test_other_signals_to_the_whole_group_finish_the_window_and_save(number, tmp_path):
-    status, _ = run_in_process(tmp_path, "batch", 1, number, workers=2, ckpt_interval_steps=None)
+    # The passes of a search or a trial would count as batches.
+    settings = {"workers": 2, "salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]}
+    status, _ = run_in_process(tmp_path, "batch", 1, number, ckpt_interval_steps=None, **settings)
     assert status == 128 + number
     batches = []
-    run(tmp_path, batches.append, workers=2)
+    run(tmp_path, batches.append, **settings)
     assert batches.count("batch") == POINTS["batch"] - 2

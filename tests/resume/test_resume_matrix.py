@@ -58,6 +58,7 @@ def matrices():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled
 def test_each_optimizer(name, tmp_path, caplog):
     build = partial(OPTIMIZERS[name], lr=0.05, **({"momentum": 0.9} if name == "SGD" else {}))
     changed = {"lr of the optimizer from 0.05 to 0.01": (partial(build, lr=0.01), DECAY)}
@@ -171,6 +172,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("name", "holder"), PAIRS)
+@pytest.mark.sampled
 def test_each_scheduler(name, holder, tmp_path, caplog):
     build, setting, old, new = SCHEDULERS[name]
     before, after = (wrapped(HOLDERS[holder], build, **{setting: value}) for value in (old, new))

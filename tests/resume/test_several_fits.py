@@ -62,6 +62,7 @@ def two_phases(folder, kind="longer", stop=None, **hparams):
 
 @pytest.mark.parametrize("stop", [5, 12, 13, 19, 30])
 @pytest.mark.parametrize("kind", EPOCHS)
+@pytest.mark.sampled
 def test_a_resume_inside_either_fit_is_exact(tmp_path, kind, stop):
     straight, scores = two_phases(tmp_path / "straight", kind)
     with pytest.raises(SystemExit):

@@ -146,7 +146,7 @@ def test_no_rank_saves_alone_what_needs_the_others(tmp_path, hparams):
 
 def test_a_resume_with_another_batch_size_has_the_rest_of_the_epoch(tmp_path):
     def rows(size, stop=None):
-        hparams = {"_fault": (Stage.TRAIN, stop, [0]), "_seen": (seen := [])}
+        hparams = {"_fault": (Stage.TRAIN, stop, [0]), "_seen": (seen := []), "salvage": False}
         brain = make_brain(mlp(norm=False), ADAM, Failing, Checkpointer(tmp_path), **hparams)
         with pytest.raises(torch.OutOfMemoryError) if stop else contextlib.nullcontext():
             brain.fit(range(1), data, train_loader_kwargs={"batch_size": size, "shuffle": True})

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from brain_core import TrainingDiverged
 from tests.inside import private
-from tests.tasks import assert_same, loader, make_batches, make_brain, plain_loop, train, with_fault
+from tests.tasks import ADAM, assert_same, loader, make_batches, make_brain, plain_loop, train, with_fault
 
 
 class Tracker(nn.Module):
@@ -29,15 +31,15 @@ class Tracker(nn.Module):
         return self.linear(x)
 
 
-def check(build, bad_at):
+def check(build, bad_at, opt_class=ADAM):
     batches = make_batches(8)
     dirty = list(batches)
     for index in reversed(bad_at):
         dirty.insert(index, with_fault(batches[0], "nan input"))
     torch.manual_seed(0)
-    model = plain_loop(batches, build())[0]
+    model = plain_loop(batches, build(), opt_class)[0]
     torch.manual_seed(0)
-    assert_same(train(dirty, build(), max_grad_norm=None).modules.model, model)
+    assert_same(train(dirty, build(), opt_class, max_grad_norm=None).modules.model, model)
 
 
 @pytest.mark.parametrize("how", ["in place", "through data", "rebind", "grow", "create"])
@@ -62,7 +64,7 @@ def test_a_large_buffer_that_begins_to_change_late_is_put_back(how):
     ],
 )
 def test_torchs_own_stateful_modules_are_put_back(build, bad_at):
-    check(build, bad_at)
+    check(build, bad_at, partial(ADAM, lr=1e-5))  # The usual rate wrecks the wide model, which is an alarm.
 
 
 def test_a_large_constant_buffer_is_not_copied_at_each_step():
@@ -140,7 +142,10 @@ def test_a_large_buffer_that_keeps_changing_is_not_sent_to_the_host(how):
 
 
 def test_statistics_that_overflow_under_a_finite_loss_are_an_alarm():
-    batches = make_batches(4)
-    batches[1][0][0, 0] = 1e21
-    with pytest.raises(TrainingDiverged, match=r"'model\.1\.running_var' has come to hold inf"):
-        train(batches)
+    batches = make_batches(8)
+    for inputs, _ in batches[1:]:
+        inputs[0, 0] = 1e21
+    brain = make_brain(salvage=False)
+    with pytest.raises(TrainingDiverged, match=r"step 7: .* running statistics have overflowed in 6 updates in a row"):
+        brain.fit(range(1), loader(batches))
+    assert brain.modules.model[1].running_var.isfinite().all()

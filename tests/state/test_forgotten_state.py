@@ -58,7 +58,11 @@ EPOCH = BATCHES[:4]
 
 
 def with_nan_example(step, batches=BATCHES):
-    return [*batches[: step - 1], with_fault(batches[step - 1], "nan input")[:2], *batches[step:]]
+    return [*batches[: step - 1], with_fault(batches[step - 1], "nan example")[:2], *batches[step:]]
+
+
+def with_nan_batch(step):
+    return [*BATCHES[: step - 1], with_fault(BATCHES[step - 1], "nan input")[:2], *BATCHES[step:]]
 
 
 def without_batch(step):
@@ -149,7 +153,7 @@ class Codebook(nn.Module):
 @pytest.mark.parametrize("kept_as", ["frozen parameter", "tensor"])
 def test_a_running_mean_survives_a_nan_example_as_a_buffer_does(kept_as, written, salvages, step):
     model = nn.Sequential(Codebook(kept_as, written), mlp())
-    train(with_nan_example(step), model, max_grad_norm=None, salvage=Salvage() if salvages else None)
+    train(with_nan_example(step), model, max_grad_norm=None, salvage=salvages)
     expected = nn.Sequential(Codebook("buffer", written), mlp())
     plain_loop(without_example(step) if salvages else without_batch(step), expected)
     assert_same(model[0].mean.data, expected[0].mean)
@@ -404,7 +408,7 @@ def test_a_bad_example_is_one_event_and_one_line_after_a_kill(bad_step, tmp_path
 def test_a_parameter_monitor_has_the_same_rows_across_a_resume(interruption, skips, tmp_path):
     def start(name, **kwargs):
         hparams = {"monitors": [ParameterMonitor(interval=3)], "ckpt_interval_steps": 3}
-        run(tmp_path / name, batches=with_nan_example(3) if skips else BATCHES, epochs=1, **hparams, **kwargs)
+        run(tmp_path / name, batches=with_nan_batch(3) if skips else BATCHES, epochs=1, **hparams, **kwargs)
 
     start("whole")
     start("run", **interruption)
@@ -469,7 +473,7 @@ def test_a_nan_batch_leaves_no_trace_in_an_optimizer_that_a_hook_steps(opt_class
 
     brain = make_brain(cls=Probing, probe=mlp(seed=1), max_grad_norm=None)
     owner(brain).probe_optimizer = opt_class(brain.hparams.probe.parameters())
-    brain.fit(range(1), loader(with_nan_example(step)))
+    brain.fit(range(1), loader(with_nan_batch(step)))
     probe, optimizer = stepped_by_hand(without_batch(step), opt_class)
     assert_same(brain.hparams.probe, probe)
     assert_same_optimizer(owner(brain).probe_optimizer, optimizer)
@@ -477,7 +481,8 @@ def test_a_nan_batch_leaves_no_trace_in_an_optimizer_that_a_hook_steps(opt_class
 
 
 @pytest.mark.parametrize("step", [1, 8])
-def test_a_nan_batch_leaves_no_trace_where_a_hook_steps_on_the_gradients_of_the_brains_own_pass(step):
+@pytest.mark.parametrize(("spoil", "clean"), [(with_nan_batch, without_batch), (with_nan_example, without_example)])
+def test_a_nan_leaves_no_trace_where_a_hook_steps_on_the_gradients_of_the_brains_own_pass(spoil, clean, step):
     """As for a centre loss: the second optimizer's parameter is in the loss, and outside the modules."""
 
     class Centred(Regressor):
@@ -495,8 +500,8 @@ def test_a_nan_batch_leaves_no_trace_where_a_hook_steps_on_the_gradients_of_the_
         brain.fit(range(1), loader(batches))
         return brain
 
-    brain = fit(with_nan_example(step))
-    expected = fit(without_batch(step))
+    brain = fit(spoil(step))
+    expected = fit(clean(step))
     assert expected.centre.item() != 0
     assert_same(brain.centre, expected.centre)
     assert_same(brain.centre_optimizer, expected.centre_optimizer)
@@ -599,7 +604,7 @@ def test_a_brain_from_an_interrupted_run_is_freed_too(ending, tmp_path):
     for _ in range(2 if ending == "resumed" else 1):
         brain = make_brain(cls=Stopping, checkpointer=Checkpointer(tmp_path), nonfinite_patience=0)
         with contextlib.suppress(SystemExit, TrainingDiverged):
-            brain.fit(range(1), loader(with_nan_example(1) if ending == "diverged" else EPOCH))
+            brain.fit(range(1), loader(with_nan_batch(1) if ending == "diverged" else EPOCH))
     assert brain.optimizer_step == {"diverged": 0, "stopped": 2, "resumed": len(EPOCH)}[ending]
     references = references_to(brain)
     del brain

@@ -293,7 +293,7 @@ class Command:
 
 
 def skip(place, writer, folder):
-    run = Command(place, writer, folder).fit(spoilt())
+    run = Command(place, writer, folder, salvage=False).fit(spoilt())
     assert run.brain.skipped_steps == 1
     return run, {"put back": plain_run(SOUND_BATCHES, writer), "goes on": plain_run(spoilt(), writer)}
 
@@ -305,7 +305,7 @@ def salvage(place, writer, folder):
 
 
 def diagnosis(place, writer, folder):
-    run = Command(place, writer, folder, nonfinite_patience=0)
+    run = Command(place, writer, folder, nonfinite_patience=0, salvage=False)
     with pytest.raises(TrainingDiverged, match=r"first appear in the input batch\[1\]"):
         run.fit(spoilt())
     assert len(run.passes) > BAD_STEP
@@ -320,7 +320,8 @@ def diagnosis(place, writer, folder):
 
 
 def rollback(place, writer, folder, interval=2):
-    run = Command(place, writer, folder, nonfinite_patience=0, recovery=Rollback(interval=interval)).fit(spoilt())
+    settings = {"nonfinite_patience": 0, "recovery": Rollback(interval=interval), "salvage": False}
+    run = Command(place, writer, folder, **settings).fit(spoilt())
     kept = run.brain.optimizer_step - len(BATCHES[BAD_STEP:])
     assert 0 < kept < BAD_STEP - 1 if interval < BAD_STEP else kept == 0
     return run, {
@@ -393,7 +394,7 @@ def test_a_sound_run_has_nothing_put_back(place, writer, tmp_path):
     assert_holds(run.state(), plain_run(BATCHES, writer))
 
 
-@pytest.mark.parametrize("hparams", [{}, {"salvage": True}], ids=["skip", "salvage"])
+@pytest.mark.parametrize("hparams", [{"salvage": False}, {}], ids=["skip", "salvage"])
 @pytest.mark.parametrize("place", OWNERS)
 def test_a_bad_step_keeps_what_a_hook_changed_in_the_step_before(place, hparams):
     class Once(Regressor):
@@ -444,7 +445,7 @@ def tally():
 
 
 @pytest.mark.parametrize("writer", ["forward", "hook"])
-@pytest.mark.parametrize("hparams", [{}, {"salvage": True}], ids=["skip", "salvage"])
+@pytest.mark.parametrize("hparams", [{"salvage": False}, {}], ids=["skip", "salvage"])
 def test_state_that_is_first_written_late_in_an_epoch_is_put_back(hparams, writer):
     """As after a warm-up. The limits excuse only a large value and a frozen parameter."""
     first_step = 5
@@ -469,7 +470,7 @@ def test_state_that_is_first_written_late_in_an_epoch_is_put_back(hparams, write
     brain.fit(range(1), loader(spoilt()))
     expected = make_state(ADAM(mlp().parameters()))
     for step, (inputs, _) in enumerate(BATCHES[first_step - 1 :], first_step):
-        if step != BAD_STEP or hparams:
+        if step != BAD_STEP or hparams.get("salvage", True):
             advance(expected, inputs[1:] if step == BAD_STEP else inputs, student)
     excused = ("long_list", "long_counter", *(("frozen_parameter", "teacher") if writer == "forward" else ()))
     assert_holds(state_in(brain, "module"), {kind: expected[kind] for kind in KINDS if kind not in excused})
@@ -497,7 +498,7 @@ def test_progress_that_a_skipped_step_turns_nan_is_put_back(writer, place):
     def sums():
         return {"number": 0.0, "tensor": torch.zeros(4), "rebound_tensor": torch.zeros(4), "array": np.zeros(4)}
 
-    brain = make_brain(cls=Summing)
+    brain = make_brain(cls=Summing, salvage=False)
     keep(brain, place, sums())
     brain.fit(range(1), loader(spoilt(field=0)))
     expected = sums()

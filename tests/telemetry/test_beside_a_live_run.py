@@ -162,7 +162,7 @@ def troubled_run(folder, visit):
         "salvage": Salvage(),
         "loggers": [TensorBoardLogger()],
     }
-    batches = [with_fault(BATCHES[0], "nan input")[:2], *BATCHES[1:]]
+    batches = [with_fault(BATCHES[0], "nan example")[:2], *BATCHES[1:]]
     return train(batches, mlp(norm=False), cls=Watched, visit=visit, output_folder=folder, log_interval=1, **parts)
 
 

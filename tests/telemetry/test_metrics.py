@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import math
 import random
 import statistics
 import types
@@ -11,7 +12,7 @@ import types
 import pytest
 import torch
 
-from brain_core import Checkpointer, Salvage, Stage, TrainingDiverged
+from brain_core import Checkpointer, DivergenceGuard, Salvage, Stage, TrainingDiverged
 from tests.tasks import (
     DECAY,
     SGD,
@@ -135,7 +136,8 @@ def test_logged_tensors_are_averaged_without_skipped_steps_and_need_no_read_of_t
             self.log("wer", 12.5)
 
     batches = make_batches(7)
-    brain = make_brain(opt_class=SGD, cls=Parts, output_folder=tmp_path, log_interval=8)
+    no_reruns = {"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]}
+    brain = make_brain(opt_class=SGD, cls=Parts, output_folder=tmp_path, log_interval=8, **no_reruns)
     data = loader([*batches, with_fault(batches[0], "nan input")])
     with HostReads(monkeypatch) as reads, caplog.at_level(logging.INFO):
         brain.fit(range(1), data)
@@ -355,7 +357,7 @@ def test_a_bad_example_that_a_full_disk_kept_out_of_the_list_is_added_later(tmp_
                 full.close()
 
     path = tmp_path / "bad_examples.jsonl"
-    batches = [with_fault(batch, "nan input")[:2] for batch in make_batches(2)] + make_batches(1)
+    batches = [with_fault(batch, "nan example")[:2] for batch in make_batches(2)] + make_batches(1)
     with contextlib.ExitStack() as full:
         train(batches, mlp(norm=False), cls=Cramped, output_folder=tmp_path, salvage=Salvage())
     assert [json.loads(line)["step"] for line in path.read_text().splitlines()] == [1, 2]

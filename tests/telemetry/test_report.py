@@ -143,7 +143,7 @@ class Regressor(Brain):
 @pytest.mark.parametrize(
     ("from_step_11", "error", "words"),
     [
-        ([[math.nan], [1.0]], None, "finished after 12 steps, .* It skipped 1 step.$"),
+        ([[math.nan], [1.0]], None, "finished after 12 steps, .* It dropped 1 bad example and skipped 1 step.$"),
         ([[math.nan]] * 9, TrainingDiverged, "was stopped by an alarm at step 14, "),
         ([[1.0, 2.0]], RuntimeError, "crashed at step 11, .* No step was skipped.$"),
     ],

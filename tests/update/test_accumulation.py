@@ -80,7 +80,7 @@ def test_token_counts_as_weights_equal_one_big_batch(precision, tolerance):
 def test_one_bad_micro_batch_drops_its_whole_window():
     batches = make_batches(6)
     dirty = [*batches[:2], with_fault(batches[2], "inf loss"), *batches[3:]]
-    brain = train(dirty, grad_accumulation_factor=2)
+    brain = train(dirty, grad_accumulation_factor=2, salvage=False)
     assert_same(brain.modules.model, train(batches[:2] + batches[4:], grad_accumulation_factor=2).modules.model)
 
 

@@ -107,7 +107,7 @@ def test_a_run_with_random_faults_equals_the_plain_loop_without_them(kind, seed)
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_nan_window_leaves_no_trace_in_half_precision_with_clipping_and_accumulation(kind, precision):
-    settings = {"precision": precision, "grad_accumulation_factor": 2, "max_grad_norm": 0.2}
+    settings = {"precision": precision, "grad_accumulation_factor": 2, "max_grad_norm": 0.2, "salvage": False}
     settings["scaler_factory"] = partial(torch.amp.GradScaler, init_scale=64, growth_interval=2)
     batches = make_batches([6, 3, 5, 5, 2, 7, 4])
     big = make_batches([40])[0]

@@ -104,7 +104,7 @@ def test_a_healthy_discriminator_does_not_excuse_a_nan_generator(precision, fact
 
 def test_a_skipped_discriminator_leaves_the_generators_graph_usable():
     batches = gan_batches(["", "", ""])
-    batches[1][0][0, 0] = NAN
+    batches[1][0][:, 0] = NAN  # In every example, so that none can be salvaged.
     brain = fit_gan(batches)
     assert brain.outcomes == [(True, True), (False, True), (True, True)]
     assert all(tensor.isfinite().all() for tensor in brain.modules.state_dict().values())

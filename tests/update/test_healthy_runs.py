@@ -1,6 +1,7 @@
 """A healthy run is the plain PyTorch loop."""
 
 import itertools
+import math
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from brain_core import DivergenceGuard
 from tests.tasks import (
     ADAM,
     DECAY,
@@ -105,11 +107,17 @@ def test_there_is_one_host_read_for_each_update(precision, factor, faulty, monke
         output_folder=tmp_path,
         log_interval=2,
         noprogressbar=False,
+        # A skip has no reads of its own. The search before it and the trial after it have.
+        **({"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]} if faulty else {}),
     )
     with reads:
         brain.fit(range(1), loader(batches))
     per_batch = [after - before for before, after in itertools.pairwise(after_batch)]
-    assert per_batch == [int(step % factor == 0) for step in range(1, 13)]
+    expected = [int(step % factor == 0) for step in range(1, 13)]
+    if not faulty:
+        # In the first window Salvage compares random states, which are in main memory, and the weights' sizes are read.
+        expected[:factor] = {1: [3], 3: [2, 1, 2]}[factor]
+    assert per_batch == expected
 
 
 @pytest.mark.cuda

@@ -218,7 +218,7 @@ def test_a_rollback_caps_the_rate_of_the_codes_own_step(style, caplog):
 @pytest.mark.parametrize("style", [Simple, Scaling, SecondScaler])
 def test_salvage_keeps_the_good_examples(style):
     inputs, targets = BATCHES[0]
-    brain = fit(style, [*BATCHES[:3], BAD[:2], *BATCHES[3:]], salvage=Salvage())
+    brain = fit(style, [*BATCHES[:3], with_fault(BATCHES[0], "nan example")[:2], *BATCHES[3:]], salvage=Salvage())
     assert_same(learnt(brain), learnt(without_a_brain(style, [*BATCHES[:3], (inputs[1:], targets[1:]), *BATCHES[3:]])))
 
 
@@ -264,9 +264,10 @@ def test_guarding_adds_one_host_read_to_each_step(style, steps, monkeypatch):
             with monkeypatch.context() as patch, HostReads(patch) as counter:
                 run(style, batches, SGD)
             counts.append(counter.count)
-        return (counts[1] - counts[0]) / 10
+        return counts[1] - counts[0]
 
-    assert reads(fit) - reads(without_a_brain) == steps
+    # At its 20th update, DivergenceGuard also reads the sizes of the weights.
+    assert reads(fit) - reads(without_a_brain) == 10 * steps + (2 if 14 * steps >= 20 else 0)
 
 
 @pytest.mark.parametrize("batches", [BATCHES, [BAD] * 9])

@@ -28,13 +28,11 @@ epoch_counter: !new:brain_core.EpochCounter
 checkpointer: !new:brain_core.Checkpointer
     checkpoints_dir: !ref <output_folder>/checkpoints
 
-# These leave a healthy run's numbers as they are. The guards skip a spike and notice a divergence, which Rollback
-# undoes. Salvage drops a batch's bad examples and lists them, and splits a batch that runs out of memory.
+# By default, bad examples are left out and listed, and a run whose weights are badly damaged stops.
+# With these two, smaller damage counts too, and the run goes back and tries again.
 guards:
-    - !new:brain_core.SpikeGuard
-    - !new:brain_core.DivergenceGuard
+    - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 recovery: !new:brain_core.Rollback
-salvage: !new:brain_core.Salvage
 
 # Ends a run that has made no progress for this many seconds, and says where it hangs. A breakpoint counts as a hang.
 callbacks:

@@ -86,19 +86,20 @@ class Cutter:
         self._copies = False
         self._batch_size: int | None = None
         self._first: KeptBatch | None = None
+        self._loaded: Any = None  # The stage's first batch itself, until the next one comes.
         self._has_seen_a_batch = False
 
     def start_stage(self, batch_size: int | None) -> None:
         """Begin with a loader that has this ``batch_size``."""
         self._batch_size = batch_size
-        self._first = None
+        self._first = self._loaded = None
         self._has_seen_a_batch = False
 
     def keep(self, batch: Any, number: int, indices: list[int] | None) -> KeptBatch:
         """Called before the batch's first pass."""
         if self._first is not None:
             self._copies = self._copies or self._first.was_written_to
-            self._first = None
+            self._first = self._loaded = None
         if type(batch) is Gap:
             return KeptBatch(batch, number, None, [])
         view = BatchView(batch)
@@ -108,8 +109,17 @@ class Cutter:
         if self._has_seen_a_batch and not self._copies and len(versions) == len(arrays):  # NumPy counts no writes.
             return kept
         self._first = kept
+        self._loaded = batch
         self._has_seen_a_batch = True
         return KeptBatch(view.copy(), number, indices, [])
+
+    def has_spared_batch(self) -> bool:
+        """After the stage's first pass, whether that has neither written to the batch's tensors nor replaced any."""
+        first = self._first
+        if first is None or self._copies or first.was_written_to:
+            return False
+        now = [id(array) for _, array in BatchView(self._loaded).arrays()]
+        return now == [id(tensor) for tensor, _ in first.versions]
 
     def count(self, kept: KeptBatch) -> int:
         """The batch's number of examples. Raise :class:`Uncuttable` if it cannot be cut along them."""

@@ -44,7 +44,7 @@ class BadExampleLog:
 
     def __init__(self, context: RunContext, max_share: float) -> None:
         self._context = context
-        self._max_share = max_share
+        self.max_share = max_share
         self.filter = NonFiniteFilter()
         self.unproven: list[BadExample] = []
         self._unwritten: list[BadExample] = []
@@ -71,8 +71,13 @@ class BadExampleLog:
             names = (self._path.with_suffix(f".{number}.jsonl") for number in itertools.count(1))
             self._path.rename(next(name for name in names if not name.exists()))
 
-    def write(self, examples: Sequence[BadExample]) -> None:
-        """Add those that are new to the file, and tell of them."""
+    @property
+    def is_blank(self) -> bool:
+        """Whether training has met no bad example yet. It is the same on every rank."""
+        return not (self._dropped or self.unproven)
+
+    def write(self, examples: Sequence[BadExample], heading: str = "") -> None:
+        """Add those that are new to the file, and tell of them. By default the heading says that they were left out."""
         if not examples:
             return
         if self._known is None:
@@ -84,7 +89,7 @@ class BadExampleLog:
             return
         self._known.update(each.key for each in new)
         shown = some_of([f"{each.name} ({each.cause})" for each in new], _NAMES_SHOWN, "; ")
-        self._context.event("salvage", message := f"Left out of step {new[0].step}: {shown}.")
+        self._context.event("salvage", message := f"{heading or f'Left out of step {new[0].step}'}: {shown}.")
         self._warnings += 1
         if self._warnings <= _WARNINGS:
             logger.warning(message + " Later ones are not logged." * (self._warnings == _WARNINGS))
@@ -92,19 +97,22 @@ class BadExampleLog:
 
     def count(self, step: int, dropped: Sequence[BadExample], kept: float) -> None:
         """Take in a step's examples, and raise the alarm if too many have been dropped of late."""
-        self._recent.append((len(dropped), len(dropped) + kept))
+        if dropped and not self._dropped:  # The steps before the first bad example were not counted.
+            self._recent.extend([(0, len(dropped) + kept)] * (min(step - 1, _RECENT) - len(self._recent)))
+        if dropped or self._dropped:
+            self._recent.append((len(dropped), len(dropped) + kept))
         if not dropped:
             return
         self._dropped += len(dropped)
         counts, sizes = zip(*self._recent, strict=True)
         lost = sum(counts)
         seen = sum(sizes)
-        if len(counts) >= _LEAST_STEPS and lost >= _LEAST_DROPPED and lost > self._max_share * seen:
+        if len(counts) >= _LEAST_STEPS and lost >= _LEAST_DROPPED and lost > self.max_share * seen:
             self._recent.clear()
             raise Alarm(
                 f"Training diverged by step {step}: Salvage has dropped {lost} of the last {seen:.0f} examples, which "
                 f"is too many to be dirt. Mend the data, or if that is sound, lower the learning rate.{self._where()} "
-                f"If such a share is expected, raise Salvage's max_share from {self._max_share:g}.",
+                f"If such a share is expected, raise Salvage's max_share from {self.max_share:g}.",
                 since=step + 1 - len(list(itertools.dropwhile(operator.not_, counts))),
                 blames_data=any(map(shows_in_data, dropped)),
             )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from brain_core.context import RunContext
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.interception import is_users
 from brain_core.logs import logger
 from brain_core.records import StepRecord
 from brain_core.recovery.lockstep import Abandoned
@@ -45,7 +46,7 @@ class BadExampleFinder:
         unsalvaged: The examples at fault in a window that is to be skipped all the same.
     """
 
-    def __init__(self, context: RunContext, window: KeptWindow, known: NonFiniteFilter) -> None:
+    def __init__(self, context: RunContext, window: KeptWindow, known: NonFiniteFilter, *, is_quiet: bool) -> None:
         self._context = context
         self._window = window
         self._cutter = window.cutter
@@ -54,6 +55,7 @@ class BadExampleFinder:
         self._searches_left = _SEARCHES
         self._is_poisoned = False  # Whether it was the normalisation statistics that the window has spoilt.
         self._has_explained = False
+        self._explain = logger.info if is_quiet else logger.warning
 
     def open(self) -> None:
         """Begin a window."""
@@ -90,6 +92,9 @@ class BadExampleFinder:
         findings: Findings = {}
         try:
             findings, blames_data = self._culprits()
+            # The user's step may update on a certain batch of the window, which must therefore be run.
+            empties = any(len(causes) == len(kept.rows) for kept, causes in findings.items())
+            blames_data = blames_data and not (empties and is_users(self._context.brain, "fit_batch"))
             vote = _Vote(blames_data, has_found=any(findings.values()))
         except Abandoned:
             vote = _Vote(False, "the step communicates with other ranks, so no rank can search by itself")
@@ -105,6 +110,8 @@ class BadExampleFinder:
         else:
             self._searches_left = 0
             self.unsalvaged = findings
+            if self._is_poisoned and all(each.goes_on for each in votes):
+                self._context.guards.statistics.excuse()
 
     def _culprits(self) -> tuple[Findings, bool]:
         """This rank's bad examples, and whether they are at most half of its window."""
@@ -141,5 +148,5 @@ class BadExampleFinder:
         votes = gather_from_ranks(vote)
         if explain and not self._has_explained and (obstacle := max(each.obstacle for each in votes)):
             self._has_explained = True
-            logger.warning(f"Salvage cannot look for the bad examples, so such a step is skipped whole: {obstacle}.")
+            self._explain(f"Salvage cannot look for the bad examples, so such a step is skipped whole: {obstacle}.")
         return votes

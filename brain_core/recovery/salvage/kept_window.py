@@ -26,10 +26,14 @@ from brain_core.update.window import Window
 
 # The lowest loss scale that a run may reach. What overflows fp16 at this scale would overflow at any.
 _LOW_SCALE = 1e-4
+_OUTSIDE_TORCH = {"python", "numpy"}
 
 
 class KeptWindow:
     """Leaves no trace of a window's failed passes in the gradients, modules, random state, logs or tallies.
+
+    Keeping a window takes time, which a sound one should not pay. So a stage's first window is kept, and shows what
+    the step touches. If it ``touches_little``, later windows are only noted, and one that fails is adopted afterwards.
 
     Args:
         runner: Makes each pass once.
@@ -38,7 +42,10 @@ class KeptWindow:
         batches: The window's batches.
         running: The batch whose pass was begun last.
         refuses_singles: Whether the model cannot train on one example, as with BatchNorm. A lone one is then doubled.
-        spare: The latest batch that was part of an applied update.
+        spare: A batch that was part of an applied update.
+        touches_little: Whether the stage's passes have left their batch, the program's progress and all random
+            generators but torch's as they were.
+        draws: Whether they have drawn from torch's generators.
     """
 
     def __init__(self, context: RunContext, runner: Runner) -> None:
@@ -61,6 +68,8 @@ class KeptWindow:
         self._after_pass: tuple[dict[str, Any], Callable[[], None]] | None = None
         self._loader_draws = False  # Whether the loader has drawn random numbers inside this window.
         self._takes_any_size = False
+        self.touches_little = self.draws = False
+        self._notes: list[tuple[list[int] | None, dict[str, Any]]] = []  # Each noted batch's indices and random state.
 
     def start_stage(self) -> None:
         """Called before the epoch's first batch."""
@@ -96,8 +105,31 @@ class KeptWindow:
         self.batches.append(kept)
         return kept
 
+    def note(self, window: Window) -> None:
+        """In place of ``open`` and ``keep``: note what cannot be known afterwards of the window's latest batch."""
+        if len(window.batches) == 1:
+            self._notes = []
+        indices = recent_indices(self._loader, self._loop.frame.step) if window.size > 1 else None
+        self._notes.append((indices, capture_rng(self._device, torch_only=True) if self.draws else {}))
+
+    def adopt(self, window: Window) -> None:
+        """Keep a window that has been run already."""
+        self.open()
+        self._logged = 0
+        notes = self._notes if self.draws or window.size > 1 else [(None, {})]
+        self._notes = []
+        first = self._loop.frame.step - len(window.batches) + 1
+        for number, (batch, (indices, rng)) in enumerate(zip(window.batches, notes, strict=True), first):
+            kept = self.running = self.cutter.keep(batch, number, indices or recent_indices(self._loader, number))
+            kept.rng = rng or self._random_state()
+            self.batches.append(kept)
+
     def after_pass(self, window: Window) -> None:
         """Called when the latest batch has gone through."""
+        if self._is_first_pass:
+            is_sound = not (window.is_rerun or window.skipped)
+            self.touches_little = is_sound and self.cutter.has_spared_batch() and not self._draws_outside_torch
+        self.touches_little = self.touches_little and not (self._loader_draws or self._progress.has_changed())
         if len(self.batches) < window.size and not getattr(self._loader, "num_workers", 0):
             self._after_pass = self._random_state(), self._progress.excusing()
         self._is_first_pass = False
@@ -106,16 +138,17 @@ class KeptWindow:
         """Called after each attempt at the latest batch, whether or not it failed."""
         if self._is_first_pass:
             before = self.batches[-1].rng
-            now = capture_rng()
-            others = before.keys() & {"python", "numpy"}
+            now = capture_rng(self._device)
+            self.draws |= not all(_is_same(before[name], now[name]) for name in before.keys() - _OUTSIDE_TORCH)
+            others = before.keys() & _OUTSIDE_TORCH
             self._draws_outside_torch |= any(before[name] != now[name] for name in others)
             for name in () if self._draws_outside_torch else others:
                 del before[name]  # They are the loader's alone, and a replay must not rewind its later draws.
 
     def rewind(self) -> None:
         """Go back to the window's start."""
-        self._context.driver.restart()
         self._progress.undo()
+        self._context.driver.restart()  # Both cover the learning rates, and only this one began before the pass.
         del self._loop.frame.logged[self._logged :]
 
     def trial(self, kept: KeptBatch, *, to_update: bool) -> Trial:

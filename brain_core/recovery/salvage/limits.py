@@ -21,14 +21,15 @@ class Limits(NamedTuple):
     is_hand_written: bool = False
 
 
-def find_limits(context: RunContext, *, split: bool) -> Limits:
+def find_limits(context: RunContext, *, split: bool, is_quiet: bool) -> Limits:
     """A rank can run passes of its own only if no other rank waits for it inside one."""
+    warn = logger.debug if is_quiet else logger.warning
     run = context.brain
     mesh = context.mesh
     by_hand = is_hand_written(run)
     together = mesh.ranks > 1
     if together and (mesh.data_ranks < mesh.ranks or any(map(is_sharded, run.modules.parameters()))):
-        logger.warning(
+        warn(
             "Salvage does nothing in training, since the model is sharded and each pass needs every rank. A bad batch "
             "is skipped whole, and running out of memory ends the run."
         )
@@ -42,7 +43,7 @@ def find_limits(context: RunContext, *, split: bool) -> Limits:
     if is_users(run, "fit_batch") or (by_hand and together):
         obstacle = "the step is hand-written, and may not add up the gradients of parts"
     if split and obstacle:
-        logger.warning(f"Salvage cannot split a training batch that runs out of memory, since {obstacle}.")
-    if by_hand:
+        warn(f"Salvage cannot split a training batch that runs out of memory, since {obstacle}.")
+    if by_hand and not is_quiet:
         logger.info("Salvage drops bad examples only if a window's first update fails.")
     return Limits(searches=True, splits=split and not obstacle, is_hand_written=by_hand)

@@ -49,6 +49,7 @@ def count_passes(model):
 @pytest.mark.parametrize("size", [16, 64, 256])
 @pytest.mark.parametrize("share", [0.01, 0.05])
 @pytest.mark.parametrize("setting", ["plain", "accumulation", "fp16"])
+@pytest.mark.sampled
 def test_a_dirty_run_skips_nothing_and_equals_the_plain_loop_on_filtered_batches(tmp_path, size, share, setting):
     data, bad = examples(1500, share)
     accumulation, fp16 = 3 if setting == "accumulation" else 1, setting == "fp16"
@@ -88,7 +89,7 @@ def test_a_clean_run_keeps_its_bits_and_an_overflow_is_no_bad_example(tmp_path, 
     data, _ = examples(320)
     settings = {**settings, "scaler_factory": partial(torch.amp.GradScaler, init_scale=2.0**22)}
     with_it = fit(speller(output_folder=tmp_path, **settings), data, 16, shuffle=True)
-    without = fit(speller(salvage=None, **settings), data, 16, shuffle=True)
+    without = fit(speller(salvage=False, **settings), data, 16, shuffle=True)
     assert_same(with_it.modules, without.modules)
     assert with_it.scaler.get_scale() == without.scaler.get_scale()
     assert with_it.skipped_steps == without.skipped_steps

@@ -279,7 +279,7 @@ fit(speller(net()), data, 16)
 in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (in_use + 250 * 2**20, resource.RLIM_INFINITY))
 try:
-    fit(speller(net(), Wasteful, salvage=None), data, 16)
+    fit(speller(net(), Wasteful, salvage=False), data, 16)
 except RuntimeError as error:
     print(error)
 brain = fit(speller(net(), Wasteful), data, 16)

@@ -49,6 +49,7 @@ def dirty_runs(rank, folder, split):
 
 
 @pytest.mark.parametrize("split", [True, False])
+@pytest.mark.sampled
 def test_dirty_data_on_two_ranks_equals_the_plain_loop_on_filtered_batches(tmp_path, split):
     first, second = run_ranks(dirty_runs, 2, tmp_path, split, timeout=240)
     assert_same(list(first.values()), list(second.values()))
@@ -63,7 +64,8 @@ def test_dirty_data_on_two_ranks_equals_the_plain_loop_on_filtered_batches(tmp_p
 
 def clean_runs(rank):
     runs = [
-        fit(speller(salvage=salvage, grad_accumulation_factor=2), examples(200)[0], 16) for salvage in (Salvage(), None)
+        fit(speller(salvage=salvage, grad_accumulation_factor=2), examples(200)[0], 16)
+        for salvage in (Salvage(), False)
     ]
     return [weights(brain) for brain in runs]
 
@@ -154,7 +156,7 @@ class Clipping(Speller):
 
 
 def clipping_by_hand(rank):
-    return [weights(fit(speller(cls=Clipping, salvage=each), examples(96)[0], 16)) for each in (Salvage(), None)]
+    return [weights(fit(speller(cls=Clipping, salvage=each), examples(96)[0], 16)) for each in (Salvage(), False)]
 
 
 def test_a_backward_of_the_users_still_sees_averaged_gradients():

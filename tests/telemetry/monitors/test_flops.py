@@ -153,7 +153,7 @@ def test_rates_follow_batch_weight_and_leave_validation_out():
     batches = make_batches([2, 4, 6, 8, 3, 1])
     batches[4] = with_fault(batches[4], "nan input")
     monitor = FlopsMonitor(interval=2, peak_flops=1e6)
-    rows = timed(batches, monitor, 2, loader(make_batches(5)), grad_accumulation_factor=2)
+    rows = timed(batches, monitor, 2, loader(make_batches(5)), grad_accumulation_factor=2, salvage=False)
     expected = {4: MLP_FLOPS * (4 + 6) / 2, 6: MLP_FLOPS * (14 + 4) / 2}
     assert rows.curve("train/flops_per_second") == expected
     assert rows.curve("train/mfu") == {step: rate / 1e6 for step, rate in expected.items()}

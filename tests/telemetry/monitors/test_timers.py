@@ -108,7 +108,8 @@ def test_a_run_that_diverges_still_gets_its_table_and_trace(tmp_path):
     batches = [with_fault(batch, "nan input") for batch in make_batches(9)]
     with pytest.raises(TrainingDiverged):
         train(batches, monitors=[TimerMonitor(trace_steps=(1, 9))], output_folder=tmp_path)
-    assert [calls_in(tmp_path)[name] for name in ("forward", "grad_norm", "recovery")] == [4, 4, 1]
+    # Each of four windows is searched, and run once more. Then comes the diagnosis.
+    assert [calls_in(tmp_path)[name] for name in ("forward", "grad_norm", "recovery")] == [8, 8, 5]
     assert "optimizer" not in calls_in(tmp_path)
     assert (tmp_path / "traces/steps_1-9_rank_0.json").exists()
     assert not torch.autograd._profiler_enabled()
