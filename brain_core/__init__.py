@@ -12,6 +12,7 @@ from brain_core.callbacks.keep_best import KeepBest
 from brain_core.callbacks.watchdog import Watchdog
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checks.settings import Checks
 from brain_core.config.errors import HparamsError
 from brain_core.counters import EpochCounter
 from brain_core.data.buckets import BucketBatchSampler
@@ -57,6 +58,7 @@ __all__ = [
     "Callback",
     "CheckpointError",
     "Checkpointer",
+    "Checks",
     "CometLogger",
     "DataParallel",
     "DivergenceGuard",

@@ -64,8 +64,8 @@ class Brain(SpeechBrainNames):
         modules: The modules by name. They become ``self.modules``, on the device.
         opt_class: Builds the optimizer from the parameters. It may be anything that your ``init_optimizers`` reads.
         hparams: Anything that the hooks need, as ``self.hparams``. Run options and the keys ``scaler_factory``,
-            ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``callbacks``, ``loggers``, ``monitors`` and
-            ``parallel`` are read from it.
+            ``scheduler_factory``, ``guards``, ``recovery``, ``salvage``, ``checks``, ``callbacks``, ``loggers``,
+            ``monitors`` and ``parallel`` are read from it.
         run_opts: Run options, which win over those in ``hparams``.
         checkpointer: Saves the run, and resumes it.
 

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from brain_core.protocols import BrainRef, Run
 from brain_core.records import Step, StepRecord, Update
 from brain_core.spans import NOTHING, Context, Spans
@@ -49,6 +51,7 @@ class Priority(enum.IntEnum):
     KEEP_BEST = enum.auto()
     ROWS = enum.auto()  #: A row of metrics includes what the user's callbacks have logged.
     MONITORS = enum.auto()
+    CHECKS = enum.auto()
     BARS = enum.auto()
     SALVAGE = enum.auto()
     TRIALS = enum.auto()
@@ -68,11 +71,17 @@ class BuiltIn(Callback):
     def on_load(self, run: Run) -> None:
         """A checkpoint has been loaded, in a fit or outside one."""
 
+    def on_loss(self, run: Run, loss: Tensor) -> None:
+        """A backward pass is about to begin at this loss, which is not yet weighted or scaled."""
+
     def on_update(self, run: Run, update: Update) -> None:
         """An update is about to be applied. Its gradients are unscaled, and not yet clipped."""
 
     def on_bad_update(self, run: Run, record: StepRecord) -> None:
         """An update is not finite, or would ruin normalisation statistics. The guards have not seen it yet."""
+
+    def before_save(self, run: Run) -> None:
+        """A checkpoint is about to be saved, whoever has asked for it."""
 
     def as_validated(self, run: Run) -> Context:
         """A context in which the modules have the weights that this callback swapped in for the last validation."""
@@ -98,7 +107,12 @@ def built_in(callbacks: Iterable[Callback]) -> list[BuiltIn]:
 
 
 class Callbacks:
-    """Sends each event to the callbacks by priority. ``on_fit_end`` and context exits go in reverse order."""
+    """Sends each event to the callbacks by priority. ``on_fit_end`` and context exits go in reverse order.
+
+    Attributes:
+        members: The callbacks that get the events now.
+        hears_losses: Whether any of them wants ``on_loss``.
+    """
 
     def __init__(self, brain: BrainRef, spans: Spans) -> None:
         self._brain = brain
@@ -110,12 +124,16 @@ class Callbacks:
     @contextlib.contextmanager
     def using(self, members: Iterable[Callback]) -> Iterator[None]:
         """Send events to ``members`` inside the block."""
-        outer = self._members
+        outer = self.members
         self._take(in_order(members))
         try:
             yield
         finally:
             self._take(outer)
+
+    def including(self, member: Callback) -> Context:
+        """Send events to one more callback inside the block."""
+        return self.using([*self.members, member])
 
     @contextlib.contextmanager
     def fitting(self, members: Iterable[Callback]) -> Iterator[None]:
@@ -147,7 +165,7 @@ class Callbacks:
                     callback.on_stage_end(self._brain(), Stage.TEST, {}, None)
 
     def on_stage_start(self, stage: Stage, epoch: Any) -> None:
-        for callback in self._members:
+        for callback in self.members:
             callback.on_stage_start(self._brain(), stage, epoch)
             if stage is Stage.TEST:
                 self._in_test.append(callback)
@@ -155,17 +173,25 @@ class Callbacks:
     @contextlib.contextmanager
     def around_batches(self, stage: Stage, batches: Batches) -> Iterator[Batches]:
         with contextlib.ExitStack() as stack:
-            for callback in built_in(self._members):
+            for callback in built_in(self.members):
                 batches = stack.enter_context(callback.around_batches(self._brain(), stage, batches))
             yield batches
+
+    def on_loss(self, loss: Tensor) -> None:
+        for callback in self._for_losses:
+            callback.on_loss(self._brain(), loss)
 
     def on_update(self, update: Update) -> None:
         for callback in self._for_updates:
             callback.on_update(self._brain(), update)
 
     def on_bad_update(self, record: StepRecord) -> None:
-        for callback in built_in(self._members):
+        for callback in built_in(self.members):
             callback.on_bad_update(self._brain(), record)
+
+    def before_save(self) -> None:
+        for callback in built_in(self.members):
+            callback.before_save(self._brain())
 
     def on_step_end(self, step: Step) -> None:
         for callback in self._for_steps:
@@ -175,16 +201,18 @@ class Callbacks:
         self, stage: Stage, metrics: dict[str, float], epoch: Any, after: Callable[[Callback], Mapping[str, float]]
     ) -> None:
         """``after`` is called after each callback, and returns the metrics that the callback has added."""
-        for callback in self._members:
+        for callback in self.members:
             if stage is Stage.TEST:
                 del self._in_test[0]
             callback.on_stage_end(self._brain(), stage, metrics, epoch)
             metrics = {**metrics, **after(callback)}
 
     def _take(self, members: Sequence[Callback]) -> None:
-        self._members = members
+        self.members = members
         ours = built_in(members)
         # Leave out callbacks that do not override an event: on a tiny model even an empty call is measurable.
+        self._for_losses = [each for each in ours if type(each).on_loss is not BuiltIn.on_loss]
+        self.hears_losses = bool(self._for_losses)
         self._for_updates = [each for each in ours if type(each).on_update is not BuiltIn.on_update]
         self._for_steps = [each for each in members if type(each).on_step_end is not Callback.on_step_end]
         others = [each for each in self._spans.listeners if each not in self._for_spans]

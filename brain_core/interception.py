@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -16,11 +16,16 @@ def is_users(owner: object, name: str) -> bool:
     return name in vars(owner) or source.__module__.partition(".")[0] != __package__
 
 
-def mentions(owner: object, name: str) -> bool:
-    """Whether a method of the user's names this attribute of anything: a forecast, for before their code has run."""
-    classes = (cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] != __package__)
+def users_methods(owner: object) -> list[FunctionType]:
+    """The methods of the object's classes from outside this package."""
+    classes = (cls for cls in type(owner).__mro__ if cls.__module__.partition(".")[0] not in (__package__, "builtins"))
     methods = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
-    return any(name in each.__code__.co_names for each in methods if inspect.isfunction(each))
+    return [each for each in methods if inspect.isfunction(each)]
+
+
+def methods_naming(owner: object, names: Iterable[str]) -> list[FunctionType]:
+    """The user's methods that have one of these names in their code: a forecast, for before it has run."""
+    return [each for each in users_methods(owner) if not set(names).isdisjoint(each.__code__.co_names)]
 
 
 def intercept(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], None]:

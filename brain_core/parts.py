@@ -60,6 +60,7 @@ _KEYS: dict[str, tuple[Callable[..., Any], str, tuple[str, ...]]] = {
     "guards": (_many, "SpikeGuard", ("check", "state_dict", "load_state_dict")),
     "recovery": (_one, "Rollback", ("build_rewinder",)),
     "salvage": (_switch, "Salvage", ("build_runner",)),
+    "checks": (_switch, "Checks", ("build_watchers",)),
     "callbacks": (
         _many,
         "EarlyStopping",

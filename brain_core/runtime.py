@@ -16,6 +16,7 @@ from torch import nn
 from brain_core.callback import Callback, Callbacks, built_in, in_order
 from brain_core.callbacks.early_stopping import is_stop_lifted
 from brain_core.callbacks.modes import Modes
+from brain_core.checks.settings import Checks
 from brain_core.context import RunContext
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.loader import datasets_of, samplers_of
@@ -94,6 +95,8 @@ class Runtime:
         self.fit_depth = 0
         self._build_update(brain, modules, run_opts, parts)
         self._build_resume_and_recovery(parts)
+        checks = Checks() if parts.checks in (None, True) else parts.checks
+        self._checks = checks.build_watchers(self.context) if checks and not replaying() else []
 
     def _build_update(self, brain: Run, modules: nn.ModuleDict, run_opts: Any, parts: SimpleNamespace) -> None:
         hparams = vars(brain.hparams)
@@ -270,7 +273,7 @@ class Runtime:
                 yield None
                 return
             ours = [context.driver.updater.skips, *self._watchers(bar)]
-            ours += [*enter(self.meters.measuring()), *self.recovery, self.autosave]
+            ours += [*enter(self.meters.measuring()), *self._checks, *self.recovery, self.autosave]
             enter(context.driver.fitting())
             enter(HookSteps(context.driver).guarding())
             enter(self.recording(training=True))

@@ -75,6 +75,22 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def output_shape(node: Any, output: int) -> tuple[int, ...]:
+    """The shape of a result of the operator behind an autograd node."""
+    return tuple(node._input_metadata[output].shape)
+
+
+def saved_for_backward(node: Any, name: str) -> Any:
+    """What an autograd node has kept under that name, or ``None``.
+
+    A tensor that is checkpointed or offloaded counts as none, since reading it would run the user's code again.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", ())
+    if any(each is not None and each.unpack_hook is not None for each in (raw if isinstance(raw, tuple) else [raw])):
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
 class BufferSlot(NamedTuple):
     """A registered buffer's place: its key in the state dict, its owner, and its name in the owner's ``table``."""
 

@@ -34,7 +34,7 @@ LAYERS = [
     {"resume"},
     {"runner"},
     {"telemetry", "recovery", "callbacks"},
-    {"interop"},
+    {"checks", "interop"},
     {"runtime"},
     {"inner_fits", "prediction"},
     {"brain"},

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from brain_core.config.errors import nearest
 from brain_core.config.expressions import REFERENCE, is_calculation
 from brain_core.config.nodes import REFERENCES, Node
 from brain_core.logs import logger
+from brain_core.near_misses import near_miss, settled_keys
 from brain_core.options import BRAIN_KEYS, OPTION_FIELDS
 
 
 def warn_of_slips(root: Node) -> None:
     """Look over the document as written, with its overrides in place."""
     _warn_of_misspelt_keys(root)
+    settled_keys.update(referred_keys(root))
     for node in root.walk():
         if node.is_scalar and isinstance(node.value, str):
             _warn_of_text(node, root)
@@ -37,9 +38,10 @@ def _warn_of_misspelt_keys(root: Node) -> None:
     """Any key is allowed, so `precison: fp16` or `guard:` would otherwise pass unseen."""
     unset = BRAIN_KEYS - root.children.keys()
     for name, node in root.children.items():
-        meant = None if name in BRAIN_KEYS else nearest(name, unset, 0.88)
-        if meant is None or abs(len(meant) - len(name)) > 1:
+        meant = None if name in BRAIN_KEYS else near_miss(str(name), unset)
+        if meant is None:
             continue
+        settled_keys.add(name)
         if meant in OPTION_FIELDS:
             logger.warning("%s: this is not a run option. Did you mean %s?", node.where, meant)
         # Words such as `logger` and `monitor` have other uses.

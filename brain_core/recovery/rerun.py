@@ -22,6 +22,7 @@ from brain_core.interception import attribute_restorer, intercept, intercepting,
 from brain_core.recovery.step_tracer import StepTracer
 from brain_core.rng import preserved_rng, restore_rng
 from brain_core.spans import NOTHING, Context
+from brain_core.state.loop import Frame
 from brain_core.torch_private import forget_fsdp_pass
 from brain_core.update.dry_run import DryRun, Reached
 from brain_core.update.gradients import gradient_norms
@@ -94,10 +95,9 @@ def rerun(
     dry_run = DryRun(driver, saved.updates, loss_scale, ends_at_bad_loss=to_update and not runs_whole)
     window = Window(saved.size, saved.divisor, dry_run)
     with (
-        _holding(weights or {}),
+        holding(weights or {}),
         sparing_weights(context) if tracer else NOTHING,
-        _undone(context),
-        context.loop.push(dataclasses.replace(context.loop.frame, is_rerun=True, logged=[])) as frame,
+        traceless(context) as frame,
         driver.running_dry(window),
         _disarmed(context, dry_run, ends_hooks=to_update),
     ):
@@ -122,12 +122,30 @@ def rerun(
         return _measure(context, losses, checked, [] if tracer else dry_run.stepping)
 
 
+@contextlib.contextmanager
+def traceless(context: RunContext) -> Iterator[Frame]:
+    """Let the block make eager passes on this rank's own gradients that log nothing, save nothing, and are undone."""
+    brain = context.brain
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        enter(_undone(context))
+        frame = enter(context.loop.push(dataclasses.replace(context.loop.frame, is_rerun=True, logged=[])))
+        enter(_silencing(brain, "log"))
+        for name in _SAVING:  # Our own Checkpointer asks whether the pass is a rerun. This is for another library's.
+            enter(_silencing(brain.checkpointer, name) if hasattr(brain.checkpointer, name) else NOTHING)
+        enter(context.layout.apart())
+        enter(frame.ignoring_logs())
+        enter(torch.enable_grad())
+        enter(torch.compiler.set_stance("force_eager"))
+        yield frame
+
+
 def sparing_weights(context: RunContext) -> Context:
     """Undo what the block's reruns write to the weights, if the user's step could, as by clamping. It takes a copy."""
     if not (is_hand_written(context.brain) or is_users(context.brain, "on_fit_batch_start")):
         return NOTHING
     weights = (each for each in context.modules.parameters() if each.requires_grad and not nn.parameter.is_lazy(each))
-    return _holding({weight: local_part(weight) for weight in weights})
+    return holding({weight: local_part(weight) for weight in weights})
 
 
 def _measure(context: RunContext, losses: list[Tensor], checked: list[Tensor], parameters: list[Tensor]) -> PassResult:
@@ -140,7 +158,7 @@ def _measure(context: RunContext, losses: list[Tensor], checked: list[Tensor], p
 
 
 @contextlib.contextmanager
-def _holding(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def holding(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Give the weights these values inside the block. Their own wait in main memory."""
     with contextlib.ExitStack() as stack:
         for weight, values in weights.items():
@@ -175,26 +193,19 @@ def _undone(context: RunContext) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _disarmed(context: RunContext, dry_run: DryRun, *, ends_hooks: bool) -> Iterator[None]:
-    """Cut off all that would step, log, save, or average gradients."""
-    brain = context.brain
-    silenced: list[tuple[Any, str]] = [
-        (brain, hook) for hook in (("log", "on_fit_batch_end") if ends_hooks else ("log",))
-    ]
-    # Our own Checkpointer asks whether the pass is a rerun. This is for another library's.
-    silenced += [(brain.checkpointer, name) for name in _SAVING if hasattr(brain.checkpointer, name)]
+    """Cut off the optimizers' steps."""
     with contextlib.ExitStack() as stack:
-        for owner, name in silenced:
-            stack.enter_context(intercepting(owner, name, lambda *args, **kwargs: None))
+        stack.enter_context(_silencing(context.brain, "on_fit_batch_end") if ends_hooks else NOTHING)
         for optimizer in context.optimizers.named.values():
             stack.callback(attribute_restorer(optimizer))
             intercept(optimizer, "step", lambda step, closure=None, **_: closure and closure())
-        stack.enter_context(context.layout.apart())
-        stack.enter_context(context.loop.frame.ignoring_logs())
         stack.callback(dry_run.calls.release_scalers)
         stack.enter_context(dry_run.calls.following())
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def _silencing(owner: object, name: str) -> Context:
+    return intercepting(owner, name, lambda *args, **kwargs: None)
 
 
 def _reset_shards(modules: nn.Module) -> None:

@@ -90,6 +90,7 @@ class Saves(Client):
         return self._context.loop.frame.is_rerun
 
     def before_save(self) -> None:
+        self._context.callbacks.before_save()
         self._register_found(self.found.changed())
         self._register_reference(self._context.loop.is_fitting and self._needs_reference())
         if self._context.loop.is_fitting and not self._is_saving_unasked:

@@ -135,6 +135,8 @@ class Driver:
         """Keep the loss for the next update's read."""
         window = self.window or self._lone_window()
         value = as_scalar(loss, "The loss")
+        if self.updater.callbacks.hears_losses and not torch.compiler.is_compiling():
+            self.updater.callbacks.on_loss(loss)
         self._noted = (loss.data, value) if type(loss) is Tensor else None
         self._losses.append(Loss(value, window.weights[-1] * window.share, window.turns, is_scaled))
         window.turns += 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from brain_core.interception import intercepting, is_users, mentions
+from brain_core.interception import intercepting, is_users, methods_naming
 from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.records import Action
@@ -41,8 +41,8 @@ class HandDriver(Driver):
         # What the user's code has been seen to call: Brain.backward, optimizers_step, an optimizer's step.
         self._calls_backward = self._calls_optimizers_step = self._steps_itself = False
         # Guessed from the user's code, since these two may matter in the very first window of a run or a resume.
-        self._mentions_optimizers_step = mentions(updater.brain(), "optimizers_step")
-        self._backpropagates = mentions(updater.brain(), "backward")
+        self._mentions_optimizers_step = bool(methods_naming(updater.brain(), ["optimizers_step"]))
+        self._backpropagates = bool(methods_naming(updater.brain(), ["backward"]))
         self._optimizers = updater.optimizers.named
         self._has_warned = False
         self._turns: list[Mapping[str, Optimizer]] = []  # The optimizers of each of this window's updates.

@@ -1,0 +1,144 @@
+"""Mistakes in how the loss function takes the model's output."""
+
+from __future__ import annotations
+
+from brain_core.checks.check import Check, Seen
+from brain_core.checks.graph import (
+    LINEAR,
+    VIEWS,
+    LossGraph,
+    Node,
+    below,
+    inputs,
+    kind,
+    place,
+    saved,
+    shape,
+    source,
+)
+
+_DISTANCES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
+_ELEMENTWISE = (
+    _DISTANCES
+    | VIEWS
+    | {"Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Abs", "Pow", "Sqrt", "Exp", "Log", "Log1P", "Cosh", "Where"}
+    | {"Clamp", "ClampMin", "Relu", "Softplus", "Minimum", "Maximum", "Expand"}
+)
+_SELECTIONS = VIEWS | {"Slice", "Select", "Index"}
+_ON_LOGITS = {
+    "LogSoftmax": "cross_entropy or log_softmax",
+    "Softmax": "softmax",
+    "Logsumexp": "logsumexp",
+    "BinaryCrossEntropyWithLogits": "binary_cross_entropy_with_logits",
+    "LogSigmoid": "logsigmoid",
+    "Sigmoid": "sigmoid",
+    "Softplus": "softplus",
+}
+_ON_LOG_PROBABILITIES = {"NllLoss": "nll_loss", "NllLoss2D": "nll_loss", "CtcLoss": "ctc_loss"}
+
+
+class BroadcastLoss(Check):
+    """A column against a vector gives a square. Pairwise losses make one on purpose, with an axis added for it."""
+
+    name = "broadcast_loss"
+    cost = "Each example meets every other one's target, so the model learns to predict the mean."
+    fix = "Give both sides one shape, as with predictions.squeeze(1)."
+
+    def on_graph(self, graph: LossGraph) -> Seen:
+        squares = [node for node in graph.tail if kind(node) in ("Sub", "Mul", "Expand") and _is_square(shape(node))]
+        if any(_is_pairwise(node) for node in squares):
+            return None
+        for node in squares:
+            if (operand := _stretched(node)) and _is_only_averaged(node, graph):
+                return f"The loss broadcasts the shape {list(operand)} to {list(shape(node))}{place(node)}."
+        return None
+
+
+class DoubleActivation(Check):
+    name = "double_activation"
+    cost = "The loss sees logits between 0 and 1, so it cannot get near 0, and the gradients are weak."
+    fix = "Give the loss the logits, and apply the activation only where probabilities are needed."
+
+    def on_graph(self, graph: LossGraph) -> Seen:
+        for node in graph.tail:
+            if kind(node) in _ON_LOGITS and (first := source(node, _SELECTIONS | {"Neg"})) is not None:
+                is_sigmoid = kind(first) == "Sigmoid" and kind(node) != "Logsumexp"  # The latter may pool scores.
+                if is_sigmoid or is_softmax(first):
+                    applied = "sigmoid" if is_sigmoid else "softmax"
+                    return f"The result of a {applied}{place(first)} goes into {_ON_LOGITS[kind(node)]}{place(node)}."
+        return None
+
+
+class MissingLogSoftmax(Check):
+    """``nll_loss`` also serves to gather values, which then go through more than a mean."""
+
+    name = "missing_log_softmax"
+    cost = "This is not a likelihood: the loss goes negative, and falls without the predictions getting better."
+    fix = "Apply log_softmax to the logits first, or use cross_entropy on them."
+
+    def on_graph(self, graph: LossGraph) -> Seen:
+        for node in below(graph.roots, lambda each: kind(each) in VIEWS | {"Add", "Mul", "Div", "Mean", "Sum"}):
+            if kind(node) not in _ON_LOG_PROBABILITIES:
+                continue
+            path = below(inputs(node), lambda each: kind(each) in _SELECTIONS)
+            if any(len(graph.consumers[each]) > 1 for each in path):  # They may be normalised by another term.
+                continue
+            made = path[-1]
+            is_logits = kind(made) in LINEAR or (kind(made) == "Add" and _has_linear_operand(made))
+            if is_logits or (is_softmax(made) and node in graph.roots):
+                given = "logits" if is_logits else "probabilities"
+                return f"{_ON_LOG_PROBABILITIES[kind(node)]} is given {given}, not log-probabilities{place(node)}."
+        return None
+
+
+def is_softmax(node: Node) -> bool:
+    """Whether the node is a softmax: torch's, or one that is written out."""
+    kinds = [kind(each) for each in inputs(node)]
+    written_out = (kind(node), kinds) in (("Exp", ["LogSoftmax"]), ("Div", ["Exp", "Sum"]))
+    return kind(node) == "Softmax" or written_out
+
+
+def _has_linear_operand(node: Node) -> bool:
+    """Whether the sum is a matrix product and its bias."""
+    operands = [below([each], lambda step: kind(step) in VIEWS)[-1] for each in inputs(node)]
+    return sorted(map(kind, operands)) == ["AccumulateGrad", "Mm"]
+
+
+def _is_square(size: tuple[int, ...]) -> bool:
+    return len(size) > 1 and size[0] == size[1] > 1
+
+
+def _is_pairwise(node: Node) -> bool:
+    """Whether the model's outputs meet each other, as in a ranking loss or an energy score."""
+    sizes = {shape(*edge) for edge in node.next_functions if edge[0] is not None}
+    return any(size[:2] == (1, shape(node)[1]) for size in sizes)
+
+
+def _stretched(node: Node) -> tuple[int, ...] | None:
+    """The shape of an operand that has one row for each example, and that the operator has made a square of."""
+    count, _, *rest = size = shape(node)
+    if kind(node) == "Mul":  # A mask or a matrix of weights is square already.
+        factors = (saved(node, name) for name in ("self", "other"))
+        if any(factor is not None and tuple(factor.shape) == size for factor in factors):
+            return None
+    operands = [edge for edge in node.next_functions if edge[0] is not None]
+    if any(shape(*edge) == size for edge in operands):
+        return None
+    for edge in operands:
+        if shape(*edge) in ((count, 1, *rest), (count, *rest)) and kind(edge[0]) not in ("Unsqueeze", "AccumulateGrad"):
+            return shape(*edge)
+    return None
+
+
+def _is_only_averaged(node: Node, graph: LossGraph) -> bool:
+    """Whether all that follows works element by element, up to a mean or a sum of the whole."""
+    pending = [node]
+    seen = set()
+    while pending:
+        for consumer in graph.consumers[pending.pop()]:
+            if consumer not in seen and shape(consumer):
+                if kind(consumer) not in _ELEMENTWISE | {"Mean", "Sum"}:
+                    return False
+                seen.add(consumer)
+                pending.append(consumer)
+    return True

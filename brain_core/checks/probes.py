@@ -1,0 +1,79 @@
+"""Running the checks' probes at the end of a debug run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from brain_core.checks.check import Check, Seen
+from brain_core.checks.findings import Findings, Panel, note_failure
+from brain_core.checks.graph import LossGraph, recording_lines
+from brain_core.checks.sandbox import Inconclusive, Sandbox
+from brain_core.context import RunContext
+from brain_core.data.gaps import Gap
+from brain_core.data.view import BatchView
+from brain_core.distributed.collectives import gather_from_ranks, run_on_main
+from brain_core.recovery.lockstep import in_lockstep
+from brain_core.stage import Stage
+from brain_core.state.loop import Frame
+
+
+class Probes:
+    """Keeps the run's first training batch, and probes with it. All ranks use rank 0's, and so make the same passes."""
+
+    def __init__(self, context: RunContext, checks: Sequence[Check], findings: Findings) -> None:
+        self._context = context
+        self._checks = checks
+        self._findings = findings
+        self._kept: tuple[Any, int] | None = None
+        self._frame: Frame | None = None
+        self._modes: list[tuple[nn.Module, bool]] = []
+
+    def keep(self, batch: Any) -> None:
+        if self._frame is None and type(batch) is not Gap:
+            frame = self._context.loop.frame
+            self._frame = dataclasses.replace(frame, step=1)
+            self._modes = [(module, module.training) for module in self._context.modules.modules()]
+            self._kept = BatchView(batch).copy(), BatchView(batch).size
+
+    def run(self) -> None:
+        """Every rank must call this."""
+        context = self._context
+        kept = run_on_main(lambda: self._kept)
+        if not all(gather_from_ranks(kept is not None and self._frame is not None)):
+            return
+        assert kept is not None
+        assert self._frame is not None
+        with context.loop.push(self._frame):
+            self._attempt("of the graph", Stage.TRAIN, kept, self._read_graph)
+            for check in self._checks:
+                if type(check).probe is not Check.probe:
+                    probe = functools.partial(self._probe, check)
+                    any(self._attempt(check.name, stage, kept, probe) for stage in check.stages)
+
+    def _attempt(self, name: str, stage: Stage, kept: tuple[Any, int], work: Callable[[Sandbox], None]) -> bool:
+        """Return whether the work came to a conclusion on every rank."""
+        is_done = False
+        try:
+            with in_lockstep(self._context.mesh):
+                work(Sandbox(self._context, *kept, stage, self._modes))
+            is_done = True
+        except Inconclusive:
+            pass
+        except Exception:
+            note_failure(name)
+        return all(gather_from_ranks(is_done))
+
+    def _probe(self, check: Check, sandbox: Sandbox) -> None:
+        seen: Seen = check.probe(sandbox)
+        self._findings.add(check, seen)
+
+    def _read_graph(self, sandbox: Sandbox) -> None:
+        """A compiled module is one node in the run's own graph, and a probe's pass is not compiled."""
+        fresh = Panel([type(check)(self._context) for check in self._checks], self._findings)
+        with sandbox.running(sandbox.batch, training=True, around=recording_lines()) as result:
+            fresh.tell("on_graph", LossGraph(result.loss))

@@ -1,0 +1,64 @@
+"""Finding things in the user's own code: the line that a call came from, and whether a name is ever used."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import os
+import re
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from brain_core.interception import users_methods
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
+_OURS = Path(__file__).parents[1]
+_FRAMEWORKS = (f"{_OURS}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
+_PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
+# Attributes that hold a network which is meant to stay as it is.
+_NOT_TRAINED = re.compile(r"(?<![a-z])(teacher|target|ema|momentum|ref|reference|frozen|perceptual|lpips|vgg)(?![a-z])")
+
+
+def is_framework(file: str) -> bool:
+    """Whether the file is torch's or ours."""
+    return file.startswith(_FRAMEWORKS)
+
+
+def place_in(stack: Iterable[str]) -> str:
+    """The innermost line of the user's in a formatted stack, as `` at file:line (`code`)``, or else nothing.
+
+    A library's line is taken only if the user has none inside the Brain's step.
+    """
+    frames: list[tuple[str, ...]] = []
+    for match in filter(None, map(_FRAME.search, stack)):
+        if match[1] == str(_OURS / "brain.py"):
+            frames.clear()
+        elif not is_framework(match[1]) and not match[1].endswith("contextlib.py"):
+            frames.append(match.groups())
+    if not frames:
+        return ""
+    file, line, code = next((each for each in reversed(frames) if not _PACKAGES.search(each[0])), frames[-1])
+    return f" at {file}:{line} (`{code}`)" if code else f" at {file}:{line}"
+
+
+def present_place() -> str:
+    """:func:`place_in` for the calls that are under way."""
+    return place_in(traceback.format_stack())
+
+
+def is_used(name: str, owners: Iterable[object]) -> bool:
+    """Whether the name is read as an attribute or a key, in the files of the objects' methods or of the callers."""
+    files = {method.__code__.co_filename for owner in owners for method in users_methods(owner)}
+    files |= {frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    word = re.escape(name)
+    use = re.compile(rf"""(\.{word}\b|\[["']{word}["']\])(?!\s*=[^=])|(get|pop|attr)\(([\w.]+, *)?["']{word}["']""")
+    own = (file for file in files if not is_framework(file))
+    return any(use.search("".join(linecache.getlines(file))) for file in own)
+
+
+def names_a_fixed_network(name: str) -> bool:
+    """Whether a weight's path has a word such as ``teacher`` in it."""
+    return bool(_NOT_TRAINED.search(name.lower()))
