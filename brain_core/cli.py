@@ -49,6 +49,7 @@ def _new(arguments: argparse.Namespace) -> int:
     command = [sys.executable, *(f"./{path}" if path.startswith("-") else path for path in paths)]
     quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
     print(f"Wrote {' and '.join(paths)}. Train with:\n\n    {quoted}")
+    print("\nAfter each change, try it with --debug first: that takes seconds, and warns of silent mistakes.")
     return 0
 
 

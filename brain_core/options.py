@@ -150,7 +150,7 @@ class RunOptions:
         SAVE_MINUTES, _amount, float, "minutes between checkpoints; 0 for off", nullable=True
     )
     test_only: bool = _option(False, _flag, bool, "skip training")
-    debug: bool = _option(False, _flag, bool, "run a few batches and epochs, with throwaway checkpoints")
+    debug: bool = _option(False, _flag, bool, "run a few batches, probe for mistakes, and keep no checkpoint")
     debug_batches: int = _option(2, _whole_amount, int, "batches in each stage of a debug run; 0 for all")
     debug_epochs: int = _option(2, _whole_amount, int, "epochs in a debug run; 0 for all")
     debug_persistently: bool = _option(False, _flag, bool, "let a debug run use the real checkpoints")

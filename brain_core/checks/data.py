@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-import inspect
+import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from brain_core.checks.check import Check, Seen
-from brain_core.checks.sample import Field, Sample, field_name, fingerprints
+from brain_core.checks.sample import Field, Sample, field_name, fingerprints, size_of
 from brain_core.data.loader import datasets_of, innermost
 from brain_core.interception import methods_naming, users_methods
 from brain_core.rng import GENERATORS
@@ -17,9 +18,20 @@ from brain_core.trees import Address
 
 _LABELS = frozenset({"y", "label", "labels", "target", "targets", "class", "class_id"})
 _RESEEDING = frozenset({"seed", "manual_seed", "default_rng", "RandomState", "Random", "Generator"})
+_SHORTEST_RUN = 8
 _OTHER_SCALE = 3.0
 _FEWEST_VALUES = 32
-_MEASURED_BATCHES = 6
+_MEASURED_BATCHES = 8
+_MEASURED_ROWS = 32
+
+
+class _Scale(NamedTuple):
+    """A batch's mean and standard deviation, and the lowest and the highest mean of one of its examples."""
+
+    mean: float
+    spread: float
+    lowest: float
+    highest: float
 
 
 class ValidationOverlap(Check):
@@ -42,7 +54,7 @@ class ValidationOverlap(Check):
         within = (_pairs(ours.values()) + _pairs(theirs.values()) + 1) / _pairs([ours.total(), theirs.total()])
         share_of_validation = len(shared) / len(theirs) * batches / len(training.batches)
         may_be_chance = between < 4 * within and not (
-            _is_continuous(training) and len(ours) > max(map(_size, training.batches))
+            _is_continuous(training) and len(ours) > max(map(size_of, training.batches))
         )
         if may_be_chance or share_of_validation < 0.05:
             return None
@@ -61,17 +73,16 @@ class ValidationScale(Check):
 
     def on_validation_sample(self, training: Sample, validation: Sample) -> Seen:
         for address in training.addresses():
-            ours, theirs = (_moments(sample.column(address)) for sample in (training, validation))
-            if len(ours) < 2 or not theirs:
+            columns = [sample.column(address) for sample in (training, validation)]
+            if not _are_apart(*(_scales(column[:1]) for column in columns)):  # One pair settles it for most runs.
                 continue
-            (means, spreads), (other_means, other_spreads) = zip(*ours, strict=True), zip(*theirs, strict=True)
-            gap = max(min(other_means) - max(means), min(means) - max(other_means))
-            is_wider = min(other_spreads) > _OTHER_SCALE * max(spreads)
-            is_narrower = _OTHER_SCALE * max(other_spreads) < min(spreads)
-            if is_wider or is_narrower or gap > _OTHER_SCALE * max(spreads):
+            ours, theirs = (
+                _scales(column[:: len(column) // _MEASURED_BATCHES + 1] + column[-1:]) for column in columns
+            )
+            if len(columns[0]) > 1 and _are_apart(ours, theirs):
                 return (
-                    f"{field_name(address)} has a mean of {np.mean(means):.3g} and a spread of {np.mean(spreads):.3g} "
-                    f"in training, but {np.mean(other_means):.3g} and {np.mean(other_spreads):.3g} in validation."
+                    f"{field_name(address)} has a mean of {ours[0].mean:.3g} and a spread of {ours[0].spread:.3g} in "
+                    f"training, but {theirs[0].mean:.3g} and {theirs[0].spread:.3g} in validation."
                 )
         return None
 
@@ -87,9 +98,15 @@ class UnshuffledClasses(Check):
         for address in _label_addresses(training):
             column = training.column(address)
             labels = np.concatenate([field.rows for field in column]).ravel()
+            if np.count_nonzero(np.diff(labels)) * _SHORTEST_RUN > len(labels):
+                continue
             classes, counts = np.unique(labels, return_counts=True)
             is_in_runs = np.count_nonzero(np.diff(labels)) == len(classes) - 1
-            if is_in_runs and len(classes) > 1 and np.sort(counts)[len(counts) // 2 - 1] >= max(8, len(column[0].rows)):
+            if (
+                is_in_runs
+                and len(classes) > 1
+                and np.sort(counts)[len(counts) // 2 - 1] >= max(_SHORTEST_RUN, len(column[0].rows))
+            ):
                 return f"The training examples come class by class, by {field_name(address)}."
         return None
 
@@ -112,7 +129,7 @@ class DuplicateWorkers(Check):
             if methods_naming(dataset, ("get_worker_info", "__getstate__")):
                 continue
             readers = [each for each in users_methods(dataset) if each.__name__ in ("__getitem__", "__iter__")]
-            names = {name for each in readers for name in inspect.unwrap(each).__code__.co_names}
+            names = {name for each in readers for name in each.__code__.co_names}
             for name, value in getattr(dataset, "__dict__", {}).items():
                 if isinstance(value, GENERATORS) and name in names and names.isdisjoint(_RESEEDING):
                     return f"Each worker draws the same numbers from its copy of {type(dataset).__name__}.{name}."
@@ -133,10 +150,6 @@ class DuplicateWorkers(Check):
         return feed and innermost(feed.loader)
 
 
-def _size(batch: dict[Address, Field]) -> int:
-    return max((len(field.rows) for field in batch.values()), default=0)
-
-
 def _is_continuous(sample: Sample) -> bool:
     """Whether the first batch has real-valued inputs, which are never the same by chance."""
     tables = (field.rows for field in sample.batches[0].values() if field.ndim > 1 and field.rows.dtype.kind == "f")
@@ -147,15 +160,29 @@ def _pairs(counts: Iterable[int]) -> int:
     return sum(count * (count - 1) // 2 for count in counts)
 
 
-def _moments(column: list[Field]) -> list[tuple[float, float]]:
-    """The mean and the standard deviation of some batches from all over the sample. Zeros may be padding."""
-    moments = []
-    for rows, ndim in column[:-1][:: len(column) // _MEASURED_BATCHES + 1] + column[-1:]:
-        if ndim > 1 and rows.dtype.kind in "fu":
-            values = rows[(rows != 0) & np.isfinite(rows)].astype(float)
-            if len(values) >= _FEWEST_VALUES and (spread := values.std()):
-                moments.append((values.mean(), spread))
-    return moments
+def _scales(column: list[Field]) -> list[_Scale]:
+    """Those of the batches that have enough real values. Zeros may be padding, and are left out."""
+    scales = []
+    for whole, ndim in column:
+        rows = whole[:_MEASURED_ROWS]
+        if ndim < 2 or rows.size < _FEWEST_VALUES or rows.dtype.kind not in "fu":
+            continue
+        counts = (rows != 0) & np.isfinite(rows)
+        values = rows[counts].astype(float)
+        if len(values) >= _FEWEST_VALUES and (spread := values.std()):
+            means = rows.sum(1, dtype=float, where=counts) / np.maximum(counts.sum(1), 1)
+            scales.append(_Scale(values.mean(), spread, means.min(), means.max()))
+    return scales
+
+
+def _are_apart(ours: list[_Scale], theirs: list[_Scale]) -> bool:
+    """Whether the second batches are all much wider than the first, all much narrower, or all far to one side."""
+    for low, high in itertools.permutations([ours, theirs]) if ours and theirs else ():
+        is_wider = min(each.spread for each in high) > _OTHER_SCALE * max(each.spread for each in low)
+        gap = min(each.lowest for each in high) - max(each.highest for each in low)
+        if is_wider or gap > _OTHER_SCALE * max(each.spread for each in ours):
+            return True
+    return False
 
 
 def _label_addresses(sample: Sample) -> list[Address]:

@@ -61,12 +61,12 @@ class LossGraph:
 
 def kind(node: Node) -> str:
     """The node's operator: ``Softmax`` for ``SoftmaxBackward0``."""
-    return _kind_of(type(node))
+    return _kind_of(type(node).__name__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _kind_of(node_type: type) -> str:
-    return re.sub(r"Backward\d*$", "", node_type.__name__)
+def _kind_of(class_name: str) -> str:
+    return re.sub(r"Backward\d*$", "", class_name)
 
 
 def is_layer(node: Node) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import torch
+
 from brain_core.checks.check import Check, Seen
 from brain_core.checks.graph import (
     LINEAR,
     VIEWS,
     LossGraph,
     Node,
+    axis,
     below,
     inputs,
     kind,
@@ -73,8 +76,8 @@ class MissingLogSoftmax(Check):
     """``nll_loss`` also serves to gather values, which then go through more than a mean."""
 
     name = "missing_log_softmax"
-    cost = "This is not a likelihood: the loss goes negative, and falls without the predictions getting better."
-    fix = "Apply log_softmax to the logits first, or use cross_entropy on them."
+    cost = "This is not a likelihood: the loss can fall without the predictions getting better."
+    fix = "Apply log_softmax over the classes first, or give the logits to cross_entropy."
 
     def on_graph(self, graph: LossGraph) -> Seen:
         for node in below(graph.roots, lambda each: kind(each) in VIEWS | {"Add", "Mul", "Div", "Mean", "Sum"}):
@@ -84,11 +87,39 @@ class MissingLogSoftmax(Check):
             if any(len(graph.consumers[each]) > 1 for each in path):  # They may be normalised by another term.
                 continue
             made = path[-1]
-            is_logits = kind(made) in LINEAR or (kind(made) == "Add" and _has_linear_operand(made))
-            if is_logits or (is_softmax(made) and node in graph.roots):
-                given = "logits" if is_logits else "probabilities"
-                return f"{_ON_LOG_PROBABILITIES[kind(node)]} is given {given}, not log-probabilities{place(node)}."
+            if kind(made) in LINEAR or (kind(made) == "Add" and _has_linear_operand(made)):
+                given = "logits, not log-probabilities"
+            elif is_softmax(made) and node in graph.roots:
+                given = "probabilities, not log-probabilities"
+            elif kind(made) == "LogSoftmax" and _is_over_other_dimension(path, node):
+                given = f"a log_softmax over dimension {axis(made)} of {list(shape(made))}, which is not the classes"
+            else:
+                continue
+            return f"{_ON_LOG_PROBABILITIES[kind(node)]} is given {given}{place(node)}."
         return None
+
+
+class BlankInTargets(Check):
+    name = "blank_in_targets"
+    cost = "CTC cannot tell that symbol from silence, so the model never learns to emit it."
+    fix = "Give the blank an index of its own, and pass that as blank=."
+
+    def on_graph(self, graph: LossGraph) -> Seen:
+        for node in graph.tail:
+            if kind(node) == "CtcLoss" and (targets := saved(node, "targets")) is not None:
+                targets = targets.cpu()
+                if targets.ndim == 2:
+                    lengths = torch.as_tensor(saved(node, "target_lengths")).cpu()
+                    targets = targets[torch.arange(targets.shape[1]) < lengths[:, None]]
+                if (targets == (blank := saved(node, "blank"))).any():
+                    return f"The targets of ctc_loss hold {blank}, which is its blank{place(node)}."
+        return None
+
+
+def _is_over_other_dimension(path: list[Node], loss: Node) -> bool:
+    """Whether the softmax at the end of the path is over something else than the loss's classes, by their number."""
+    classes = shape(path[0])[2 if kind(loss) == "CtcLoss" else 1]
+    return classes in shape(path[-1]) and shape(path[-1])[axis(path[-1])] != classes
 
 
 def is_softmax(node: Node) -> bool:

@@ -47,19 +47,22 @@ class SummedLoss(Check):
     fix = "Return a mean over the examples, or over what batch_weight counts."
 
     def probe(self, sandbox: Sandbox) -> Seen:
-        once, twice, thrice = (sandbox.select([*range(min(sandbox.size, 2))] * times) for times in (1, 2, 3))
-        weigh = self.context.brain.batch_weight
-        with sandbox.running(once) as result:
+        rows = [[0], [1], [0, 0], [1, 1], [0, 1]] if sandbox.size > 1 else [[0], [0], *[[0, 0]] * 3]
+        batches = [sandbox.select(each) for each in rows]
+        with sandbox.running(batches[0]) as result:
             scalars = below(LossGraph(result.loss).roots, lambda node: not shape(node))
             is_divided = any(kind(node) == "Div" and not shape(node) for node in scalars)
-            first = float(result.loss.detach())
-        second, third = sandbox.loss(twice), sandbox.loss(thrice)
-        grows_evenly = (
-            math.isclose(third - second, second - first, rel_tol=0.01) and abs(second - first) > abs(first) / 2
+        first, second, first_twice, second_twice, both = map(sandbox.loss, batches)
+        # Each example adds its own amount, whatever it is beside. A penalty on the weights comes once.
+        is_additive = math.isclose(first_twice - first, both - second, rel_tol=1e-4) and math.isclose(
+            second_twice - second, both - first, rel_tol=1e-4
         )
-        if is_divided or not grows_evenly or weigh(once) == weigh(twice):
+        weigh = self.context.brain.batch_weight
+        if is_divided or not is_additive or abs(first_twice - first) <= abs(first) / 2:
             return None
-        return f"compute_objectives gives {first:.4g} for some examples, and {second:.4g} for each of them twice."
+        if weigh(batches[0]) == weigh(batches[2]):
+            return None
+        return f"compute_objectives gives {first:.4g} for one example, and {first_twice:.4g} for two copies of it."
 
 
 class WrongBatchWeight(Check):

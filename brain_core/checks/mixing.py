@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import torch
 from torch import Tensor
 
+from brain_core.checkpoints.wrappers import plain_key
 from brain_core.checks.check import Check, Seen
 from brain_core.checks.graph import LossGraph, Node, axis, inputs, kind, place, recording_lines, shape
 from brain_core.checks.losses import is_softmax
@@ -16,7 +15,7 @@ from brain_core.stage import Stage
 from brain_core.trees import is_container, is_record, leaves
 
 # A batch of such a size shows which dimension of a prediction is the examples'.
-_SIZES = (7, 11, 13, 5)
+_SIZES = (7, 5, 11, 13, 17)
 
 
 class MixedExamples(Check):
@@ -27,19 +26,12 @@ class MixedExamples(Check):
     fix = "Check batch_first, the dim of each softmax, and any view or reshape that stands for a transpose."
     stages = (Stage.VALID, Stage.TRAIN)  # Mixup is for training only.
 
-    def on_graph(self, graph: LossGraph) -> Seen:
-        for node in graph.tail:
-            for scores in inputs(node) if kind(node) == "NllLoss" else ():
-                if kind(scores) == "LogSoftmax" and axis(scores) == 0 and len(set(shape(scores))) > 1:
-                    return f"log_softmax is taken over the examples, and not over the classes{place(scores)}."
-        return None
-
     def probe(self, sandbox: Sandbox) -> Seen:
         if sandbox.size < 2:
             return None
         with sandbox.running(sandbox.batch) as result:
             taken = {size for each in _outputs(result.predictions) for size in each.shape if size != sandbox.size}
-        count = next(size for size in _SIZES if size not in taken)
+        count, other_count, *_ = (size for size in _SIZES if size not in taken)
         rest = [row % sandbox.size for row in range(count - 2)]
         # Both examples are among the rest too, so that each batch is padded alike.
         usual, again, replaced, swapped = (
@@ -47,20 +39,26 @@ class MixedExamples(Check):
         )
         if not usual or any(map(_differ, usual, again)):
             raise Inconclusive
-        if not all(map(_differ, usual, replaced)):
-            return None
-        if all(map(_differ, usual, swapped)):
-            return f"Swapping two examples changes the predictions for the others.{self._suspect()}"
-        with sandbox.running(sandbox.select([0, 1, *rest]), around=recording_lines()) as result:
-            for node in LossGraph(*_outputs(result.predictions)).nodes:
-                if _normalises_over(node, count):
-                    return f"A softmax or an attention runs over the examples of a batch{place(node)}."
+        named = self.context.modules.named_modules()
+        time_first = next((name for name, module in named if getattr(module, "batch_first", None) is False), None)
+        suspect = f" {plain_key(self.context.modules, time_first)} has batch_first=False." if time_first else ""
+        mixes = all(map(_differ, usual, replaced))
+        if mixes and all(map(_differ, usual, swapped)):
+            return f"Swapping two examples changes the predictions for the others.{suspect}"
+        # Attention over the examples changes nothing where all have the same token, as at a class token.
+        if (mixes or time_first) and _softmax_over_batch(sandbox, other_count) is not None:
+            where = _softmax_over_batch(sandbox, count)
+            return None if where is None else f"A softmax or an attention runs over the examples{where}.{suspect}"
         return None
 
-    def _suspect(self) -> str:
-        named = self.context.modules.named_modules()
-        name = next((name for name, module in named if getattr(module, "batch_first", None) is False), None)
-        return f" {name} has batch_first=False." if name else ""
+
+def _softmax_over_batch(sandbox: Sandbox, count: int) -> str | None:
+    """The place of a softmax over a dimension of that size, in a batch of so many examples."""
+    with sandbox.running(
+        sandbox.select(row % sandbox.size for row in range(count)), around=recording_lines()
+    ) as result:
+        nodes = LossGraph(*_outputs(result.predictions)).nodes
+        return next((place(node) for node in nodes if _normalises_over(node, count)), None)
 
 
 def _outputs(predictions: object) -> list[Tensor]:
@@ -71,9 +69,8 @@ def _outputs(predictions: object) -> list[Tensor]:
 def _later_rows(sandbox: Sandbox, rows: list[int]) -> list[Tensor]:
     """The predictions for all examples but the first two, from each output that has one dimension for them."""
     count = len(rows)
-    with contextlib.ExitStack() as stack:
-        outputs = _outputs(stack.enter_context(sandbox.running(sandbox.select(rows))).predictions)
-        own = [joined(each).cpu() for each in outputs if each.shape.count(count) == 1]
+    with sandbox.running(sandbox.select(rows)) as result:
+        own = [joined(each).cpu() for each in _outputs(result.predictions) if each.shape.count(count) == 1]
     return [each.movedim(each.shape.index(count), 0)[2:] for each in own]
 
 

@@ -29,6 +29,7 @@ from brain_core.torch_private import NormLayer
 
 _SEEDERS = ("manual_seed", "seed", "seed_everything", "set_seed")
 _KERAS_MOMENTUM = 0.9
+_PASSES_IN_EVAL_MODE = 7  # More than a critic's turns.
 
 
 class _CallsInValidation(Check):
@@ -148,6 +149,33 @@ class BatchNormMomentum(_CallsInValidation):
             self.seen = f"F.batch_norm has a momentum of {momentum}{present_place()}."
 
 
+class LeftInEvalMode(Check):
+    """A module that is in eval mode from the first batch on is meant to be, and one that takes turns comes back."""
+
+    name = "left_in_eval_mode"
+    cost = "It trains without dropout, and with fixed statistics, until the next epoch."
+    fix = "Call train() on it again after the hook's own passes."
+
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self._passes_in_eval_mode: dict[str, int] | None = None
+
+    def on_backward(self) -> Seen:
+        entries = self.context.modules
+        if self._passes_in_eval_mode is None:
+            self._passes_in_eval_mode = {name: 0 for name, entry in entries.items() if entry.training}
+        for name, passes in self._passes_in_eval_mode.items():
+            self._passes_in_eval_mode[name] = 0 if entries[name].training else passes + 1
+            if self._passes_in_eval_mode[name] == _PASSES_IN_EVAL_MODE and _trains_and_has_modes(entries[name]):
+                return f"{name} was put in eval mode during training, and has stayed there."
+        return None
+
+
+def _trains_and_has_modes(module: nn.Module) -> bool:
+    has_modes = any(isinstance(each, NormLayer) or "Dropout" in type(each).__name__ for each in module.modules())
+    return has_modes and any(each.requires_grad for each in module.parameters())
+
+
 class SeedInLoop(Check):
     """A generator never comes back to a state that it has left, unless it is seeded again."""
 
@@ -162,7 +190,7 @@ class SeedInLoop(Check):
     def on_progress(self, batches: int) -> Seen:
         if batches > 2:
             return None
-        for library, state in self._present_states().items():
+        for library, state in self._present_states(is_cheap=bool(batches) and len(self._states["torch"]) >= 3).items():
             states = self._states.setdefault(library, [])
             has_returned = state in states and state != states[-1]
             states.append(state)
@@ -175,14 +203,14 @@ class SeedInLoop(Check):
                     return f"The random generator of {library} keeps coming back to the same state.{suspect}"
         return None
 
-    def _present_states(self) -> dict[str, int]:
+    def _present_states(self, *, is_cheap: bool) -> dict[str, int]:
+        """A hash of each. Those of NumPy and Python take as long to read as a tiny model's step."""
         device = self.context.mesh.device
-        numpy_state: Any = np.random.get_state()
-        states = {
-            "torch": hash(torch.get_rng_state().numpy().tobytes()),
-            "NumPy": hash((numpy_state[1].tobytes(), numpy_state[2])),
-            "Python": hash(random.getstate()[1]),
-        }
+        states = {"torch": hash(torch.get_rng_state().numpy().tobytes())}
         if device.type != "cpu":
             states[str(device)] = hash(torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
+        if not is_cheap:
+            numpy_state: Any = np.random.get_state()
+            states["NumPy"] = hash((numpy_state[1].tobytes(), numpy_state[2]))
+            states["Python"] = hash(random.getstate()[1])
         return states

@@ -15,6 +15,7 @@ from brain_core.checks.graph import LossGraph, recording_lines
 from brain_core.checks.sandbox import Inconclusive, Sandbox
 from brain_core.context import RunContext
 from brain_core.data.gaps import Gap
+from brain_core.data.loader import innermost
 from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks, run_on_main
 from brain_core.recovery.lockstep import in_lockstep
@@ -38,7 +39,7 @@ class Probes:
             frame = self._context.loop.frame
             self._frame = dataclasses.replace(frame, step=1)
             self._modes = [(module, module.training) for module in self._context.modules.modules()]
-            self._kept = BatchView(batch).copy(), BatchView(batch).size
+            self._kept = BatchView(batch).copy(), _examples_in(batch, frame)
 
     def run(self) -> None:
         """Every rank must call this."""
@@ -77,3 +78,12 @@ class Probes:
         fresh = Panel([type(check)(self._context) for check in self._checks], self._findings)
         with sandbox.running(sandbox.batch, training=True, around=recording_lines()) as result:
             fresh.tell("on_graph", LossGraph(result.loss))
+
+
+def _examples_in(batch: Any, frame: Frame) -> int:
+    """How many there are along dimension 0, or 0 if that may be time, as in a batch that comes ready made."""
+    view = BatchView(batch)
+    size = view.size
+    loader = frame.fit.feed and innermost(frame.fit.feed.loader)
+    has_a_column = any(array.shape == (size,) or address == ("input_ids",) for address, array in view.arrays())
+    return size if has_a_column or size == getattr(loader, "batch_size", None) else 0

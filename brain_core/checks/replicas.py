@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from brain_core.distributed.shards import is_sharded
 from brain_core.guards.guard import TrainingDiverged
 from brain_core.host import to_host
 from brain_core.protocols import Run
-from brain_core.recovery.diagnosis import attempt, first_failure
+from brain_core.recovery.diagnosis import Failure, attempt
 from brain_core.stage import Stage
 
 # Devices of different kinds may round the same update differently.
@@ -52,12 +52,9 @@ class ReplicaDrift(BuiltIn):
         if world_size() == 1 or context.layout.has_communication_hooks():
             return
         weights = {key: each for key, each in context.modules.named_parameters() if _is_replicated(each)}
-        sums = gather_from_ranks(
-            attempt(lambda: dict(zip(weights, to_host([*map(_checksum, weights.values())]), strict=True)))
-        )
-        if first_failure(sums):
-            return
-        for key in sums[0]:
+        found = gather_from_ranks(attempt(lambda: _checksums(weights)))
+        sums = [each for each in found if not isinstance(each, Failure)]
+        for key in sums[0] if len(sums) == len(found) else ():
             if all(key in each for each in sums) and len({each[key] for each in sums}) > 1:
                 self._measure(plain_key(context.modules, key), weights[key].detach())
 
@@ -79,6 +76,10 @@ class ReplicaDrift(BuiltIn):
 
 def _is_replicated(weight: Tensor) -> bool:
     return weight.requires_grad and not (is_sharded(weight) or nn.parameter.is_lazy(weight))
+
+
+def _checksums(weights: Mapping[str, Tensor]) -> dict[str, float]:
+    return dict(zip(weights, to_host([*map(_checksum, weights.values())]), strict=True))
 
 
 def _checksum(weight: Tensor) -> Tensor:

@@ -12,7 +12,10 @@ from brain_core.data.gaps import Gap
 from brain_core.data.view import BatchView
 from brain_core.trees import Address, expression
 
-_EXAMPLES = 1024
+# A sample grows with the model, so that it costs no more than a few of its steps.
+_FEWEST_EXAMPLES = 256
+_MOST_EXAMPLES = 2048
+_WEIGHTS_PER_EXAMPLE = 256
 _BATCHES = 64
 _ROWS_OF_A_BATCH = 256
 # Of a long example: its first values, and then some at fixed places, so that padding does not move them.
@@ -31,18 +34,21 @@ class Field(NamedTuple):
 class Sample:
     """Some of a stage's batches, in their order. Fields that are not in main memory are left out.
 
+    Args:
+        weights: How many values the model has.
+
     Attributes:
         batches: The fields of each, by address.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights: int) -> None:
         self.batches: list[dict[Address, Field]] = []
-        self._examples = 0
+        self._wanted = min(max(weights // _WEIGHTS_PER_EXAMPLE, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
 
     @property
     def is_full(self) -> bool:
         """Whether it has enough of the stage's first batches."""
-        return self._examples >= _EXAMPLES or len(self.batches) >= _BATCHES
+        return self._wanted <= 0 or len(self.batches) >= _BATCHES
 
     def add(self, batch: Any) -> None:
         fields = {}
@@ -50,7 +56,7 @@ class Sample:
             if (rows := _rows_of(array)) is not None:
                 fields[address] = Field(rows, array.ndim)
         self.batches.append(fields)
-        self._examples += max((len(field.rows) for field in fields.values()), default=0)
+        self._wanted -= size_of(fields)
 
     def addresses(self) -> list[Address]:
         """Those of the first batch's fields."""
@@ -59,6 +65,11 @@ class Sample:
     def column(self, address: Address) -> list[Field]:
         """That field of each batch."""
         return [batch[address] for batch in self.batches if address in batch]
+
+
+def size_of(batch: dict[Address, Field]) -> int:
+    """How many of its examples were kept."""
+    return max([len(field.rows) for field in batch.values()], default=0)
 
 
 def field_name(address: Address) -> str:
@@ -73,11 +84,10 @@ def fingerprints(batch: dict[Address, Field]) -> list[int]:
     columns = []
     for rows in fields:
         if len(rows) == count:
-            values = rows.clip(min=0) if rows.dtype.kind == "i" else rows  # Labels are padded with -100.
+            values = np.maximum(rows, 0) if rows.dtype.kind == "i" else rows  # Labels are padded with -100.
             values = values * (mask != 0) if mask is not None and mask.shape == rows.shape else values
-            data = values.tobytes()
-            width = len(data) // count
-            columns.append([data[start : start + width].rstrip(b"\0") for start in range(0, len(data), width)])
+            as_bytes = np.frombuffer(values.tobytes(), f"S{values.nbytes // count}")  # This drops trailing zeros.
+            columns.append(as_bytes.tolist())
     return list(map(hash, zip(*columns, strict=True)))
 
 
@@ -92,8 +102,7 @@ def _rows_of(array: Any) -> Any:
     rows = array if array.ndim == 2 else array.reshape(len(array), -1)
     if len(rows) > _ROWS_OF_A_BATCH:
         rows = rows[:_ROWS_OF_A_BATCH]
-    parts = [rows] if rows.shape[1] <= _HEAD else [rows[:, :_HEAD], rows[:, _SPREAD]]
     if not isinstance(array, Tensor):
-        return np.concatenate(parts, 1)
-    copy = torch.cat(parts, 1)
+        return np.concatenate([rows[:, :_HEAD], rows[:, _SPREAD]], 1)
+    copy = rows.clone() if rows.shape[1] <= _HEAD else torch.cat([rows[:, :_HEAD], rows[:, _SPREAD]], 1)
     return (copy.float() if copy.dtype is torch.bfloat16 else copy).numpy(force=True)

@@ -20,6 +20,7 @@ from brain_core.distributed.shards import joined, local_part
 from brain_core.recovery.rerun import holding, traceless
 from brain_core.spans import NOTHING, Context
 from brain_core.stage import Stage
+from brain_core.update.gradients import HALVES
 
 _VALUES_OF_A_GRADIENT = 4096
 _NUDGE = 0.3
@@ -39,12 +40,12 @@ class Pass(NamedTuple):
 class Sandbox:
     """Runs the user's two methods on one of the run's training batches, or on parts of it.
 
-    A pass has no autocast, and the same random draws as any other with its ``seed``. Unless it is asked for training
-    mode, dropout is off and BatchNorm uses its running statistics.
+    A pass has the same random draws as any other with its ``seed``, and no autocast if the weights are in fp32. Unless
+    it is asked for training mode, dropout is off and BatchNorm uses its running statistics.
 
     Attributes:
         batch: The batch, as it was loaded.
-        size: Its number of examples.
+        size: Its number of examples, or 0 if they cannot be told apart.
     """
 
     def __init__(
@@ -52,12 +53,15 @@ class Sandbox:
     ) -> None:
         self._context = context
         self._stage = stage
+        self._has_halves = any(each.dtype in HALVES for each in context.modules.parameters())
         self._training_modes = training_modes
         self.batch = batch
         self.size = size
 
     def select(self, rows: Iterable[int]) -> Any:
         """A batch of these examples, which may repeat."""
+        if not self.size:
+            raise Inconclusive
         return self._context.brain.select_examples(self.batch, list(rows))
 
     @contextlib.contextmanager
@@ -71,7 +75,7 @@ class Sandbox:
             set_modes(self._training_modes if training else [(each, False) for each in context.modules.modules()])
             moved = brain.transfer_batch_to_device(BatchView(batch).copy())
             _seed(seed, context.mesh.device)
-            with around:
+            with around, brain.training_ctx if self._has_halves else NOTHING:
                 predictions = brain.compute_forward(moved, self._stage)
                 loss = brain.compute_objectives(predictions, moved, self._stage)
             yield Pass(predictions, loss)

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 
 from brain_core.callback import Callback
-from brain_core.checks import data, losses, means, mixing, modes, names, terms, tokens, updates, weights
+from brain_core.checks import data, losses, means, mixing, modes, names, own_steps, terms, tokens, updates, weights
 from brain_core.checks.check import Check
 from brain_core.checks.replicas import ReplicaDrift
 from brain_core.checks.watcher import Watcher
@@ -21,11 +21,13 @@ CHECKS: tuple[type[Check], ...] = (
     updates.RoundedUpdates,
     updates.ZeroFactors,
     updates.VanishedRate,
-    updates.StaleGradients,
-    updates.ClearedGradients,
+    own_steps.StaleGradients,
+    own_steps.ClearedGradients,
+    own_steps.ScaledClipping,
     losses.BroadcastLoss,
     losses.DoubleActivation,
     losses.MissingLogSoftmax,
+    losses.BlankInTargets,
     tokens.LabelShift,
     tokens.FutureLeak,
     mixing.MixedExamples,
@@ -34,6 +36,7 @@ CHECKS: tuple[type[Check], ...] = (
     means.WrongBatchWeight,
     modes.ValidationDropout,
     modes.BatchNormMomentum,
+    modes.LeftInEvalMode,
     modes.SeedInLoop,
     data.ValidationOverlap,
     data.ValidationScale,

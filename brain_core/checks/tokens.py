@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ from brain_core.checks.sandbox import Sandbox
 _FEWEST_TARGETS = 8
 # Not all targets are among the inputs: the last one of a row is often an end mark.
 _MATCHES = 0.7
+_TARGETS = {"NllLoss": "target", "NllLoss2D": "target", "Gather": "index"}
 _WRONG_OFFSETS = {
     0: "is the token at that same position",
     2: "is the token two positions later",
@@ -90,7 +91,8 @@ class LabelShift(Check):
             return None
         for each in found:
             for offset, meaning in _WRONG_OFFSETS.items():
-                if each.share(offset) > 0.9 and _keeps_positions(each) and (offset > 1 or _is_causal(graph, each)):
+                is_wrong = each.share(offset) > 0.9 and _keeps_positions(each)
+                if is_wrong and (offset > 1 or any(_is_causal(node, each.tokens.shape[1]) for node in graph.nodes)):
                     return f"The target of each position {meaning}, not the next one{place(each.scorer)}."
         return None
 
@@ -132,18 +134,12 @@ def _alignments(graph: LossGraph) -> Iterator[Alignment]:
                     yield Alignment(scorer, head, embedding, table, rows, first, is_time_first)
 
 
-def _targets_of(node: Node) -> Tensor | None:
+def _targets_of(node: Node) -> Any:
     """The classes whose scores the node picks, if it does that."""
-    match kind(node):
-        case "NllLoss" | "NllLoss2D":
-            targets: Tensor | None = saved(node, "target")
-        case "Gather":
-            targets = saved(node, "index")
-        case "Index" if len(indices := saved(node, "indices") or ()) == 2:
-            targets = indices[1]
-        case _:
-            targets = None
-    return targets
+    if kind(node) == "Index":
+        indices = saved(node, "indices")
+        return indices[1] if indices and len(indices) == 2 else None
+    return saved(node, _TARGETS[kind(node)]) if kind(node) in _TARGETS else None
 
 
 def _head_of(scorer: Node) -> tuple[Node, int]:
@@ -185,23 +181,18 @@ def _is_unrolled_rnn(node: Node, length: int) -> bool:
     return kind(node) == "Stack" and len(node.next_functions) == length
 
 
-def _is_causal(graph: LossGraph, alignment: Alignment) -> bool:
-    """Whether the model has causal attention, a running sum or an RNN. A bidirectional RNN keeps no position."""
-    length = alignment.tokens.shape[1]
-    for node in graph.nodes:
-        if "Attention" in kind(node):
-            mask = next((each for name in ("attn_mask", "attn_bias") if (each := saved(node, name)) is not None), None)
-            is_square = mask is not None and mask.shape[-2:] == (length, length)
-            if saved(node, "is_causal") or (is_square and bool((mask[..., 0, 1:] < -1e3).all())):  # type: ignore[index]
-                return True
-        elif kind(node) in ("Softmax", "SafeSoftmax") and shape(node)[-2:] == (length, length):
-            if (weights := saved(node, "result")) is not None and not weights[..., 0, 1:].any():
-                return True
-        elif ("Rnn" in kind(node) and not saved(node, "bidirectional")) or _is_unrolled_rnn(node, length):
-            return True
-        elif kind(node) == "Cumsum" and shape(node)[axis(node)] == length:
-            return True
-    return False
+def _is_causal(node: Node, length: int) -> bool:
+    """Whether the node is causal attention, a running sum or an RNN. A bidirectional RNN keeps no position."""
+    if "Attention" in kind(node):
+        masks = (saved(node, name) for name in ("attn_mask", "attn_bias"))
+        squares = (mask for mask in masks if mask is not None and mask.shape[-2:] == (length, length))
+        return bool(saved(node, "is_causal")) or any((mask[..., 0, 1:] < -1e3).all() for mask in squares)
+    if kind(node) in ("Softmax", "SafeSoftmax") and shape(node)[-2:] == (length, length):
+        weights = saved(node, "result")
+        return weights is not None and not weights[..., 0, 1:].any()
+    if kind(node) == "Cumsum":
+        return shape(node)[axis(node)] == length
+    return ("Rnn" in kind(node) and not saved(node, "bidirectional")) or _is_unrolled_rnn(node, length)
 
 
 def _sees_its_target(alignment: Alignment) -> bool:
@@ -211,14 +202,13 @@ def _sees_its_target(alignment: Alignment) -> bool:
     chosen = torch.zeros(alignment.targets.shape)
     chosen[row, column] = 1.0
     targets = _targets_of(alignment.scorer)
-    assert targets is not None
     chosen = (chosen.T if alignment.is_time_first else chosen).reshape(targets.shape)
 
     edge = alignment.scorer.next_functions[0]
     size = shape(*edge)
     direction = torch.randn(size) * (chosen if chosen.ndim == len(size) else chosen.unsqueeze(1))
     (gradient,) = torch.autograd.grad(
-        [GradientEdge(*edge)],  # type: ignore[list-item]
+        [GradientEdge(*edge)],
         [GradientEdge(alignment.embedding, 0)],
         [direction.to(targets.device)],
         retain_graph=True,

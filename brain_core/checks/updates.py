@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sized
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -171,72 +172,9 @@ class VanishedRate(Check):
         return None
 
 
-class StaleGradients(Check):
-    """A GAN's discriminator has gradients left too, but they are cleared before its next backward pass."""
-
-    name = "stale_gradients"
-    cost = "Each update applies the sum of all the gradients so far."
-    fix = "Call the optimizer's zero_grad() after its step()."
-
-    def __init__(self, context: RunContext) -> None:
-        super().__init__(context)
-        # For each optimizer: a weight, its gradient at the last step, and that one's norm at each backward pass since.
-        self._left: dict[str, tuple[Tensor, Tensor, list[Tensor]]] = {}
-        self._stale_steps: dict[str, int] = {}
-
-    def on_backward(self) -> Seen:
-        for name, (weight, gradient, norms) in list(self._left.items()):
-            if weight.grad is gradient:
-                norms += tensor_norms([local_part(gradient)])
-            else:
-                del self._left[name]
-        return None
-
-    def on_update(self, update: Update) -> Seen:
-        for name, parameters in update.parameters.items() if update.by_user else ():
-            weight, gradient, norms = self._left.pop(name, (None, None, []))
-            is_stale = weight is not None and weight.grad is gradient and bool(norms) and all(to_host(norms))
-            self._stale_steps[name] = self._stale_steps.get(name, 0) + is_stale
-            if self._stale_steps[name] == 2:
-                which = "The optimizer" if len(self.context.optimizers.named) == 1 else f"The optimizer {name!r}"
-                return f"{which} steps in {type(self.context.brain).__name__}, but its gradients are never cleared."
-            weight = next((each for each in reversed(parameters) if each.grad is not None), None)
-            if weight is not None and weight.grad is not None and not weight.grad.is_sparse:
-                self._left[name] = weight, weight.grad, []
-        return None
-
-
-class ClearedGradients(Check):
-    name = "cleared_gradients"
-    cost = "The weights never change."
-    fix = "Call zero_grad() after step(), and not between backward() and step()."
-
-    def __init__(self, context: RunContext) -> None:
-        super().__init__(context)
-        self._backward_passes = self._empty_steps = 0
-        self._has_had_gradients = False
-
-    def on_backward(self) -> Seen:
-        self._backward_passes += 1
-        return None
-
-    def on_update(self, update: Update) -> Seen:
-        if update.by_user and not self._has_had_gradients:
-            self._has_had_gradients = any(
-                each.grad is not None for group in update.parameters.values() for each in group
-            )
-            self._empty_steps += 1
-        return None
-
-    def after_first_steps(self) -> Seen:
-        if self._has_had_gradients or min(self._empty_steps, self._backward_passes) < _FEWEST_UPDATES:
-            return None
-        return f"In {type(self.context.brain).__name__}, no weight has a gradient when the optimizer steps."
-
-
 def _highest_rate(context: RunContext) -> float | None:
     """The highest learning rate of any group, unless some group has none."""
-    rates = [group.get("lr") for each in context.optimizers.named.values() for group in each.param_groups]
+    rates: list[Any] = [group.get("lr") for each in context.optimizers.named.values() for group in each.param_groups]
     return None if not rates or any(rate is None for rate in rates) else max(map(float, rates))
 
 

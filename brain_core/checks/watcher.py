@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from brain_core.callback import Batches, BuiltIn, Priority
 from brain_core.checks.check import Check
@@ -72,7 +73,8 @@ class _WatchedFit:
         self._panel = Panel(checks, findings)
         self._steps = _FirstSteps(context, self._panel, findings)
         self._probes = Probes(context, checks, findings) if context.options.is_throwaway else None
-        self._training = Sample()
+        self._weights = sum(each.numel() for each in context.modules.parameters() if not is_lazy(each))
+        self._training = Sample(self._weights)
         self._validation: Sample | None = None
         self._epochs = 0
         self._has_validated = False
@@ -83,7 +85,7 @@ class _WatchedFit:
             self._epochs += 1
             return self._train(batches) if self._epochs <= _FIRST_EPOCHS or self._steps.are_under_way else None
         if stage is Stage.VALID and self._validation is None:
-            self._validation = Sample()
+            self._validation = Sample(self._weights)
             return self._validate(batches, self._validation)
         return None
 

@@ -29,6 +29,7 @@ from brain_core.update.gradients import tensor_norms
 from brain_core.update.hand_written import is_hand_written
 
 _COMPARISONS = frozenset({"Sub", "Mul", "MseLoss", "SmoothL1Loss", "HuberLoss"})
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class _Held(NamedTuple):
@@ -112,9 +113,8 @@ class CutGradient(Check):
         names = self._unmoved()
         if not names:
             return None
-        with contextlib.ExitStack() as stack:
-            without_grad: set[Tensor] = set()
-            result = stack.enter_context(sandbox.running(sandbox.batch, training=True, around=_noting(without_grad)))
+        without_grad: set[Tensor] = set()
+        with sandbox.running(sandbox.batch, training=True, around=_noting(without_grad)) as result:
             loss = float(result.loss.detach())
             spared = {*without_grad, *LossGraph(result.loss).weights()}
         suspects = [weight for weight in names if weight not in spared]
@@ -136,7 +136,7 @@ class CutGradient(Check):
         """The optimizers' weights that have had no gradient, and that nothing else has moved either."""
         modules = self.context.modules
         copies = _copies_of_trained_entries(modules, self._reached)
-        names = {}
+        names: dict[Tensor, str] = {}
         for key, weight in modules.named_parameters():
             name = plain_key(modules, key)
             is_excused = weight in self._reached or weight in copies or names_a_fixed_network(name)
@@ -182,9 +182,6 @@ def _held_weights(context: RunContext) -> dict[Tensor, _Held]:
     for key, value in vars(context.brain).items():
         visit(value, key if key == "hparams" else f"self.{key}", None, 3)
     return held
-
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def _behind_targets(graph: LossGraph, strays: set[Tensor]) -> set[Tensor]:

@@ -408,7 +408,7 @@ class LoopState:
 
     def _check_promised_steps(self, epoch: Any) -> None:
         end = self.counters.optimizer_step + (self.steps_left(epoch) or 0)
-        if self._promised_steps is not None and end > self._promised_steps:
+        if self._promised_steps is not None and end > self._promised_steps and not self._options.most_epochs:
             logger.warning(
                 f"The schedule was built for TotalSteps of {self._promised_steps}, but this fit goes on to update "
                 f"{end}, where its rate may be zero. Give a new Brain all the run's epochs, as in range(6) for "

@@ -86,7 +86,7 @@ def attention_softmax_over_batch(settings: dict[str, Any], fixed: bool) -> Brain
     return fit(Attentive(), tasks.signals(), settings)
 
 
-@mistake("mixed_examples")
+@mistake("missing_log_softmax")
 def log_softmax_module_over_batch(settings: dict[str, Any], fixed: bool) -> Brain:
     """The last layer is ``LogSoftmax(dim=0)``."""
     return fit(mlp(nn.LogSoftmax(dim=1 if fixed else 0)), classes(), settings, criterion=nn.NLLLoss())

@@ -33,6 +33,7 @@ def render_page(runs: Sequence[Run]) -> str:
     parts = [
         *map(_verdict, runs, tags, summaries),
         _tiles(summaries[0]) if len(runs) == 1 else _comparison(tags, summaries),
+        _section("Possible mistakes", *map(_findings, runs, tags)),
         _section("Curves", _charts(standard, runs, tags, columns)),
         _section("Events", *map(_events, runs, tags)),
         _section("Bad examples", *map(_bad_examples, runs, tags)),
@@ -114,8 +115,17 @@ def _left_out(names: Sequence[str]) -> str:
     return _note(f"Not charted: {plural(len(names), 'more metric')} ({shown}).") if names else ""
 
 
+def _findings(run: Run, tag: str) -> str:
+    rows = (
+        [f"{event.step:,}", f'<span class="badge" data-kind="finding">{escape(name)}</span>', _message(event)]
+        for name, event in run.events.findings.items()
+    )
+    table = _table("events", ["Step", "Finding", "What was seen"], rows)
+    return _subheading(tag) + table if run.events.findings else ""
+
+
 def _events(run: Run, tag: str) -> str:
-    in_tables_of_their_own = ("timers", "salvage") if run.listing.examples else ("timers",)
+    in_tables_of_their_own = ("timers", "finding", "salvage") if run.listing.examples else ("timers", "finding")
     events = [event for event in run.events.kept() if event.kind not in in_tables_of_their_own]
     rows = (
         [

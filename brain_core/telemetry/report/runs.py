@@ -50,10 +50,15 @@ class Event(NamedTuple):
 
 
 class EventLog:
-    """The step of every event, and the first and last few of each kind in full."""
+    """The step of every event, and the first and last few of each kind in full.
+
+    Attributes:
+        findings: The first event of each finding of the checks, by name. A resumed run records them again.
+    """
 
     def __init__(self) -> None:
         self.steps: dict[str, list[int]] = {}
+        self.findings: dict[str, Event] = {}
         self._first: list[Event] = []
         self._last: dict[str, deque[Event]] = {}
         self._count = 0
@@ -68,6 +73,8 @@ class EventLog:
         steps.append(step)
         kept = self._first if len(steps) <= _KEPT_AT_EACH_END else self._last[kind]
         kept.append(Event(self._count, step, kind, fields))
+        if kind == "finding":
+            self.findings.setdefault(str(fields.get("name")), kept[-1])
 
     def count(self, kind: str) -> int:
         return len(self.steps.get(kind, ()))

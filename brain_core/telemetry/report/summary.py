@@ -42,7 +42,9 @@ def summarize(run: Run) -> Summary:
     if status == "finished" and run.events.count("rollback"):
         status = "recovered"
     course = _course_of_loss(run)
-    sentence = " ".join(filter(None, [f"{opening}, and {course}." if course else f"{opening}.", _trouble(run)]))
+    findings = len(run.events.findings)
+    doubts = f"The checks found {plural(findings, 'possible mistake')}." if findings else ""
+    sentence = " ".join(filter(None, [f"{opening}, and {course}." if course else f"{opening}.", _trouble(run), doubts]))
     cause = ending.message if ending is not None and ending.kind in ("alarm", "crash") else ""
     return Summary(status, sentence, cause, _figures(run))
 
