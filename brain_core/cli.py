@@ -48,8 +48,8 @@ def _new(arguments: argparse.Namespace) -> int:
     # This interpreter has brain_core, whereas `python` may be another one.
     command = [sys.executable, *(f"./{path}" if path.startswith("-") else path for path in paths)]
     quoted = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
-    print(f"Wrote {' and '.join(paths)}. Train with:\n\n    {quoted}")
-    print("\nAfter each change, try it with --debug first: that takes seconds, and warns of silent mistakes.")
+    print(f"Wrote {' and '.join(paths)}. After a change, add --debug to look for silent mistakes.")
+    print(f"Train with:\n\n    {quoted}")
     return 0
 
 

@@ -22,6 +22,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, default_collate
 
 import brain_core
+from benchmarks.checks.runs import collecting
 from brain_core import Checkpointer
 from brain_core.options import OPTION_FIELDS
 from brain_core.parts import OBJECT_KEYS
@@ -74,6 +75,13 @@ def empty_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_findings():
+    with collecting() as collected:
+        yield
+    assert collected.findings == {}
+
+
 # The tutorial
 
 
@@ -98,7 +106,7 @@ def shell(commands):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0, output
+    assert process.returncode == 0 and "Possible mistake" not in output, output
     return output
 
 
@@ -151,6 +159,7 @@ def assert_shown(output, heading):
 
 def test_the_tutorials_first_run_is_a_plain_loop_and_goes_on_at_another_rate():
     write_tutorial()
+    assert "epoch 2 valid" in shell(*blocks("tutorial", "bash", "2. Write the settings"))
     output = shell(*blocks("tutorial", "bash", "3. Train"))
     assert final_loss(output) == pytest.approx(plain_tutorial(), rel=1e-4)
     assert_shown(output, "3. Train")

@@ -78,7 +78,7 @@ class _Clock:
             yield
 
 
-def measure(workload: Workload, repeats: int) -> tuple[float, float]:
+def measure(workload: Workload, repeats: int = 5) -> tuple[float, float]:
     """The seconds of watching in a fit of three epochs, and those of one step: medians over several fits."""
     watching, steps = zip(*(_one_fit(workload.task()) for _ in range(repeats)), strict=True)
     return statistics.median(watching), statistics.median(steps)

@@ -40,8 +40,8 @@ class Pass(NamedTuple):
 class Sandbox:
     """Runs the user's two methods on one of the run's training batches, or on parts of it.
 
-    A pass has the same random draws as any other with its ``seed``, and no autocast if the weights are in fp32. Unless
-    it is asked for training mode, dropout is off and BatchNorm uses its running statistics.
+    A pass has no autocast if the weights are in fp32, and the same random draws as any other unless it ``redraws``.
+    Outside ``training``, dropout is off and BatchNorm uses its running statistics.
 
     Attributes:
         batch: The batch, as it was loaded.
@@ -66,7 +66,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def running(
-        self, batch: Any, *, training: bool = False, seed: int = 0, around: Context = NOTHING
+        self, batch: Any, *, training: bool = False, redraws: bool = False, around: Context = NOTHING
     ) -> Iterator[Pass]:
         """Make a pass, with ``around`` entered for the user's code. Its graph can be used inside the block."""
         context = self._context
@@ -74,7 +74,8 @@ class Sandbox:
         with traceless(context), _quiet_and_exact():
             set_modes(self._training_modes if training else [(each, False) for each in context.modules.modules()])
             moved = brain.transfer_batch_to_device(BatchView(batch).copy())
-            _seed(seed, context.mesh.device)
+            if redraws:
+                _move_generators_on(context.mesh.device)
             with around, brain.training_ctx if self._has_halves else NOTHING:
                 predictions = brain.compute_forward(moved, self._stage)
                 loss = brain.compute_objectives(predictions, moved, self._stage)
@@ -90,7 +91,7 @@ class Sandbox:
         Raises:
             Inconclusive: The gradient depends on chance, or on earlier passes.
         """
-        found = [self._gradient(batch, 0) for batch in batches] + [self._gradient(batches[0], 1)]
+        found = [*map(self._gradient, batches), self._gradient(batches[0], redraws=True)]
         known = {weight: values for each in found for weight, values in each.items()}
         *vectors, again = (torch.cat([each.get(key, 0 * values) for key, values in known.items()]) for each in found)
         if not distance(vectors[0], again) < 1e-3:
@@ -103,8 +104,8 @@ class Sandbox:
         nudged: Mapping[Tensor, Tensor] = {weight: _nudged(local_part(weight), generator) for weight in weights}
         return holding(nudged)
 
-    def _gradient(self, batch: Any, seed: int) -> dict[Tensor, Tensor]:
-        with self.running(batch, seed=seed) as result:
+    def _gradient(self, batch: Any, *, redraws: bool = False) -> dict[Tensor, Tensor]:
+        with self.running(batch, redraws=redraws) as result:
             weights = [each for each in LossGraph(result.loss).weights() if isinstance(each, nn.Parameter)]
             gradients = torch.autograd.grad(result.loss, weights)
             flat = (joined(each).to_dense().flatten() for each in gradients)
@@ -123,13 +124,11 @@ def _nudged(values: Tensor, generator: torch.Generator) -> Tensor:
     return values + _NUDGE * size * torch.randn(values.shape, generator=generator)
 
 
-def _seed(seed: int, device: torch.device) -> None:
-    """``torch.manual_seed`` would reach the other devices too, whose states are not put back."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+def _move_generators_on(device: torch.device) -> None:
+    random.random()
+    np.random.random()
+    for each in {device, torch.device("cpu")}:
+        torch.rand(1, device=each)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from brain_core.interception import users_methods
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n\s*(.*)')
 _OURS = Path(__file__).parents[1]
 _FRAMEWORKS = (f"{_OURS}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
+_STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
 # Attributes that hold a network which is meant to stay as it is.
 _NOT_TRAINED = re.compile(r"(?<![a-z])(teacher|target|ema|momentum|ref|reference|frozen|perceptual|lpips|vgg)(?![a-z])")
@@ -36,7 +37,7 @@ def place_in(stack: Iterable[str]) -> str:
     for match in filter(None, map(_FRAME.search, stack)):
         if match[1] == str(_OURS / "brain.py"):
             frames.clear()
-        elif not is_framework(match[1]) and not match[1].endswith("contextlib.py"):
+        elif not is_framework(match[1]) and not _is_standard(match[1]):
             frames.append(match.groups())
     if not frames:
         return ""
@@ -52,11 +53,16 @@ def present_place() -> str:
 def is_used(name: str, owners: Iterable[object]) -> bool:
     """Whether the name is read as an attribute or a key, in the files of the objects' methods or of the callers."""
     files = {method.__code__.co_filename for owner in owners for method in users_methods(owner)}
-    files |= {frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    files.update(file for file in callers if not (_PACKAGES.search(file) or _is_standard(file)))
     word = re.escape(name)
     use = re.compile(rf"""(\.{word}\b|\[["']{word}["']\])(?!\s*=[^=])|(get|pop|attr)\(([\w.]+, *)?["']{word}["']""")
     own = (file for file in files if not is_framework(file))
     return any(use.search("".join(linecache.getlines(file))) for file in own)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD_LIBRARY) and not _PACKAGES.search(file)
 
 
 def names_a_fixed_network(name: str) -> bool:
