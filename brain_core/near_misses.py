@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-#: The keys that a hparams file has referred to, or has had a warning for. The Brain need not doubt them again.
+#: The keys that the latest hparams file refers to, or has had a warning for. The Brain need not doubt them again.
 settled_keys: set[str] = set()
 
 

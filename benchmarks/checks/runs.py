@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     Attributes:
         findings: The message of each, by name.
         failures: The error of each check that has failed in itself.
-        state: The last weights and buffers, and the random state.
+        state: The last weights and buffers, the random state, and every validation loss.
     """
 
     findings: dict[str, str]
@@ -45,6 +45,15 @@ class _Collector(logging.Handler):
             self.failures[record.failed_check] = record.exc_info[1]
 
 
+class _Scores:
+    def __init__(self) -> None:
+        self.losses: list[torch.Tensor] = []
+
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        if "valid/loss" in metrics:
+            self.losses.append(torch.tensor(metrics["valid/loss"], dtype=torch.float64))
+
+
 @contextlib.contextmanager
 def collecting() -> Iterator[_Collector]:
     """Collect the findings of the block's fits."""
@@ -59,8 +68,9 @@ def collecting() -> Iterator[_Collector]:
 
 
 def run(program: Program, **settings: Any) -> Outcome:
+    scores = _Scores()
     with collecting() as collector, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        brain = program({"noprogressbar": True, **settings})
-    state = [*brain.modules.parameters(), *brain.modules.buffers(), torch.get_rng_state()]
+        brain = program({"noprogressbar": True, "loggers": [scores], **settings})
+    state = [*brain.modules.parameters(), *brain.modules.buffers(), torch.get_rng_state(), *scores.losses]
     return Outcome(collector.findings, collector.failures, state)

@@ -9,15 +9,18 @@ from brain_core.checks.sample import Sample
 from brain_core.checks.sandbox import Sandbox
 from brain_core.context import RunContext
 from brain_core.records import Update
-from brain_core.spans import NOTHING, Context
 from brain_core.stage import Stage
 
 #: A sentence that says what was seen and where, or ``None`` if nothing was.
 Seen = str | None
+#: How many batches at the start of each of the first epochs get :meth:`Check.on_progress`.
+FIRST_BATCHES = 3
 
 
 class Check:
     """Looks for one mistake in one fit. It changes nothing in the run, and makes no pass outside :meth:`probe`.
+
+    A subclass's docstring says which sound programs look like its mistake, and how it tells them apart.
 
     Attributes:
         name: The finding's name, which ``Checks(ignore=...)`` takes.
@@ -54,10 +57,6 @@ class Check:
 
     def on_training_sample(self, training: Sample) -> Seen:
         """The first epoch's first batches have been sampled, and once more, all of it."""
-
-    def around_validation_batch(self) -> Context:
-        """A context for the first validation batch to run in."""
-        return NOTHING
 
     def on_validation_sample(self, training: Sample, validation: Sample) -> Seen:
         """The first validation's first batches have run."""

@@ -18,6 +18,7 @@ from brain_core.trees import Address
 
 _LABELS = frozenset({"y", "label", "labels", "target", "targets", "class", "class_id"})
 _RESEEDING = frozenset({"seed", "manual_seed", "default_rng", "RandomState", "Random", "Generator"})
+_LEAKED_SHARE = 0.05
 _SHORTEST_RUN = 8
 _OTHER_SCALE = 3.0
 _FEWEST_VALUES = 32
@@ -26,12 +27,14 @@ _MEASURED_ROWS = 32
 
 
 class _Scale(NamedTuple):
-    """A batch's mean and standard deviation, and the lowest and the highest mean of one of its examples."""
+    """A batch's mean and standard deviation, and the range of its examples' means and of their deviations."""
 
     mean: float
     spread: float
     lowest: float
     highest: float
+    narrow: float
+    typical: float
 
 
 class ValidationOverlap(Check):
@@ -50,13 +53,13 @@ class ValidationOverlap(Check):
         shared = ours.keys() & theirs.keys()
         if len(shared) < 3 or batches == 1:  # A graph is one batch, of which masks choose the parts.
             return None
-        between = sum(ours[each] * theirs[each] for each in shared) / (ours.total() * theirs.total())
-        within = (_pairs(ours.values()) + _pairs(theirs.values()) + 1) / _pairs([ours.total(), theirs.total()])
-        share_of_validation = len(shared) / len(theirs) * batches / len(training.batches)
-        may_be_chance = between < 4 * within and not (
-            _is_continuous(training) and len(ours) > max(map(size_of, training.batches))
-        )
-        if may_be_chance or share_of_validation < 0.05:
+        # The chance that two examples are equal: one from each set, and both from one.
+        chance_across = sum(ours[each] * theirs[each] for each in shared) / (ours.total() * theirs.total())
+        chance_within = (_pairs(ours.values()) + _pairs(theirs.values()) + 1) / _pairs([ours.total(), theirs.total()])
+        is_one_batch_repeated = len(ours) <= max(map(size_of, training.batches))
+        is_no_accident = chance_across > 4 * chance_within or (_is_continuous(training) and not is_one_batch_repeated)
+        leaked_share = len(shared) / len(theirs) * batches / len(training.batches)
+        if not is_no_accident or leaked_share < _LEAKED_SHARE:
             return None
         return (
             f"Of the first {theirs.total()} validation examples, {sum(theirs[each] for each in shared)} are also in a "
@@ -171,7 +174,9 @@ def _scales(column: list[Field]) -> list[_Scale]:
         values = rows[counts].astype(float)
         if len(values) >= _FEWEST_VALUES and (spread := values.std()):
             means = rows.sum(1, dtype=float, where=counts) / np.maximum(counts.sum(1), 1)
-            scales.append(_Scale(values.mean(), spread, means.min(), means.max()))
+            deviations = np.sort(np.abs(rows - values.mean()).sum(1, where=counts) / np.maximum(counts.sum(1), 1))
+            narrow, typical = deviations[[len(rows) // 8, len(rows) // 2]]
+            scales.append(_Scale(values.mean(), spread, means.min(), means.max(), narrow, typical))
     return scales
 
 
@@ -179,6 +184,8 @@ def _are_apart(ours: list[_Scale], theirs: list[_Scale]) -> bool:
     """Whether the second batches are all much wider than the first, all much narrower, or all far to one side."""
     for low, high in itertools.permutations([ours, theirs]) if ours and theirs else ():
         is_wider = min(each.spread for each in high) > _OTHER_SCALE * max(each.spread for each in low)
+        # Augmentation may draw each example's scale from a range that covers the other set's.
+        is_wider &= min(each.narrow for each in high) > 2 * min(each.typical for each in low)
         gap = min(each.lowest for each in high) - max(each.highest for each in low)
         if is_wider or gap > _OTHER_SCALE * max(each.spread for each in ours):
             return True

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec
 
 from brain_core.checks.check import Check, Seen
 from brain_core.logs import logger
 from brain_core.protocols import EventSink
+
+P = ParamSpec("P")
 
 
 class Findings:
@@ -35,33 +37,32 @@ class Findings:
 
 
 class Panel:
-    """The checks of one fit. One that raises an error is dropped."""
+    """The checks of one fit. An event is a method of :class:`Check`. A check that raises an error is dropped."""
 
     def __init__(self, checks: Iterable[Check], findings: Findings) -> None:
-        self.checks = list(checks)
+        self._checks = list(checks)
         self._findings = findings
         self._listeners: dict[str, list[Check]] = {}
 
-    def ask(self, event: str, *arguments: Any) -> list[tuple[Check, Any]]:
-        """Send the event, and return each answer other than ``None`` with its check."""
-        if event not in self._listeners:
-            default = getattr(Check, event)
-            self._listeners[event] = [each for each in self.checks if getattr(type(each), event) is not default]
-        answers = []
-        for check in self._listeners[event]:
+    def ask(self, event: Callable[Concatenate[Check, P], Seen], *args: P.args, **kwargs: P.kwargs) -> dict[Check, str]:
+        """Send the event, and return what each check has seen."""
+        name = event.__name__
+        if name not in self._listeners:
+            self._listeners[name] = [each for each in self._checks if getattr(type(each), name) is not event]
+        answers = {}
+        for check in self._listeners[name]:
             try:
-                if (answer := getattr(check, event)(*arguments)) is not None:
-                    answers.append((check, answer))
+                if (seen := getattr(check, name)(*args, **kwargs)) is not None:
+                    answers[check] = seen
             except Exception:
                 note_failure(check.name)
-                self._listeners = {
-                    name: [each for each in own if each is not check] for name, own in self._listeners.items()
-                }
+                self._checks.remove(check)
+                self._listeners = {}
         return answers
 
-    def tell(self, event: str, *arguments: Any) -> None:
+    def tell(self, event: Callable[Concatenate[Check, P], Seen], *args: P.args, **kwargs: P.kwargs) -> None:
         """Send the event, and report what is seen."""
-        for check, seen in self.ask(event, *arguments):
+        for check, seen in self.ask(event, *args, **kwargs).items():
             self._findings.add(check, seen)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import re
@@ -22,6 +23,8 @@ VIEWS = frozenset(
     | {"Clone", "Alias", "ToCopy"}
 )
 LINEAR = frozenset({"Addmm", "Mm", "Convolution", "Linear"})
+# Freeing a chain of 100,000 nodes that Python has touched overflows the C stack, so no walk goes further than this.
+_MOST_NODES = 10_000
 _LAYERS = re.compile("mm$|Mm|Linear|Convolution|Embedding|Attention|Rnn|Compiled|Checkpoint")
 
 
@@ -29,11 +32,13 @@ class LossGraph:
     """The graph behind some tensors. It must not outlive the backward pass.
 
     Attributes:
+        batch: The batch that they came from, as it was loaded, if that is known.
         roots: The nodes of those tensors.
-        nodes: All the nodes.
+        nodes: All the nodes, or of a huge graph those nearest to the roots.
     """
 
-    def __init__(self, *tensors: Tensor) -> None:
+    def __init__(self, *tensors: Tensor, batch: Any = None) -> None:
+        self.batch = batch
         self.roots = [each.grad_fn for each in tensors if each.grad_fn is not None]
         self.nodes = below(self.roots)
 
@@ -45,7 +50,7 @@ class LossGraph:
     @functools.cached_property
     def consumers(self) -> dict[Node, list[Node]]:
         """For each node, those that take its output."""
-        consumers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        consumers: dict[Node, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             for each in inputs(node):
                 consumers[each].append(node)
@@ -113,7 +118,7 @@ def below(roots: Iterable[Node], enters: Callable[[Node], bool] | None = None) -
     found = list(dict.fromkeys(roots))
     seen = {None, *found}
     for node in found:
-        if enters is None or enters(node):
+        if len(found) < _MOST_NODES and (enters is None or enters(node)):
             for each, _ in node.next_functions:
                 if each not in seen:
                     seen.add(each)

@@ -19,6 +19,7 @@ from brain_core.checks.graph import (
     shape,
     source,
 )
+from brain_core.data.view import BatchView
 
 _DISTANCES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss"})
 _ELEMENTWISE = (
@@ -37,6 +38,9 @@ _ON_LOGITS = {
     "Sigmoid": "sigmoid",
     "Softplus": "softplus",
 }
+_LOGARITHMS = _ON_LOGITS.keys() - {"Softmax", "Sigmoid"} | {"Log", "BinaryCrossEntropy"}
+_BEFORE_A_LOGARITHM = _SELECTIONS | {"Softmax", "Sigmoid", "Gather", "Add", "Rsub", "Clamp", "ClampMin"}
+_STEPS_TO_A_LOGARITHM = 5
 _ON_LOG_PROBABILITIES = {"NllLoss": "nll_loss", "NllLoss2D": "nll_loss", "CtcLoss": "ctc_loss"}
 
 
@@ -45,14 +49,14 @@ class BroadcastLoss(Check):
 
     name = "broadcast_loss"
     cost = "Each example meets every other one's target, so the model learns to predict the mean."
-    fix = "Give both sides one shape, as with predictions.squeeze(1)."
+    fix = "Give both sides one shape, as with squeeze(1) on the side that has a dimension too many."
 
     def on_graph(self, graph: LossGraph) -> Seen:
         squares = [node for node in graph.tail if kind(node) in ("Sub", "Mul", "Expand") and _is_square(shape(node))]
-        if any(_is_pairwise(node) for node in squares):
+        if not squares or any(map(_is_pairwise, squares)):
             return None
         for node in squares:
-            if (operand := _stretched(node)) and _is_only_averaged(node, graph):
+            if (operand := _stretched(node)) and _is_only_averaged(node, graph) and not _is_given(node, graph):
                 return f"The loss broadcasts the shape {list(operand)} to {list(shape(node))}{place(node)}."
         return None
 
@@ -66,7 +70,7 @@ class DoubleActivation(Check):
         for node in graph.tail:
             if kind(node) in _ON_LOGITS and (first := source(node, _SELECTIONS | {"Neg"})) is not None:
                 is_sigmoid = kind(first) == "Sigmoid" and kind(node) != "Logsumexp"  # The latter may pool scores.
-                if is_sigmoid or is_softmax(first):
+                if (is_sigmoid or is_softmax(first)) and _is_a_likelihood(node, graph):
                     applied = "sigmoid" if is_sigmoid else "softmax"
                     return f"The result of a {applied}{place(first)} goes into {_ON_LOGITS[kind(node)]}{place(node)}."
         return None
@@ -129,6 +133,16 @@ def is_softmax(node: Node) -> bool:
     return kind(node) == "Softmax" or written_out
 
 
+def _is_a_likelihood(node: Node, graph: LossGraph) -> bool:
+    """Whether the node takes a logarithm, or one soon follows. A plain softmax may only weight the parts of a model."""
+    following = [node]
+    for _ in range(_STEPS_TO_A_LOGARITHM):
+        if any(kind(each) in _LOGARITHMS for each in following):
+            return True
+        following = [each for step in following if kind(step) in _BEFORE_A_LOGARITHM for each in graph.consumers[step]]
+    return False
+
+
 def _has_linear_operand(node: Node) -> bool:
     """Whether the sum is a matrix product and its bias."""
     operands = [below([each], lambda step: kind(step) in VIEWS)[-1] for each in inputs(node)]
@@ -136,7 +150,15 @@ def _has_linear_operand(node: Node) -> bool:
 
 
 def _is_square(size: tuple[int, ...]) -> bool:
-    return len(size) > 1 and size[0] == size[1] > 1
+    """In a cube, the number of examples is only by chance that of something else."""
+    return len(size) > 1 and size[0] == size[1] > 1 and size[2:] != size[:1]
+
+
+def _is_given(node: Node, graph: LossGraph) -> bool:
+    """Whether the batch has a field of the square's own shape, and no target that could have been stretched to it."""
+    count, _, *rest = size = shape(node)
+    shapes = {tuple(array.shape) for _, array in BatchView(graph.batch).arrays()}
+    return size in shapes and shapes.isdisjoint([(count, *rest), (count, 1, *rest)])
 
 
 def _is_pairwise(node: Node) -> bool:

@@ -15,7 +15,7 @@ from brain_core.stage import Stage
 from brain_core.trees import is_container, is_record, leaves
 
 # A batch of such a size shows which dimension of a prediction is the examples'.
-_SIZES = (7, 5, 11, 13, 17)
+_SIZES = (5, 7, 11, 13, 17)
 
 
 class MixedExamples(Check):

@@ -2,137 +2,136 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
+import ast
+import linecache
 import random
-from collections.abc import Callable, Iterator, Mapping
+import re
+import traceback
+from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from brain_core.checkpoints.wrappers import plain_key
-from brain_core.checks.check import Check, Seen
-from brain_core.checks.graph import LossGraph
+from brain_core.checks.check import FIRST_BATCHES, Check, Seen
 from brain_core.checks.sample import Sample
 from brain_core.checks.sandbox import Sandbox
-from brain_core.checks.source import is_framework, present_place
+from brain_core.checks.source import is_framework, present_place, source_of
 from brain_core.context import RunContext
-from brain_core.interception import methods_naming, patching
-from brain_core.spans import NOTHING, Context, all_of
+from brain_core.interception import methods_naming
+from brain_core.optim import model_weight
+from brain_core.records import Update
 from brain_core.stage import Stage
 from brain_core.torch_private import NormLayer
 
 _SEEDERS = ("manual_seed", "seed", "seed_everything", "set_seed")
+_GLOBAL_SEEDING = re.compile(r"\b(torch\.(cuda\.)?manual_seed|random\.seed|seed_everything|set_seed)\(")
+_OUTSIDE_THE_STEP = ("__init__", "on_fit_start", "on_stage_start", "on_stage_end")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "scaled_dot_product_attention")
 _KERAS_MOMENTUM = 0.9
 _PASSES_IN_EVAL_MODE = 7  # More than a critic's turns.
 
-
-class _CallsInValidation(Check):
-    """Sees the calls of some of ``torch.nn.functional`` in the first validation batch.
-
-    Compiled code would be compiled again for them, so there a probe does it.
-
-    Attributes:
-        functions: The names of each function's first arguments.
-    """
-
-    functions: Mapping[str, tuple[str, ...]]
-    stages = (Stage.VALID,)
-
-    def __init__(self, context: RunContext) -> None:
-        super().__init__(context)
-        self.seen: Seen = None
-        self._is_compiled = context.options.compile
-        self._has_validated = False
-
-    def note(self, name: str, arguments: Mapping[str, Any], caller: FrameType) -> None:
-        """Set ``seen``, if a call with these explicit arguments shows the mistake."""
-        raise NotImplementedError
-
-    def on_graph(self, graph: LossGraph) -> Seen:
-        self._is_compiled |= bool(graph.of_kind("CompiledFunction"))
-        return None
-
-    def around_validation_batch(self) -> Context:
-        self._has_validated = True
-        return NOTHING if self._is_compiled else self._listening()
-
-    def on_validation_sample(self, training: Sample, validation: Sample) -> Seen:
-        return self.seen
-
-    def probe(self, sandbox: Sandbox) -> Seen:
-        if self._is_compiled and self._has_validated:
-            with sandbox.running(sandbox.batch, around=self._listening()):
-                pass
-        return self.seen
-
-    def _listening(self) -> Context:
-        return all_of(patching(functional, name, functools.partial(self._call, name)) for name in self.functions)
-
-    def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            with contextlib.suppress(Exception):  # The call is the user's, and must go through.
-                caller: Any = inspect.currentframe()
-                self.note(name, dict(zip(self.functions[name], args, strict=False)) | kwargs, caller.f_back.f_back)
-        return function(*args, **kwargs)
+#: A call's arguments, by position or by keyword.
+_Arguments = Mapping[int | str, Any]
 
 
-class ValidationDropout(_CallsInValidation):
+class _Calls(TorchFunctionMode):
+    """Shows each call of a function of torch's to ``note``, with its name and the frame that made it."""
+
+    def __init__(self, names: Collection[str], note: Callable[[str, _Arguments, FrameType], None]) -> None:
+        super().__init__()
+        self._names = names
+        self._note = note
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if (name := getattr(func, "__name__", "")) in self._names:
+            self._note(name, dict([*enumerate(args), *(kwargs or {}).items()]), _caller())
+        return func(*args, **(kwargs or {}))
+
+
+def _caller() -> FrameType:
+    """The innermost frame that is a module's, or else is neither torch's nor ours."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(
+        each for each in frames if each.f_code.co_name == "forward" or not is_framework(each.f_code.co_filename)
+    )
+
+
+class ValidationDropout(Check):
     """Monte Carlo dropout asks for it by ``training=True`` or ``train()``, or runs the same input again."""
 
     name = "validation_dropout"
     cost = "The validation and test scores are noisy, and worse than the model's."
     fix = (
-        "Pass training=self.training to F.dropout, and a dropout_p of 0 outside training. Build an nn.Dropout in "
+        "Pass training=self.training to F.dropout, and a dropout_p of 0 outside training. Build each layer in "
         "__init__, inside modules."
     )
-    functions = dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), ("input", "p", "training")) | {
-        "scaled_dot_product_attention": ("input", "key", "value", "attn_mask", "dropout_p")
-    }
+    stages = (Stage.VALID,)
 
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
+        self._has_validated = False
+        self._seen: Seen = None
         self._first_input: Tensor | None = None
 
-    @contextlib.contextmanager
-    def _listening(self) -> Iterator[None]:
-        with super()._listening():
-            yield
-        self._first_input = None
+    def on_validation_sample(self, training: Sample, validation: Sample) -> Seen:
+        self._has_validated = True
+        return None
 
-    def note(self, name: str, arguments: Mapping[str, Any], caller: FrameType) -> None:
+    def probe(self, sandbox: Sandbox) -> Seen:
+        if not self._has_validated:
+            return None
+        with sandbox.running(sandbox.batch, around=_Calls(_DROPOUTS, self._note)):
+            return self._seen
+
+    def _note(self, name: str, arguments: _Arguments, caller: FrameType) -> None:
         is_attention = name == "scaled_dot_product_attention"
-        if not (
-            arguments.get("dropout_p") if is_attention else arguments.get("training", True) and arguments.get("p", 1)
-        ):
+        if not (arguments.get("dropout_p", arguments.get(4)) if is_attention else _drops(arguments)):
             return
-        values = arguments.get("input", arguments.get("query"))
-        if self._first_input is not None:
-            if values.shape == self._first_input.shape and torch.equal(values, self._first_input):
-                self.seen = None
-            return
-        self._first_input = values.clone()
-        owner = caller.f_locals.get("self")
-        is_asked_for = isinstance(owner, nn.Module) and owner.training and owner in set(self.context.modules.modules())
-        if is_framework(caller.f_code.co_filename):
-            if isinstance(owner, nn.Module) and not is_asked_for:
-                self.seen = f"A {type(owner).__name__} that is not in modules stays on in validation{present_place()}."
-        elif not (is_asked_for or "training" in arguments):
-            self.seen = f"F.{name} drops values in validation{present_place()}."
+        values = arguments.get(0, arguments.get("query"))
+        if self._first_input is None:
+            self._first_input = values.detach().clone()
+            is_asked_for = not (is_attention or _leaves_training_out(caller))
+            self._seen = self._blame(name, caller.f_locals.get("self"), is_asked_for=is_asked_for)
+        elif values.shape == self._first_input.shape and torch.equal(values, self._first_input):
+            self._seen = None
+
+    def _blame(self, function: str, owner: object, *, is_asked_for: bool) -> Seen:
+        if isinstance(owner, nn.Module) and owner.training:
+            if owner in set(self.context.modules.modules()):
+                return None
+            return f"A {type(owner).__name__} that is not in modules drops values in validation{present_place()}."
+        return None if is_asked_for else f"F.{function} drops values in validation{present_place()}."
 
 
-class BatchNormMomentum(_CallsInValidation):
+def _drops(arguments: _Arguments) -> bool:
+    return bool(
+        arguments.get("p", arguments.get(1)) and arguments.get("training", arguments.get(2, arguments.get("train")))
+    )
+
+
+def _leaves_training_out(frame: FrameType) -> bool:
+    """Whether the frame's call of a dropout has no ``training``. When a mode sees the call, torch has filled it in."""
+    tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    calls = (each for each in ast.walk(tree) if isinstance(each, ast.Call) and each.lineno == frame.f_lineno)
+    dropouts = (each for each in calls if ast.unparse(each.func).endswith(_DROPOUTS))
+    return any(
+        len(each.args) < 3 and {word.arg for word in each.keywords} <= {"input", "p", "inplace"} for each in dropouts
+    )
+
+
+class BatchNormMomentum(Check):
     """A momentum of exactly 1 is a way to ask for the last batch's statistics."""
 
     name = "batch_norm_momentum"
     cost = "In torch it is the weight of the new batch, so validation uses little but the last batch's statistics."
     fix = "Use 1 minus the momentum of Keras or TensorFlow: 0.01 for 0.99."
-    functions = {"batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum")}  # noqa: RUF012
 
     def on_start(self) -> Seen:
         modules = self.context.modules
@@ -142,11 +141,16 @@ class BatchNormMomentum(_CallsInValidation):
                 return f"{plain_key(modules, key)} has a momentum of {momentum}."
         return None
 
-    def note(self, name: str, arguments: Mapping[str, Any], caller: FrameType) -> None:
-        momentum = arguments.get("momentum", 0)
-        has_statistics = arguments["running_mean"] is not None
-        if _KERAS_MOMENTUM <= momentum < 1 and has_statistics and not is_framework(caller.f_code.co_filename):
-            self.seen = f"F.batch_norm has a momentum of {momentum}{present_place()}."
+    def probe(self, sandbox: Sandbox) -> Seen:
+        seen = []
+
+        def note(name: str, arguments: _Arguments, caller: FrameType) -> None:
+            is_updating = arguments.get("training") and arguments.get(1) is not None
+            if is_updating and _KERAS_MOMENTUM <= (momentum := arguments.get("momentum", 0)) < 1:
+                seen.append(f"F.batch_norm has a momentum of {momentum}{present_place()}.")
+
+        with sandbox.running(sandbox.batch, training=True, around=_Calls(["batch_norm"], note)):
+            return next(iter(seen), None)
 
 
 class LeftInEvalMode(Check):
@@ -166,14 +170,24 @@ class LeftInEvalMode(Check):
             self._passes_in_eval_mode = {name: 0 for name, entry in entries.items() if entry.training}
         for name, passes in self._passes_in_eval_mode.items():
             self._passes_in_eval_mode[name] = 0 if entries[name].training else passes + 1
-            if self._passes_in_eval_mode[name] == _PASSES_IN_EVAL_MODE and _trains_and_has_modes(entries[name]):
-                return f"{name} was put in eval mode during training, and has stayed there."
+        return None
+
+    def on_update(self, update: Update) -> Seen:
+        for name, passes in (self._passes_in_eval_mode or {}).items():
+            if passes >= _PASSES_IN_EVAL_MODE and _has_modes(entry := self.context.modules[name]):
+                trained = {
+                    model_weight(each)
+                    for group in update.parameters.values()
+                    for each in group
+                    if each.grad is not None
+                }
+                if not trained.isdisjoint(entry.parameters()):
+                    return f"{name} was put in eval mode during training, and is still being trained in it."
         return None
 
 
-def _trains_and_has_modes(module: nn.Module) -> bool:
-    has_modes = any(isinstance(each, NormLayer) or "Dropout" in type(each).__name__ for each in module.modules())
-    return has_modes and any(each.requires_grad for each in module.parameters())
+def _has_modes(module: nn.Module) -> bool:
+    return any(isinstance(each, NormLayer) or "Dropout" in type(each).__name__ for each in module.modules())
 
 
 class SeedInLoop(Check):
@@ -188,7 +202,7 @@ class SeedInLoop(Check):
         self._states: dict[str, list[int]] = {}
 
     def on_progress(self, batches: int) -> Seen:
-        if batches > 2:
+        if batches >= FIRST_BATCHES:
             return None
         for library, state in self._present_states(is_cheap=bool(batches) and len(self._states["torch"]) >= 3).items():
             states = self._states.setdefault(library, [])
@@ -196,11 +210,14 @@ class SeedInLoop(Check):
             states.append(state)
             # Drawn from in the first step, and then the same after each. A lazy layer alone would look like that too.
             is_stuck = batches == 2 and len(states) == 3 and states[0] != states[1] == state
-            if has_returned or is_stuck:
-                methods = [each.__qualname__ for each in methods_naming(self.context.brain, _SEEDERS)]
-                if has_returned or methods:
-                    suspect = f" {methods[0]} sets a seed." if methods else ""
-                    return f"The random generator of {library} keeps coming back to the same state.{suspect}"
+            if not (has_returned or is_stuck):
+                continue
+            methods = methods_naming(self.context.brain, _SEEDERS)
+            seeders = [each for each in methods if _GLOBAL_SEEDING.search(source_of(each))]
+            in_step = [each for each in seeders if each.__name__ not in _OUTSIDE_THE_STEP]
+            if has_returned or in_step:
+                suspect = f" {(in_step or seeders)[-1].__qualname__} sets a seed." if seeders else ""
+                return f"The random generator of {library} keeps coming back to the same state.{suspect}"
         return None
 
     def _present_states(self, *, is_cheap: bool) -> dict[str, int]:

@@ -5,21 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from brain_core.checks.check import Check, Seen
-from brain_core.checks.source import is_used
+from brain_core.checks.source import may_be_used
 from brain_core.interception import is_users, methods_naming, users_methods
 from brain_core.near_misses import near_miss, settled_keys
 from brain_core.options import BRAIN_KEYS, OPTION_FIELDS
 
-# Lightning's names and the Trainer's, under ours.
+# Lightning's names and the Trainer's, under ours. Those that any program may have, such as max_steps, are left out.
 _FOREIGN_KEYS = {
     "grad_accumulation_factor": ("accumulate_grad_batches", "gradient_accumulation_steps", "grad_accumulation_steps"),
     "max_grad_norm": ("gradient_clip_val", "clip_grad_norm", "max_gradient_norm"),
-    "optimizer_step_limit": ("max_steps",),
     "valid_interval_steps": ("val_check_interval", "eval_steps"),
     "ckpt_interval_steps": ("save_steps", "every_n_train_steps"),
     "log_interval": ("log_every_n_steps", "logging_steps"),
     "precision": ("fp16", "bf16", "mixed_precision"),
-    "output_folder": ("default_root_dir", "output_dir"),
     "compile": ("torch_compile",),
     "debug": ("fast_dev_run",),
     "find_unused_parameters": ("ddp_find_unused_parameters",),
@@ -62,8 +60,8 @@ class MisspeltKey(Check):
     """Any key is allowed, so one counts only if the user's code does not read it either."""
 
     name = "misspelt_key"
-    cost = "The setting has no effect."
-    fix = "Rename it."
+    cost = "Such a setting has no effect."
+    fix = "Use our key, with a value of the kind that it takes."
 
     def on_start(self) -> Seen:
         slips = list(self._slips())
@@ -74,14 +72,15 @@ class MisspeltKey(Check):
         hparams = vars(context.brain.hparams)
         unset = BRAIN_KEYS - hparams.keys()
         for key, value in hparams.items():
-            if key in BRAIN_KEYS or key in settled_keys or value is None or value is False:
+            if key in BRAIN_KEYS or key in settled_keys or _is_off(value):
                 continue
             meant = _KEYS.get(key) or near_miss(str(key), unset)
             if meant in OPTION_FIELDS:  # It may have been set in run_opts.
                 is_lost = getattr(context.options, meant) == OPTION_FIELDS[meant].default != value
             else:  # Words such as `logger` and `monitor` have other uses.
                 is_lost = meant is not None and (meant.endswith("_factory") or _holds_ours(value))
-            if is_lost and meant in unset and not is_used(key, [context.brain, *context.state.callbacks]):
+            is_lost &= not (key == "val_check_interval" and value == 1.0)  # That is once in each epoch.
+            if is_lost and meant in unset and not may_be_used(key, [context.brain, *context.state.callbacks]):
                 yield f"{key} (ours is {meant})"
 
 
@@ -98,6 +97,11 @@ class MisspeltHook(Check):
         return f"Nothing calls these methods: {', '.join(slips)}." if slips else None
 
 
+def _is_off(value: object) -> bool:
+    """Whether the value is another trainer's way to ask for nothing."""
+    return value is None or (isinstance(value, int | float | str) and value in (0, -1, "no"))
+
+
 def _holds_ours(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return any(kind.__module__.startswith("brain_core.") for item in items[:8] for kind in type(item).__mro__)
@@ -112,5 +116,5 @@ def _uncalled(owner: object, foreign: Mapping[str, str]) -> Iterator[str]:
     for name in methods:
         if ours and name not in hooks and hasattr(owner, name):
             meant = foreign.get(name) or near_miss(name, [each for each in hooks if not is_users(owner, each)], slack=3)
-            if meant and not methods_naming(owner, ["getattr"]) and not is_used(name, [owner]):
+            if meant and not methods_naming(owner, ["getattr"]) and not may_be_used(name, [owner]):
                 yield f"{type(owner).__name__}.{name} (ours is {meant})"

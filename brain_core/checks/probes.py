@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
-from brain_core.checks.check import Check, Seen
+from brain_core.checks.check import Check
 from brain_core.checks.findings import Findings, Panel, note_failure
 from brain_core.checks.graph import LossGraph, recording_lines
 from brain_core.checks.sandbox import Inconclusive, Sandbox
@@ -18,9 +19,12 @@ from brain_core.data.gaps import Gap
 from brain_core.data.loader import innermost
 from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks, run_on_main
-from brain_core.recovery.lockstep import in_lockstep
+from brain_core.logs import logger
+from brain_core.recovery.lockstep import Abandoned, in_lockstep
 from brain_core.stage import Stage
 from brain_core.state.loop import Frame
+
+_INCONCLUSIVE = "no sign"
 
 
 class Probes:
@@ -43,41 +47,42 @@ class Probes:
 
     def run(self) -> None:
         """Every rank must call this."""
-        context = self._context
         kept = run_on_main(lambda: self._kept)
-        if not all(gather_from_ranks(kept is not None and self._frame is not None)):
+        is_ready = all(gather_from_ranks(kept is not None and self._frame is not None))
+        if not is_ready or kept is None or self._frame is None:
             return
-        assert kept is not None
-        assert self._frame is not None
-        with context.loop.push(self._frame):
+        errors: dict[str, str] = {}
+        with self._context.loop.push(self._frame):
             self._attempt("of the graph", Stage.TRAIN, kept, self._read_graph)
             for check in self._checks:
-                if type(check).probe is not Check.probe:
-                    probe = functools.partial(self._probe, check)
-                    any(self._attempt(check.name, stage, kept, probe) for stage in check.stages)
+                for stage in check.stages if type(check).probe is not Check.probe else ():
+                    errors[check.name] = self._attempt(check.name, stage, kept, functools.partial(self._probe, check))
+                    if not errors[check.name]:
+                        break
+        if failed := [name for name, error in errors.items() if error not in ("", _INCONCLUSIVE)]:
+            logger.info(f"These probes could not be made: {', '.join(failed)}. The first met {errors[failed[0]]}")
 
-    def _attempt(self, name: str, stage: Stage, kept: tuple[Any, int], work: Callable[[Sandbox], None]) -> bool:
-        """Return whether the work came to a conclusion on every rank."""
-        is_done = False
+    def _attempt(self, name: str, stage: Stage, kept: tuple[Any, int], work: Callable[[Sandbox], None]) -> str:
+        """Return what kept any rank from a conclusion, or nothing."""
+        obstacle = ""
         try:
             with in_lockstep(self._context.mesh):
                 work(Sandbox(self._context, *kept, stage, self._modes))
-            is_done = True
-        except Inconclusive:
-            pass
-        except Exception:
+        except (Inconclusive, Abandoned):
+            obstacle = _INCONCLUSIVE
+        except Exception as error:
             note_failure(name)
-        return all(gather_from_ranks(is_done))
+            obstacle = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+        return max(gather_from_ranks(obstacle), key=len)
 
     def _probe(self, check: Check, sandbox: Sandbox) -> None:
-        seen: Seen = check.probe(sandbox)
-        self._findings.add(check, seen)
+        self._findings.add(check, check.probe(sandbox))
 
     def _read_graph(self, sandbox: Sandbox) -> None:
         """A compiled module is one node in the run's own graph, and a probe's pass is not compiled."""
         fresh = Panel([type(check)(self._context) for check in self._checks], self._findings)
         with sandbox.running(sandbox.batch, training=True, around=recording_lines()) as result:
-            fresh.tell("on_graph", LossGraph(result.loss))
+            fresh.tell(Check.on_graph, LossGraph(result.loss, batch=sandbox.batch))
 
 
 def _examples_in(batch: Any, frame: Frame) -> int:

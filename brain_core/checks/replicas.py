@@ -22,6 +22,7 @@ from brain_core.stage import Stage
 
 # Devices of different kinds may round the same update differently.
 _ROUNDING = 1e-4
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
@@ -51,12 +52,17 @@ class ReplicaDrift(BuiltIn):
         # After a crash one rank saves alone. With a communication hook ranks may part for a while, as in local SGD.
         if world_size() == 1 or context.layout.has_communication_hooks():
             return
-        weights = {key: each for key, each in context.modules.named_parameters() if _is_replicated(each)}
+        modules = context.modules
+        # An embedding with max_norm rescales just the rows that each rank looks up.
+        rescaled = {each.weight for each in modules.modules() if isinstance(each, _EMBEDDINGS) and each.max_norm}
+        weights = {
+            key: each for key, each in modules.named_parameters() if _is_replicated(each) and each not in rescaled
+        }
         found = gather_from_ranks(attempt(lambda: _checksums(weights)))
         sums = [each for each in found if not isinstance(each, Failure)]
         for key in sums[0] if len(sums) == len(found) else ():
             if all(key in each for each in sums) and len({each[key] for each in sums}) > 1:
-                self._measure(plain_key(context.modules, key), weights[key].detach())
+                self._measure(plain_key(modules, key), weights[key].detach())
 
     def _measure(self, name: str, weight: Tensor) -> None:
         context = self._context
@@ -68,7 +74,9 @@ class ReplicaDrift(BuiltIn):
                 f"The ranks have drifted apart by step {context.counters.global_step}: on rank {apart[0]}, {name} "
                 f"differs from rank 0's by {shares[apart[0]]:.2g} of its norm. They train different models, and a "
                 "checkpoint would hold rank 0's alone. Look for code that changes the weights, the learning rate or "
-                "the optimizer on one rank only, or by that rank's own data, and have every rank do the same."
+                "the optimizer on one rank only, or by that rank's own data, as ActNorm's initialisation does. Have "
+                f'every rank do the same. If it is intended, put Checks(ignore=["{self.name}"]) under checks in '
+                "hparams."
             )
             context.event("alarm", message)
             raise TrainingDiverged(message)

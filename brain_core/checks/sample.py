@@ -51,11 +51,11 @@ class Sample:
         return self._wanted <= 0 or len(self.batches) >= _BATCHES
 
     def add(self, batch: Any) -> None:
-        fields = {}
+        fields: dict[Address, Field] = {}
+        self.batches.append(fields)  # A batch that cannot be read counts too.
         for address, array in () if type(batch) is Gap else BatchView(batch).arrays():
             if (rows := _rows_of(array)) is not None:
                 fields[address] = Field(rows, array.ndim)
-        self.batches.append(fields)
         self._wanted -= size_of(fields)
 
     def addresses(self) -> list[Address]:

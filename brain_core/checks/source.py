@@ -6,9 +6,11 @@ import inspect
 import linecache
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import FunctionType
 
 import torch
 
@@ -20,7 +22,10 @@ _FRAMEWORKS = (f"{_OURS}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 _STANDARD_LIBRARY = f"{Path(os.__file__).parent}{os.sep}"
 _PACKAGES = re.compile(r"[/\\](site|dist)-packages[/\\]")
 # Attributes that hold a network which is meant to stay as it is.
-_NOT_TRAINED = re.compile(r"(?<![a-z])(teacher|target|ema|momentum|ref|reference|frozen|perceptual|lpips|vgg)(?![a-z])")
+_NOT_TRAINED = re.compile(
+    r"(?<![a-z])(teacher|target|ema|momentum|ref|reference|frozen|perceptual|lpips|vgg)"
+    r"(?![a-z]|_(proj|emb|head|linear|fc|out))"
+)
 
 
 def is_framework(file: str) -> bool:
@@ -50,15 +55,32 @@ def present_place() -> str:
     return place_in(traceback.format_stack())
 
 
-def is_used(name: str, owners: Iterable[object]) -> bool:
-    """Whether the name is read as an attribute or a key, in the files of the objects' methods or of the callers."""
-    files = {method.__code__.co_filename for owner in owners for method in users_methods(owner)}
-    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    files.update(file for file in callers if not (_PACKAGES.search(file) or _is_standard(file)))
+def source_of(function: FunctionType) -> str:
+    """Its text, or nothing if that was never in a file."""
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        return ""
+
+
+def may_be_used(name: str, owners: Iterable[object]) -> bool:
+    """Whether the user's code reads the name as an attribute or a key, or cannot be read itself.
+
+    That code is the files of the objects' methods and of the callers, and what is imported from their folders.
+    """
+    callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    files = {file for file in callers if os.path.isfile(file) and not (_PACKAGES.search(file) or _is_standard(file))}
+    files |= {method.__code__.co_filename for owner in owners for method in users_methods(owner)}
+    files = {file for file in files if not is_framework(file)}
+    folders = tuple(f"{Path(file).absolute().parent}{os.sep}" for file in files if not _PACKAGES.search(file))
+    imported = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
+    beside = (file for file in imported if file.startswith(folders) and file.endswith(".py"))
+    files.update(file for file in beside if not (_PACKAGES.search(file) or _is_standard(file) or is_framework(file)))
+
     word = re.escape(name)
     use = re.compile(rf"""(\.{word}\b|\[["']{word}["']\])(?!\s*=[^=])|(get|pop|attr)\(([\w.]+, *)?["']{word}["']""")
-    own = (file for file in files if not is_framework(file))
-    return any(use.search("".join(linecache.getlines(file))) for file in own)
+    texts = {file: "".join(linecache.getlines(file)) for file in files}
+    return any(use.search(text) if text else not os.path.isfile(file) for file, text in texts.items())
 
 
 def _is_standard(file: str) -> bool:

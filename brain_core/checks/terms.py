@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from brain_core.checks.check import Check, Seen
-from brain_core.checks.graph import LossGraph, Node
+from brain_core.checks.graph import VIEWS, LossGraph, Node, below, inputs, kind
 from brain_core.checks.sandbox import Inconclusive, Sandbox
 from brain_core.checks.source import present_place
 from brain_core.optim import model_parameters_of
@@ -20,12 +20,14 @@ _SUBTRACTIONS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__"})
 
 
 class _Sum(NamedTuple):
-    """An addition or a subtraction of two scalars."""
+    """An addition or a subtraction of two scalars. It ``is_a_term`` if only sums and constant factors follow it."""
 
     is_difference: bool
     values: list[float]
     have_gradients: list[bool]
     node: Node
+    is_in_graph: bool
+    is_a_term: bool
     place: str
 
 
@@ -51,9 +53,9 @@ class ConstantLossTerm(Check):
         for old, new in zip(before, after, strict=True):
             moves = [not math.isclose(a, b, rel_tol=1e-4) for a, b in zip(old.values, new.values, strict=True)]
             is_cut = any(moved and not kept for moved, kept in zip(moves, old.have_gradients, strict=True))
-            if old.is_difference and all(moves) and (is_cut or old.node is None):
+            if old.is_difference and all(moves) and (is_cut or not old.is_in_graph):
                 return None
-            if is_cut and old.node is not None and not old.is_difference:
+            if is_cut and old.is_a_term and not old.is_difference:
                 seen = seen or f"A term that depends on the weights is added to the loss without a gradient{old.place}."
         return seen
 
@@ -73,7 +75,7 @@ class _Sums(TorchFunctionMode):
         have_gradients = [isinstance(each, Tensor) and each.requires_grad for each in args]
         result = func(*args, **(kwargs or {}))
         place = present_place() if any(have_gradients) and not all(have_gradients) else ""
-        self.found.append(_Sum(name in _SUBTRACTIONS, values, have_gradients, result.grad_fn, place))
+        self.found.append(_Sum(name in _SUBTRACTIONS, values, have_gradients, result.grad_fn, False, False, place))
         return result
 
 
@@ -83,9 +85,18 @@ def _is_scalar(value: object) -> bool:
     )
 
 
+def _is_linear(node: Node) -> bool:
+    is_scaling = len(inputs(node)) == 1 and (kind(node) == "Mul" or (kind(node) == "Div" and node.next_functions[0][0]))
+    return bool(is_scaling) or kind(node) in VIEWS | {"Add", "Sub", "Neg", "Sum", "Mean"}
+
+
 def _sums_of(sandbox: Sandbox) -> list[_Sum]:
-    """Those of one pass. One that does not lead to the loss has no node."""
+    """Those of one pass."""
     sums = _Sums()
     with sandbox.running(sandbox.batch, training=True, around=sums) as result:
-        nodes = set(LossGraph(result.loss).nodes)
-    return [each._replace(node=each.node in nodes or None) for each in sums.found]
+        graph = LossGraph(result.loss)
+        nodes = set(graph.nodes)
+        terms = set(below(graph.roots, _is_linear))
+    return [
+        each._replace(node=None, is_in_graph=each.node in nodes, is_a_term=each.node in terms) for each in sums.found
+    ]

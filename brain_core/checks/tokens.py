@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from brain_core.checks.graph import (
 from brain_core.checks.sandbox import Sandbox
 
 _FEWEST_TARGETS = 8
+_MOST_EMBEDDINGS = 8
 # Not all targets are among the inputs: the last one of a row is often an end mark.
 _MATCHES = 0.7
 _TARGETS = {"NllLoss": "target", "NllLoss2D": "target", "Gather": "index"}
@@ -45,6 +46,7 @@ class Alignment(NamedTuple):
     Attributes:
         scorer: The node that picks the targets' scores.
         head: The node that made the logits, before any were cut off.
+        embedding: Its node. A frozen one has none, and then the tokens are the batch's ``input_ids``.
         first: The position whose logits meet the first target.
         is_time_first: Whether the model has time in dimension 0.
     """
@@ -91,7 +93,7 @@ class LabelShift(Check):
             return None
         for each in found:
             for offset, meaning in _WRONG_OFFSETS.items():
-                is_wrong = each.share(offset) > 0.9 and _keeps_positions(each)
+                is_wrong = each.share(offset) > 0.99 and (_keeps_positions(each) if each.embedding else offset > 1)
                 if is_wrong and (offset > 1 or any(_is_causal(node, each.tokens.shape[1]) for node in graph.nodes)):
                     return f"The target of each position {meaning}, not the next one{place(each.scorer)}."
         return None
@@ -104,7 +106,9 @@ class FutureLeak(Check):
 
     def probe(self, sandbox: Sandbox) -> Seen:
         with sandbox.running(sandbox.batch, around=recording_lines()) as result:
-            found = [each for each in _alignments(LossGraph(result.loss)) if each.share(1) > _MATCHES]
+            found = [
+                each for each in _alignments(LossGraph(result.loss)) if each.embedding and each.share(1) > _MATCHES
+            ]
             own = [each for each in found if each.scorer is found[0].scorer]
             # An encoder may rightly read the same tokens as the decoder, and a backward model has a loss of its own.
             if own and all(map(_sees_its_target, own)):
@@ -117,14 +121,7 @@ class FutureLeak(Check):
 
 def _alignments(graph: LossGraph) -> Iterator[Alignment]:
     scorers = [(node, targets) for node in graph.tail if (targets := _targets_of(node)) is not None]
-    embeddings = graph.of_kind("Embedding", "Index") if scorers else []
-    for embedding in embeddings[-8:]:
-        tokens = saved(embedding, "indices")
-        if kind(embedding) == "Index":
-            tokens = tokens[0] if tokens and kind(inputs(embedding)[0]) == "AccumulateGrad" else None
-        if tokens is None or tokens.ndim != 2:
-            continue
-        tokens = tokens.cpu()
+    for embedding, tokens in _tokens_read(graph) if scorers else ():
         for scorer, targets in scorers:
             head, first = _head_of(scorer)
             for is_time_first, rows in ((False, tokens), (True, tokens.T)):
@@ -132,6 +129,17 @@ def _alignments(graph: LossGraph) -> Iterator[Alignment]:
                 if not rest and 0 <= rows.shape[1] - length <= 2:
                     table = targets.cpu().reshape(length, -1).T if is_time_first else targets.cpu().reshape(-1, length)
                     yield Alignment(scorer, head, embedding, table, rows, first, is_time_first)
+
+
+def _tokens_read(graph: LossGraph) -> list[tuple[Node, Tensor]]:
+    """The node and the tokens of each embedding."""
+    found = [(node, saved(node, "indices")) for node in graph.of_kind("Embedding")]
+    for node in graph.of_kind("Index"):
+        if kind(inputs(node)[0]) == "AccumulateGrad" and (indices := saved(node, "indices")):
+            found.append((node, indices[0]))
+    if not found and isinstance(graph.batch, Mapping):
+        found = [(None, graph.batch.get("input_ids"))]
+    return [(node, tokens.cpu()) for node, tokens in found[-_MOST_EMBEDDINGS:] if getattr(tokens, "ndim", 0) == 2]
 
 
 def _targets_of(node: Node) -> Any:

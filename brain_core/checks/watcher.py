@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from brain_core.callback import Batches, BuiltIn, Priority
-from brain_core.checks.check import Check
+from brain_core.checks.check import FIRST_BATCHES, Check
 from brain_core.checks.findings import Findings, Panel, note_failure
 from brain_core.checks.graph import LossGraph, recording_lines
 from brain_core.checks.probes import Probes
@@ -19,7 +19,7 @@ from brain_core.checks.sample import Sample
 from brain_core.context import RunContext
 from brain_core.protocols import Run
 from brain_core.records import Update
-from brain_core.spans import NOTHING, Context, all_of
+from brain_core.spans import NOTHING, Context
 from brain_core.stage import Stage
 
 _FIRST_UPDATES = 10
@@ -27,7 +27,7 @@ _MOST_WINDOWS = 32  # fp16 skips some at the start, and a step of the user's may
 _FIRST_EPOCHS = 3
 _FIRST_FITS = 3  # A program that calls fit again and again pays no more than one that calls it a few times.
 _MOST_GRAPHS = 4
-_END = object()
+_LOOK_EVERY = 3  # Batches between two looks at the progress, at least.
 
 #: The parts of a stage's batches, one after the other.
 _Stretches = Generator[Iterable[Any], None, None]
@@ -73,10 +73,10 @@ class _WatchedFit:
         self._panel = Panel(checks, findings)
         self._steps = _FirstSteps(context, self._panel, findings)
         self._probes = Probes(context, checks, findings) if context.options.is_throwaway else None
-        self._weights = sum(each.numel() for each in context.modules.parameters() if not is_lazy(each))
-        self._training = Sample(self._weights)
-        self._validation: Sample | None = None
-        self._epochs = 0
+        weights = sum(each.numel() for each in context.modules.parameters() if not is_lazy(each))
+        self._training = Sample(weights)
+        self._validation = Sample(weights)
+        self._epochs = self._taken = self._next_look = 0
         self._has_validated = False
 
     def stretches(self, stage: Stage, batches: Batches) -> _Stretches | None:
@@ -84,21 +84,18 @@ class _WatchedFit:
         if stage is Stage.TRAIN:
             self._epochs += 1
             return self._train(batches) if self._epochs <= _FIRST_EPOCHS or self._steps.are_under_way else None
-        if stage is Stage.VALID and self._validation is None:
-            self._validation = Sample(self._weights)
-            return self._validate(batches, self._validation)
-        return None
+        return self._validate(batches) if stage is Stage.VALID and not self._has_validated else None
 
     def end_stage(self, stage: Stage) -> None:
         if stage is Stage.TRAIN:
-            self._panel.tell("on_progress", self._context.loop.frame.step)
+            self._panel.tell(Check.on_progress, self._context.loop.frame.step)
             if self._epochs == 1:
-                self._panel.tell("on_training_sample", self._training)
-        elif self._validation is not None:
-            self._panel.tell("on_validation_sample", self._training, self._validation)
-            self._validation.batches.clear()
+                self._panel.tell(Check.on_training_sample, self._training)
+        else:
             self._has_validated = True
-        if self._has_validated and (stage is Stage.TRAIN or self._context.loop.is_in_turn):
+            self._panel.tell(Check.on_validation_sample, self._training, self._validation)
+            self._validation.batches.clear()
+        if self._has_validated and self._context.loop.is_in_turn:
             self._training.batches.clear()
 
     def finish(self) -> None:
@@ -107,48 +104,48 @@ class _WatchedFit:
             self._probes.run()
 
     def _train(self, batches: Batches) -> _Stretches:
-        taken = 0
+        """First each batch alone, and then one after each of ever longer gaps."""
+        self._taken = 0
         with self._steps.listening():
-            while self._steps.are_under_way or taken < 3:
-                if (batch := next(batches, _END)) is _END:
+            while self._steps.are_under_way or self._taken < FIRST_BATCHES:
+                if not (watched := self._take(batches)):
                     return
-                self._look_at(batch, taken)
                 with self._steps.around_batch():
-                    yield (batch,)
-                taken += 1
-        was_full = False
-        while True:
-            if self._epochs > 1 or self._training.is_full:
-                if self._epochs == 1 and not was_full:
-                    was_full = True
-                    self._panel.tell("on_training_sample", self._training)
-                del batch
-                gap = taken // 2 + 1  # Uneven gaps, so that no cycle of a schedule is met at one point each time.
-                yield itertools.islice(batches, gap)
-                taken += gap
-            if (batch := next(batches, _END)) is _END:
-                return
-            self._look_at(batch, taken)
-            yield (batch,)
-            taken += 1
-
-    def _look_at(self, batch: Any, taken: int) -> None:
+                    yield watched
         if self._epochs == 1:
-            _add(batch, self._training)
-            if not taken:
-                self._panel.tell("on_start")
-        if self._probes is not None:
-            self._probes.keep(batch)
-        if taken < 3 or not taken % 4 or self._epochs > 1 or self._training.is_full:
-            self._panel.tell("on_progress", taken)
+            while not self._training.is_full and (watched := self._take(batches)):
+                yield watched
+            if not watched:
+                return
+            self._panel.tell(Check.on_training_sample, self._training)
+        while watched:
+            watched.clear()
+            gap = self._taken // 2 + 1  # Uneven gaps, so that no cycle of a schedule is met at one point each time.
+            yield itertools.islice(batches, gap)
+            self._taken += gap
+            yield (watched := self._take(batches))
 
-    def _validate(self, batches: Batches, sample: Sample) -> _Stretches:
+    def _take(self, batches: Batches) -> list[Any]:
+        """Show the next batch to the checks, and return it in a list, which is empty at the epoch's end."""
+        taken = list(itertools.islice(batches, 1))
+        for batch in taken:
+            if self._epochs == 1:
+                _safely(self._training.add, batch)
+            if self._epochs == 1 and not self._taken:
+                self._panel.tell(Check.on_start)
+            if self._probes is not None:
+                _safely(self._probes.keep, batch)
+            if self._taken < FIRST_BATCHES or self._taken >= self._next_look:
+                self._next_look = self._taken + _LOOK_EVERY
+                self._panel.tell(Check.on_progress, self._taken)
+            self._taken += 1
+        return taken
+
+    def _validate(self, batches: Batches) -> _Stretches:
         for batch in batches:
-            _add(batch, sample)
-            is_first = len(sample.batches) == 1
-            with all_of(each for _, each in self._panel.ask("around_validation_batch")) if is_first else NOTHING:
-                yield (batch,)
-            if sample.is_full:
+            _safely(self._validation.add, batch)
+            yield (batch,)
+            if self._validation.is_full:
                 break
         yield batches
 
@@ -187,28 +184,32 @@ class _FirstSteps(BuiltIn):
     def end(self) -> None:
         if not self._has_ended:
             self._has_ended = True
-            self._panel.tell("after_first_steps")
+            self._panel.tell(Check.after_first_steps)
 
     def on_loss(self, run: Run, loss: Tensor) -> None:
         if self._context.loop.frame.is_rerun or not getattr(loss, "requires_grad", False):
             return
-        self._panel.tell("on_backward")
+        self._panel.tell(Check.on_backward)
         self._graphs += 1
         if self._graphs > _MOST_GRAPHS or not (self._batches == 1 or (self._batches == 2 and self._suspects)):
             return
-        for check, seen in self._panel.ask("on_graph", LossGraph(loss)):
+        _safely(self._read_graph, loss)
+
+    def on_update(self, run: Run, update: Update) -> None:
+        self._panel.tell(Check.on_update, update)
+
+    def _read_graph(self, loss: Tensor) -> None:
+        window = self._context.driver.window
+        graph = LossGraph(loss, batch=window.batches[-1] if window and window.batches else None)
+        for check, seen in self._panel.ask(Check.on_graph, graph).items():
             if self._batches == 1:
                 self._suspects.append(check)
             elif check in self._suspects:
                 self._findings.add(check, seen)
 
-    def on_update(self, run: Run, update: Update) -> None:
-        self._panel.tell("on_update", update)
 
-
-def _add(batch: Any, sample: Sample) -> None:
+def _safely(read: Callable[[Any], None], value: Any) -> None:
     try:
-        sample.add(batch)
+        read(value)
     except Exception:
-        note_failure("of the data")
-        sample.batches.append({})
+        note_failure(read.__name__)

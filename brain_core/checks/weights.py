@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.checks.check import Check, Seen
-from brain_core.checks.graph import LossGraph, Node, below, inputs, is_layer, kind
+from brain_core.checks.graph import VIEWS, LossGraph, Node, below, inputs, is_layer, kind
 from brain_core.checks.sandbox import Inconclusive, Sandbox
 from brain_core.checks.source import names_a_fixed_network
 from brain_core.context import RunContext
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.host import to_host
+from brain_core.interception import methods_naming
 from brain_core.logs import some_of
 from brain_core.optim import model_parameters_of, model_weight
 from brain_core.records import Update
@@ -52,28 +53,32 @@ class UntrainedWeight(Check):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._norms: dict[Tensor, Tensor] = {}
-        self._unheld: list[weakref.ref[Tensor]] = []
+        self._unheld: list[tuple[weakref.ref[Tensor], list[int]]] = []
 
     def on_graph(self, graph: LossGraph) -> Seen:
         optimized = _optimized(self.context)
         strays = [weight for weight in graph.weights() if weight not in optimized]
-        if not strays or not optimized:
+        if not strays or not optimized or methods_naming(self.context.brain, ["add_param_group"]):
             return None
         held = _held_weights(self.context)
         if any(map(is_sharded, optimized)):  # FSDP computes with gathered copies of the optimizer's weights.
             inside = set(self.context.modules.parameters())
             strays = [weight for weight in strays if weight in held and weight not in inside]
+        in_layers = _weights_of_layers(graph)
         for_targets = _behind_targets(graph, set(strays))
         for weight in strays:
             if weight not in held:
-                self._unheld += [weakref.ref(weight)] if isinstance(weight, nn.Parameter) else []
+                if isinstance(weight, nn.Parameter) and weight in in_layers:
+                    self._unheld.append((weakref.ref(weight), list(weight.shape)))
             elif weight not in for_targets and not _is_meant_to_stay(held[weight], weight):
                 self._norms.setdefault(weight, *_norms([weight]))
         return None
 
     def after_first_steps(self) -> Seen:
-        if any(each() is None for each in self._unheld) and not is_hand_written(self.context.brain):
-            return "A layer is built anew in each forward pass, so its weights are in no optimizer."
+        if (gone := [size for each, size in self._unheld if each() is None]) and not is_hand_written(
+            self.context.brain
+        ):
+            return f"A layer with a weight of shape {gone[0]} is built anew in each pass, so it is in no optimizer."
         if not self._norms:
             return None
         optimized = _optimized(self.context)
@@ -88,7 +93,7 @@ class CutGradient(Check):
     """An unused weight does not move the loss. One under ``no_grad``, or in a target network, is meant to stay."""
 
     name = "cut_gradient"
-    cost = "That part of the model keeps its initial values."
+    cost = "That part of the model does not train while this lasts."
     fix = (
         "Look for .detach(), .data, .numpy() or torch.tensor(...) on its output, and pass use_reentrant=False to "
         "checkpoint. If it is to stay as it is, call requires_grad_(False) on it."
@@ -130,7 +135,7 @@ class CutGradient(Check):
         while len(suspects) > 1:
             half = suspects[: len(suspects) // 2]
             suspects = half if matter(half) else suspects[len(half) :]
-        return f"The weight {names[suspects[0]]} has had no gradient, and yet the loss changes when it does."
+        return f"The weight {names[suspects[0]]} has had no gradient so far, and yet the loss changes when it does."
 
     def _unmoved(self) -> dict[Tensor, str]:
         """The optimizers' weights that have had no gradient, and that nothing else has moved either."""
@@ -151,6 +156,14 @@ def _norms(weights: list[Tensor]) -> list[Tensor]:
 
 def _optimized(context: RunContext) -> set[Tensor]:
     return {weight for each in context.optimizers.named.values() for weight in model_parameters_of(each)}
+
+
+def _weights_of_layers(graph: LossGraph) -> set[Tensor]:
+    """Those that a layer computes with. An adversarial perturbation is added to an input instead."""
+    operands = [each for node in graph.nodes if is_layer(node) for each in inputs(node)]
+    return {
+        node.variable for node in below(operands, lambda each: kind(each) in VIEWS) if kind(node) == "AccumulateGrad"
+    }
 
 
 def _is_meant_to_stay(held: _Held, weight: Tensor) -> bool:

@@ -11,8 +11,9 @@ from brain_core.options import BRAIN_KEYS, OPTION_FIELDS
 
 def warn_of_slips(root: Node) -> None:
     """Look over the document as written, with its overrides in place."""
-    _warn_of_misspelt_keys(root)
+    settled_keys.clear()
     settled_keys.update(referred_keys(root))
+    _warn_of_misspelt_keys(root)
     for node in root.walk():
         if node.is_scalar and isinstance(node.value, str):
             _warn_of_text(node, root)
