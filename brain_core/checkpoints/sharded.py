@@ -7,6 +7,7 @@ thus never gets a value that it would pickle. It is slow to import, so that wait
 from __future__ import annotations
 
 import contextlib
+import enum
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
@@ -151,6 +152,14 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if module in ("pathlib", "pathlib._local") and name in ("PosixPath", "WindowsPath"):
             return Path
+        if (module, name) == ("builtins", "getattr"):  # Early releases of Python 3.11 pickle an enum's members so.
+            return _enum_member
         if name in INDEX_RECORDS.get(module, ()):
             return super().find_class(module, name)
         raise CheckpointError(f"the index of its shards asks for {module}.{name}, which is not safe to load")
+
+
+def _enum_member(kind: object, name: str) -> enum.Enum:
+    if isinstance(kind, type) and issubclass(kind, enum.Enum) and name in kind.__members__:
+        return kind[name]
+    raise CheckpointError(f"the index of its shards asks for the attribute {name!r}, which is not safe to load")

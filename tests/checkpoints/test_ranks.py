@@ -177,13 +177,19 @@ def test_ranks_agree_on_results_choices_and_errors(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {".lock", "alone", good.path.name, bad.path.name}
 
 
-def test_the_index_of_the_shards_is_not_unpickled_freely(tmp_path):
+class Attribute:
+    def __reduce__(self):
+        return getattr, (torch.Size, "numel")
+
+
+@pytest.mark.parametrize(("content", "named"), [(Box, "Box"), (Attribute, "'numel'")])
+def test_the_index_of_the_shards_is_not_unpickled_freely(content, named, tmp_path):
     run_ranks(save_in, 1, tmp_path, ["fsdp"])
     checkpointer = Checkpointer(tmp_path / "fsdp", build("plain", seed=0))
     manifest = Manifest.read(checkpointer.find_checkpoint().path)
     index = manifest.path / "model.ckpt/.metadata"
-    index.write_bytes(pickle.dumps(Box()))
+    index.write_bytes(pickle.dumps(content()))
     manifest.files["model.ckpt/.metadata"] = digest(index)
     manifest.write()
-    with pytest.raises(CheckpointError, match="Box, which is not safe"):
+    with pytest.raises(CheckpointError, match=f"{named}, which is not safe"):
         checkpointer.recover_if_possible()
