@@ -1,5 +1,6 @@
 """Run a function on several real processes, joined by gloo on loopback."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -57,6 +58,10 @@ def _as_rank(function, args, rank, world_size, port, folder):
         GLOO_SOCKET_IFNAME=socket.if_indextoname(1),
     )
     torch.set_num_threads(1)
+    # With few cores, gloo's polling thread preempts the thread whose lock it needs, and then spins. Under Linux's batch
+    # policy a thread that wakes preempts none, and a collective takes half the CPU time.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         ddp_init_group({"device": "cpu"})
         Path(folder, f"{rank}.result").write_bytes(pickle.dumps(function(rank, *args)))
