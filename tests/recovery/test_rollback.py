@@ -22,6 +22,7 @@ from brain_core import (
     TrainingDiverged,
     Verdict,
 )
+from brain_core.checkpoints.writer import wait_for_thread
 from tests.inside import private
 from tests.tasks import (
     ADAM,
@@ -455,7 +456,11 @@ def test_memory_holds_no_more_copies_than_stated(on_disk, most, tmp_path):
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"junk")])
 def test_a_snapshot_that_cannot_be_read_is_passed_over(damage, tmp_path, caplog):
-    script = {25: lambda brain: damage(next(tmp_path.glob("snapshots/step-20-*"))), 28: spoil}
+    def damage_once_written(brain):
+        wait_for_thread()
+        damage(next(tmp_path.glob("snapshots/step-20-*")))
+
+    script = {25: damage_once_written, 28: spoil}
     settings = {"recovery": Rollback(interval=10, on_disk=True), "output_folder": tmp_path, "max_grad_norm": None}
     brain = train(BATCHES, cls=Scripted, script=script, **settings)
     assert "snapshot of step 20 cannot be read" in caplog.text
