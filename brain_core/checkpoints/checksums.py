@@ -24,13 +24,13 @@ def digest(path: Path) -> Digest:
     """The file's size, and the CRC-32 of each of its blocks."""
     size = path.stat().st_size
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        each = pool.map if _may_use_threads() else map
+        each = pool.map if size > BLOCK and _may_use_threads() else map
         return {"size": size, "crc32": list(each(lambda at: _crc32(path, at), range(0, size, BLOCK)))}
 
 
 def seal(path: Path) -> Digest:
     """Sync a file, and compute its digest while the disk is busy."""
-    if not _may_use_threads():
+    if path.stat().st_size <= _CHUNK or not _may_use_threads():  # A thread costs more than a small file's digest.
         sync(path)
         return digest(path)
     with ThreadPoolExecutor(1) as pool:
