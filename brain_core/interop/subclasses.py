@@ -92,5 +92,6 @@ def _warn_of_uncalled_overrides(brain_class: type) -> None:
 
 def _assigns(brain_class: type, attribute: str) -> bool:
     methods = [each for cls in brain_class.__mro__ for each in vars(cls).values() if inspect.isfunction(each)]
-    code = (instruction for method in methods for instruction in dis.get_instructions(method))
+    naming = [method for method in methods if attribute in method.__code__.co_names]  # Disassembling is slow.
+    code = (instruction for method in naming for instruction in dis.get_instructions(method))
     return any(each.opname == "STORE_ATTR" and each.argval == attribute for each in code)
