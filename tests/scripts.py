@@ -15,7 +15,10 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def run_script(script, *arguments, cwd=".", status=0, timeout=200):
-    """Return what ``python script arguments...`` prints on both streams, having checked its exit status."""
+    """Return what ``python script arguments...`` prints on both streams, having checked its exit status.
+
+    A recipe must get no finding from the checks.
+    """
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as console:
         place = Path(cwd).resolve(), dict(os.environ), console.name
         process = CONTEXT.Process(target=_in_place, args=(*place, script, *arguments))
@@ -24,6 +27,7 @@ def run_script(script, *arguments, cwd=".", status=0, timeout=200):
         process.kill()
         output = console.read()
     assert process.exitcode == status, f"exit status {process.exitcode}\n{output}"
+    assert "Possible mistake" not in output or not Path(script).resolve().is_relative_to(ROOT / "recipes"), output
     return output
 
 

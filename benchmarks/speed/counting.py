@@ -44,7 +44,7 @@ class _Counter(TorchDispatchMode):
 
 
 def count_step(workload: Workload, train: Trainer, device: str) -> Counts:
-    """The mean of a few steps in mid-run."""
+    """The mean of a few steps in mid-run, after those that the checks watch."""
     task, marks, tolist = workload.task(), [], Tensor.tolist
     counter = _Counter(task.model.to(device))
 
@@ -52,7 +52,7 @@ def count_step(workload: Workload, train: Trainer, device: str) -> Counts:
         counter.note_read()
         return tolist(tensor)
 
-    batches = MarkedBatches(task.batches, 2 * _STEPS + 1, _STEPS, lambda _: marks.append(counter.counts()))
+    batches = MarkedBatches(task.batches, 3 * _STEPS + 1, _STEPS, lambda _: marks.append(counter.counts()))
     with mock.patch.object(Tensor, "tolist", counted_tolist), counter:
         train(task, batches, device)
     return Counts(*((late - early) / _STEPS for early, late in zip(marks[-2], marks[-1], strict=True)))

@@ -154,7 +154,7 @@ class BatchNormMomentum(Check):
 
 
 class LeftInEvalMode(Check):
-    """A module that is in eval mode from the first batch on is meant to be, and one that takes turns comes back."""
+    """A module that is in eval mode from the first batch on is meant to be, as is one that gets ``train(False)``."""
 
     name = "left_in_eval_mode"
     cost = "It trains without dropout, and with fixed statistics, until the next epoch."
@@ -181,7 +181,10 @@ class LeftInEvalMode(Check):
                     for each in group
                     if each.grad is not None
                 }
-                if not trained.isdisjoint(entry.parameters()):
+                owners = [self.context.brain, *self.context.callbacks.members]
+                if not trained.isdisjoint(entry.parameters()) and any(
+                    methods_naming(each, ["eval"]) for each in owners
+                ):
                     return f"{name} was put in eval mode during training, and is still being trained in it."
         return None
 

@@ -80,7 +80,11 @@ class MisspeltKey(Check):
             else:  # Words such as `logger` and `monitor` have other uses.
                 is_lost = meant is not None and (meant.endswith("_factory") or _holds_ours(value))
             is_lost &= not (key == "val_check_interval" and value == 1.0)  # That is once in each epoch.
-            if is_lost and meant in unset and not may_be_used(key, [context.brain, *context.state.callbacks]):
+            if (
+                is_lost
+                and meant in unset
+                and not may_be_used(key, [context.brain, *context.state.callbacks], by_neighbours=True)
+            ):
                 yield f"{key} (ours is {meant})"
 
 

@@ -63,24 +63,29 @@ def source_of(function: FunctionType) -> str:
         return ""
 
 
-def may_be_used(name: str, owners: Iterable[object]) -> bool:
+def may_be_used(name: str, owners: Iterable[object], *, by_neighbours: bool = False) -> bool:
     """Whether the user's code reads the name as an attribute or a key, or cannot be read itself.
 
-    That code is the files of the objects' methods and of the callers, and what is imported from their folders.
+    That code is the files of the objects' methods and of the callers. Their neighbours are the modules that have been
+    imported from their folders.
     """
     callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
     files = {file for file in callers if os.path.isfile(file) and not (_PACKAGES.search(file) or _is_standard(file))}
     files |= {method.__code__.co_filename for owner in owners for method in users_methods(owner)}
     files = {file for file in files if not is_framework(file)}
-    folders = tuple(f"{Path(file).absolute().parent}{os.sep}" for file in files if not _PACKAGES.search(file))
-    imported = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
-    beside = (file for file in imported if file.startswith(folders) and file.endswith(".py"))
-    files.update(file for file in beside if not (_PACKAGES.search(file) or _is_standard(file) or is_framework(file)))
-
+    if by_neighbours:
+        files |= _neighbours_of(files)
     word = re.escape(name)
     use = re.compile(rf"""(\.{word}\b|\[["']{word}["']\])(?!\s*=[^=])|(get|pop|attr)\(([\w.]+, *)?["']{word}["']""")
     texts = {file: "".join(linecache.getlines(file)) for file in files}
     return any(use.search(text) if text else not os.path.isfile(file) for file, text in texts.items())
+
+
+def _neighbours_of(files: set[str]) -> set[str]:
+    folders = tuple(f"{Path(file).absolute().parent}{os.sep}" for file in files if not _PACKAGES.search(file))
+    imported = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
+    beside = (file for file in imported if file.startswith(folders) and file.endswith(".py"))
+    return {file for file in beside if not (_PACKAGES.search(file) or _is_standard(file) or is_framework(file))}
 
 
 def _is_standard(file: str) -> bool:

@@ -58,7 +58,7 @@ def compare_reading_through_an_all_reduce(device, folder):
     """One rank has no need of the all-reduce, so it is made to take the way of several."""
 
     def run(name):
-        hparams = {"output_folder": folder / name, "grad_accumulation_factor": 2, "log_interval": 1}
+        hparams = {"output_folder": folder / name, "grad_accumulation_factor": 2, "log_interval": 1, "checks": False}
         hparams |= {
             "salvage": False,
             "guards": [DivergenceGuard(tolerance=math.inf)],

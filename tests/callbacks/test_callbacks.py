@@ -145,7 +145,7 @@ class TestFreeze:
         def run(epochs):
             brain = make_brain(mlp(dropout=0.5), callbacks=[Freeze(["model.[01]", "model.3"], until_epoch=3)])
             torch.manual_seed(1)
-            brain.fit(EpochCounter(epochs), loader(BATCHES), loader(BATCHES))
+            brain.fit(EpochCounter(epochs), loader(BATCHES), loader(make_batches(3, seed=2)))
             return brain.modules.model
 
         model = mlp(dropout=0.0)

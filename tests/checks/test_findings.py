@@ -14,6 +14,7 @@ from benchmarks.checks.catalogue import MISTAKES
 from benchmarks.checks.runs import collecting, run
 from brain_core import Brain, Callback, Checkpointer, Checks, Stage, TotalSteps, load_hparams
 from brain_core.checks import losses, sample
+from tests.scripts import run_script
 from tests.tasks import Regressor, assert_same, loader, make_batches, make_brain, mlp, plain_loop, train, warnings_in
 from tests.telemetry.test_report import Page
 
@@ -121,7 +122,7 @@ def test_a_mistake_in_the_setting_is_refused_with_the_fix():
     ],
 )
 def test_a_finding_says_where(name, words):
-    [message] = run(faulty(name)).findings.values()
+    [message] = run(faulty(name), debug=True).findings.values()
     assert re.search(words, message), message
 
 
@@ -147,11 +148,21 @@ def test_a_key_is_not_doubted_if_the_users_code_reads_it_or_ours_is_set():
     assert findings_of(Reading, log_every_n_steps=10) == {}
     assert findings_of(gradient_clip_val=1.0, max_grad_norm=1.0) == {}
     assert findings_of(logger=logging.getLogger(), monitor="loss", fp16=False) == {}
-    assert "callback (ours is callbacks)" in findings_of(callback=[Callback()])["misspelt_key"]
+    assert "calbacks (ours is callbacks)" in findings_of(calbacks=[Callback()])["misspelt_key"]
+
+
+def test_a_key_that_another_file_of_the_project_reads_is_not_doubted(tmp_path):
+    key = "every_n_train_steps"
+    (tmp_path / "data.py").write_text(f"def interval(hparams):\n    return hparams[{key!r}]\n")
+    (tmp_path / "train.py").write_text(
+        "import data\nfrom tests.tasks import make_batches, train\n"
+        "train(make_batches(1), every_n_train_steps=5, torch_compile=True)\n"
+    )
+    assert "keys of hparams: torch_compile (ours is compile)." in run_script(tmp_path / "train.py")
 
 
 def test_a_key_of_a_file_gets_one_warning_and_none_if_the_file_refers_to_it(tmp_path, caplog):
-    (tmp_path / "a.yaml").write_text("precison: bf16\nmax_steps: 9\nhalf: !ref <max_steps> // 2\neval_steps: 5\n")
+    (tmp_path / "a.yaml").write_text("precison: bf16\nsave_steps: 9\nhalf: !ref <save_steps> // 2\neval_steps: 5\n")
     findings = findings_of(**load_hparams(tmp_path / "a.yaml"))
     assert "hparams: eval_steps (ours is valid_interval_steps)." in findings["misspelt_key"]
     assert sum("precison" in each for each in warnings_in(caplog)) == 1
@@ -187,6 +198,31 @@ def test_a_debug_run_validates_however_seldom_the_real_one_would(caplog):
             range(9), loader(make_batches(50)), loader(make_batches(2, 2))
         )
     assert warnings_in(caplog) == []
+
+
+def test_a_debug_run_says_which_probes_it_could_not_make(caplog):
+    class Tight(Regressor):
+        def compute_forward(self, batch, stage):
+            if len(batch[0]) > 4:
+                raise torch.OutOfMemoryError("no room")
+            return super().compute_forward(batch, stage)
+
+    caplog.set_level(logging.INFO)
+    data = torch.utils.data.TensorDataset(*make_batches([8])[0])
+    make_brain(cls=Tight, debug=True).fit(range(1), data, train_loader_kwargs={"batch_size": 4})
+    assert "could not be made: mixed_examples. The first met OutOfMemoryError: no room" in caplog.text
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_double_shift_is_named_with_a_frozen_embedding_too(fixed):
+    class Freezing(Callback):
+        def on_fit_start(self, brain):
+            brain.modules.model.get_input_embeddings().requires_grad_(False)
+            brain.modules.model.transformer.wpe.requires_grad_(False)
+
+    findings = run(partial(MISTAKES["hf_labels_shifted_twice"].program, fixed=fixed), callbacks=[Freezing()]).findings
+    assert [*findings] == ([] if fixed else ["label_shift"])
 
 
 def test_a_layer_that_is_built_in_forward_is_named():

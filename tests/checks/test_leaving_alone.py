@@ -83,15 +83,15 @@ def test_probes_leave_no_trace_for_the_test_that_follows():
     assert finish(debug_persistently=True)[2] == usual
 
 
-def test_an_error_in_the_first_validation_batch_leaves_torch_as_it_was():
-    class Failing(Regressor):
-        def evaluate_batch(self, batch, stage):
-            raise KeyError("mine")
+def test_an_error_in_the_batch_whose_lines_are_recorded_leaves_anomaly_mode_off():
+    class Failing(Mistaken):
+        def on_fit_batch_end(self, *_):
+            if torch.is_anomaly_enabled():
+                raise KeyError("mine")
 
-    before = dict(vars(nn.functional))
     with pytest.raises(KeyError, match="mine"):
         make_brain(cls=Failing).fit(range(1), loader(make_batches(2)), loader(make_batches(2, 2)))
-    assert vars(nn.functional) == before
+    assert not torch.is_anomaly_enabled()
 
 
 @pytest.mark.sampled

@@ -54,6 +54,15 @@ class Slipping(Recording):
             self.optimizer.param_groups[0]["lr"] /= 10
 
 
+class Rescaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(99, 1, max_norm=0.1)
+
+    def forward(self, x):
+        return self.table(x[:, 0].mul(20).long() % 99)
+
+
 def drift(rank, folder):
     def fit(name, cls=Slipping, opt_class=SGD, model=None, **hparams):
         checkpointer = Checkpointer(folder / name)
@@ -75,6 +84,7 @@ def drift(rank, folder):
         fit("ignored", checks=Checks(ignore=["replica_drift"])),
         fit("sound", Recording, torch.optim.Adam, Net(rank, 0.5), **sound),
         fit("rounding", Rounding),
+        fit("max_norm", model=Rescaled()),
     ]
 
 
@@ -84,4 +94,4 @@ def test_replicas_that_drift_apart_stop_every_rank_before_a_save(tmp_path):
     (at_epoch, kept), (at_save, kept_by_steps), *others = first
     assert "drifted apart by step 8: on rank 1, model.blocks.0.norm." in at_epoch and kept == 4
     assert "drifted apart by step 6" in at_save and kept_by_steps == 5
-    assert others == [("finished", 12)] * 3
+    assert others == [("finished", 12)] * 4

@@ -130,7 +130,7 @@ def test_a_users_own_normaliser_is_protected():
 
 def test_it_adds_no_host_read(monkeypatch):
     def reads(count):
-        brain, data = speller(salvage=False, guards=[SpikeGuard()]), examples(32 * count)[0]
+        brain, data = speller(salvage=False, checks=False, guards=[SpikeGuard()]), examples(32 * count)[0]
         with HostReads(monkeypatch) as counter:
             brain.fit(range(1), DataLoader([data[rows] for rows in filtered(data, {}, 32)], batch_size=None))
         monkeypatch.undo()

@@ -55,7 +55,7 @@ def run(folder, cls, faults=None, **hparams):
         batches[2 * step - 1] = with_fault(batches[0], fault)
     settings = {"output_folder": folder, "log_interval": 2, "grad_accumulation_factor": 2, "salvage": False, **hparams}
     brain = make_brain(mlp(norm=False), cls=cls, **settings)
-    brain.fit([1], loader(batches), loader(make_batches(2)))
+    brain.fit([1], loader(batches), loader(make_batches(2, seed=2)))
     brain.evaluate(loader(make_batches(2)))
     return rows_of(folder)
 

@@ -23,8 +23,8 @@ def key_with_typo(settings: dict[str, Any], fixed: bool) -> Brain:
 
 @mistake("misspelt_key")
 def lightning_key(settings: dict[str, Any], fixed: bool) -> Brain:
-    """The clipping norm is under Lightning's name for it."""
-    return fit_with("max_grad_norm" if fixed else "gradient_clip_val", 0.5, settings)
+    """The steps between validations are under Lightning's name for them."""
+    return fit_with("valid_interval_steps" if fixed else "val_check_interval", 5, settings)
 
 
 @mistake("misspelt_key")
