@@ -31,7 +31,7 @@ def command(cls, folder, model=mlp, stop=None, batches=BATCHES, **hparams):
     torch.manual_seed(0)
     brain = make_brain(model(), SGD, Stopping, Checkpointer(folder), **hparams)
     with pytest.raises(SystemExit) if stop else contextlib.nullcontext():
-        brain.fit(range(3), loader(batches), loader(BATCHES[:1]))
+        brain.fit(range(3), loader(batches), loader(make_batches(1, seed=2)))
     return brain
 
 

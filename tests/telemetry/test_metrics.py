@@ -137,7 +137,7 @@ def test_logged_tensors_are_averaged_without_skipped_steps_and_need_no_read_of_t
 
     batches = make_batches(7)
     no_reruns = {"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]}
-    brain = make_brain(opt_class=SGD, cls=Parts, output_folder=tmp_path, log_interval=8, **no_reruns)
+    brain = make_brain(opt_class=SGD, cls=Parts, output_folder=tmp_path, log_interval=8, checks=False, **no_reruns)
     data = loader([*batches, with_fault(batches[0], "nan input")])
     with HostReads(monkeypatch) as reads, caplog.at_level(logging.INFO):
         brain.fit(range(1), data)

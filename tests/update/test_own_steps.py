@@ -267,7 +267,7 @@ def test_guarding_adds_one_host_read_to_each_step(style, steps, monkeypatch):
         return counts[1] - counts[0]
 
     # At its 20th update, DivergenceGuard also reads the sizes of the weights.
-    assert reads(fit) - reads(without_a_brain) == 10 * steps + (2 if 14 * steps >= 20 else 0)
+    assert reads(partial(fit, checks=False)) - reads(without_a_brain) == 10 * steps + (2 if 14 * steps >= 20 else 0)
 
 
 @pytest.mark.parametrize("batches", [BATCHES, [BAD] * 9])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from brain_core import EarlyStopping, Stage, TrainingDiverged
+from brain_core import Checks, EarlyStopping, Stage, TrainingDiverged
 from tests.distributed.tasks import listen, plan_for, weights
 from tests.inside import private
 from tests.ranks import run_ranks
@@ -116,6 +116,7 @@ class Scoring(Tallying):
 
 
 def validate(valid, epochs=5, **hparams):
+    hparams["checks"] = Checks(ignore=["validation_overlap"])  # Both sets are the start of one text.
     brain = bare(network(norm=False, dropout=0.0), Scoring, scores=[], callbacks=[EarlyStopping(patience=1)], **hparams)
     brain.fit(range(epochs), examples(640)[0], valid, None, {"batch_size": 32}, {"batch_size": 16})
     return brain

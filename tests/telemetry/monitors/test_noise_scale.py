@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel
 from torch.utils.checkpoint import checkpoint
 
-from brain_core import Brain, DataParallel, FullyShard, NoiseScaleMonitor, Rollback, TensorParallel
+from brain_core import Brain, Checks, DataParallel, FullyShard, NoiseScaleMonitor, Rollback, TensorParallel
 from tests.ranks import run_ranks
 from tests.tasks import NAN, train, warnings_in
 from tests.telemetry.monitors.recording import Rows
@@ -39,6 +39,7 @@ def draws(sizes, seed=0, mean=1.0):
 
 def measured(batches, model=None, opt_class=STILL, cls=Centre, interval=1, decay=1, **options):
     rows, monitor = Rows(), NoiseScaleMonitor(interval=interval, decay=decay)
+    options["checks"] = Checks(ignore=["vanished_rate"])  # The weights are held still on purpose.
     train(batches, model or centre(), opt_class, cls, monitors=[monitor], loggers=[rows], **options)
     return rows
 
