@@ -25,6 +25,7 @@ from brain_core.guards.guard import Guard, TrainingDiverged
 from brain_core.guards.scale import ScaleGuard
 from brain_core.guards.spike import SpikeGuard
 from brain_core.guards.statistics import StatisticsGuard
+from brain_core.history import History
 from brain_core.records import StepRecord, Verdict
 from brain_core.recovery.rollback import Rollback
 from brain_core.recovery.salvage.salvager import Salvage
@@ -68,6 +69,7 @@ __all__ = [
     "Freeze",
     "FullyShard",
     "Guard",
+    "History",
     "HparamsError",
     "KeepBest",
     "MasterWeights",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +17,10 @@ from torch.optim import Optimizer
 from brain_core import inner_fits
 from brain_core.callback import Batches
 from brain_core.data.feed import Feed
+from brain_core.data.named import checked_name
 from brain_core.data.transfer import to_device
 from brain_core.data.view import BatchView
+from brain_core.history import History
 from brain_core.interception import is_users
 from brain_core.interop import loaders
 from brain_core.interop.subclasses import SpeechBrainNames, adapt_subclass
@@ -26,7 +29,7 @@ from brain_core.options import OPTION_FIELDS
 from brain_core.prediction import Predictions
 from brain_core.recovery.response import ALARMS
 from brain_core.resume.registry import named_modules
-from brain_core.runtime import Runtime
+from brain_core.runtime import Loaders, Runtime
 from brain_core.spans import NOTHING
 from brain_core.stage import Stage
 from brain_core.state.eval_mode import hearing_eval_calls, note_arrival, note_pause
@@ -78,7 +81,7 @@ class Brain(SpeechBrainNames):
         ...         return nn.functional.mse_loss(predictions, batch[1])
         >>> brain = Regressor({"model": nn.Linear(3, 1)}, torch.optim.Adam)
         >>> examples = [(torch.randn(3), torch.randn(1)) for _ in range(8)]
-        >>> brain.fit(range(2), examples, progressbar=False, train_loader_kwargs={"batch_size": 4})
+        >>> history = brain.fit(range(2), examples, progressbar=False, train_loader_kwargs={"batch_size": 4})
         >>> brain.optimizer_step
         4
     """
@@ -103,6 +106,7 @@ class Brain(SpeechBrainNames):
     distributed_backend: str | None = _shown()
     find_unused_parameters: bool = _shown()
     valid_interval_steps: int | None = _shown()
+    valid_interval_epochs: int = _shown()
     remove_vector_weight_decay: bool = _shown()
     debug_persistently: bool = _shown()
 
@@ -325,11 +329,12 @@ class Brain(SpeechBrainNames):
         progressbar: bool | None = None,
         train_loader_kwargs: Mapping[str, Any] | None = None,
         valid_loader_kwargs: Mapping[str, Any] | None = None,
-    ) -> None:
-        """Train for each epoch that ``epoch_counter`` yields, and validate after each and by ``valid_interval_steps``.
+    ) -> History:
+        """Train for each epoch that ``epoch_counter`` yields, validate, and return the validations' results.
 
-        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`. A hook may call ``fit``
-        too: the inner fit's steps count, but its epochs and means are kept apart from the run's.
+        A ``DataLoader`` is used as given; anything else goes through :meth:`make_dataloader`. ``valid_set`` may be a
+        dict of sets by name. A hook may call ``fit`` too: the inner fit's steps count, but its epochs and means are
+        kept apart from the run's.
 
         Raises:
             TrainingDiverged: A guard raised the alarm, and the run could not recover.
@@ -337,34 +342,35 @@ class Brain(SpeechBrainNames):
         """
         if self.test_only:
             logger.info("test_only is set, so training is skipped.")
-            return
+            return History([])
         if not isinstance(epoch_counter, Iterable):
             raise TypeError(f"epoch_counter must be an iterable such as range(10), but is {epoch_counter!r}.")
         runtime = self.__runtime
         loop = self.__loop
         is_inner = runtime.fit_depth > 0
         if is_inner and inner_fits.is_passed_over(runtime):
-            return
+            return History([])
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, runtime, "fit_depth", runtime.fit_depth)
             runtime.fit_depth += 1
             if is_inner:
                 fitting = inner_fits.inner_fit(runtime, train_set, train_loader_kwargs, epoch_counter, progressbar)
                 feed: Feed | None = stack.enter_context(fitting)
-                valid = None if valid_set is None else runtime.loader(valid_set, Stage.VALID, valid_loader_kwargs)
+                valid = runtime.validation_loaders(valid_set, valid_loader_kwargs)
             else:
                 self.__predictions.end()
                 runtime.alarms.before_fit(runtime.start_fit)
                 train = runtime.loader(train_set, Stage.TRAIN, train_loader_kwargs)
-                valid = None if valid_set is None else runtime.loader(valid_set, Stage.VALID, valid_loader_kwargs)
+                valid = runtime.validation_loaders(valid_set, valid_loader_kwargs)
                 feed = stack.enter_context(runtime.fitting(train, valid, epoch_counter, progressbar))
             if feed is None:  # The run had finished this fit, and begun a later one.
-                return
-            for epoch in loop.epochs(epoch_counter, validates=valid is not None):
+                return History(copy.deepcopy(loop.run.validations))
+            for epoch in loop.epochs(epoch_counter, validates=bool(valid)):
                 if loop.position.remaining == "train":  # Else it resumes at its validation.
                     self.__train(feed, valid, epoch)
-                if valid is not None and loop.position.remaining == "valid":
+                if valid and loop.position.remaining == "valid":
                     self.__evaluate(valid, Stage.VALID, epoch)
+            return History(copy.deepcopy(loop.frame.fit.validations))
 
     def evaluate(
         self,
@@ -373,8 +379,13 @@ class Brain(SpeechBrainNames):
         min_key: str | None = None,
         progressbar: bool | None = None,
         test_loader_kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
     ) -> float:
-        """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test."""
+        """Return the mean test loss. With a checkpointer, the keys choose the checkpoint to test.
+
+        With a ``name``, the metrics are ``test/<name>/...``.
+        """
+        name = name if name is None else checked_name(name)
         runtime = self.__runtime
         fits = self.__runtime.fits
         if self.__loop.frame.is_rerun:  # A hook is being run again, perhaps under other weights.
@@ -387,7 +398,7 @@ class Brain(SpeechBrainNames):
             loader = runtime.loader(test_set, Stage.TEST, test_loader_kwargs)
             runtime.start_test("Testing", max_key, min_key)
             with runtime.recording(training=False):
-                loss = self.__evaluate(loader, Stage.TEST, None)
+                loss = self.__evaluate({name: loader}, Stage.TEST, None)
         fits.note_score(loss)
         return loss
 
@@ -406,7 +417,7 @@ class Brain(SpeechBrainNames):
         """
         return self.__predictions.stream(self, data, loader_kwargs, (max_key, min_key), progressbar)
 
-    def __train(self, feed: Feed, valid: Any, epoch: Any) -> None:
+    def __train(self, feed: Feed, valid: Loaders, epoch: Any) -> None:
         runtime = self.__runtime
         loop = self.__loop
         self.__start_stage(Stage.TRAIN, epoch, feed.loader)
@@ -419,7 +430,9 @@ class Brain(SpeechBrainNames):
         ):
             while True:
                 if loop.is_validation_due:
-                    if valid is feed.loader and getattr(valid, "persistent_workers", False):
+                    if any(each is feed.loader for each in valid.values()) and getattr(
+                        feed.loader, "persistent_workers", False
+                    ):
                         raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
                     with runtime.setting_aside(), runtime.resume.validating_inside_epoch():
                         self.__evaluate(valid, Stage.VALID, epoch)
@@ -459,29 +472,39 @@ class Brain(SpeechBrainNames):
             self.__loop.agree_on_stop()
         return window is not None
 
-    def __evaluate(self, loader: Any, stage: Stage, epoch: Any) -> float:
-        runtime = self.__runtime
-        context = self.__context
+    def __evaluate(self, sets: Loaders, stage: Stage, epoch: Any) -> float:
+        """One stage, whose hooks come once. The first set runs last, so that ``on_stage_end`` finds its tallies."""
+        (name, loader), *others = sets.items()
         with self.__spans.span("evaluation"):
             note_pause(self.modules)
-            self.__start_stage(stage, epoch, loader)
+            self.__start_stage(stage, epoch, loader, name)
             self.modules.eval()
-            with (
-                torch.no_grad(),
-                runtime.resume.evaluation_batches(loader) as data,
-                context.layout.evaluating(),
-                context.callbacks.around_batches(stage, data) as batches,
-            ):
-                for batch in batches:
-                    self.__loop.frame.step += 1
-                    for loss, weight in runtime.runner.evaluate(batch, loader):
-                        runtime.metrics.note_evaluation(loss, weight)
+            for other_name, other in others:
+                with self.__runtime.further_set(other_name, other):
+                    self.__score(other, stage)
+            if others:
+                self.__loop.start_data(name, loader)
+            self.__score(loader, stage)
             return self.__end_stage(stage, epoch)
 
-    def __start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
+    def __score(self, loader: Any, stage: Stage) -> None:
+        runtime = self.__runtime
+        context = self.__context
+        with (
+            torch.no_grad(),
+            runtime.resume.evaluation_batches(loader) as data,
+            context.layout.evaluating(),
+            context.callbacks.around_batches(stage, data) as batches,
+        ):
+            for batch in batches:
+                self.__loop.frame.step += 1
+                for loss, weight in runtime.runner.evaluate(batch, loader):
+                    runtime.metrics.note_evaluation(loss, weight)
+
+    def __start_stage(self, stage: Stage, epoch: Any, loader: Any, name: str | None = None) -> None:
         runtime = self.__runtime
         callbacks = self.__context.callbacks
-        runtime.resume.start_stage(stage, epoch, loader)
+        runtime.resume.start_stage(stage, epoch, loader, name)
         with runtime.alarms.answering():
             if stage is not Stage.TRAIN:  # The weights that a callback swaps in must stay in, on a resume too.
                 callbacks.on_stage_start(stage, epoch)
@@ -507,7 +530,8 @@ class Brain(SpeechBrainNames):
         runtime.resume.leave_stage()
         loop.agree_on_stop()
         with runtime.alarms.answering(), hearing_eval_calls():
-            context.callbacks.on_stage_end(stage, runtime.metrics.sum_up(loss), epoch, runtime.after_turn)
+            runtime.flush_metrics()
+            context.callbacks.on_stage_end(stage, runtime.metrics.sum_up(), epoch, runtime.after_turn)
         return loss
 
     # State
@@ -520,6 +544,11 @@ class Brain(SpeechBrainNames):
     @step.setter
     def step(self, step: int) -> None:
         self.__loop.frame.step_shift = step - self.__loop.frame.step
+
+    @property
+    def data_name(self) -> str | None:
+        """The name of the validation or test set that is running. In a validation's hooks, it is the first set's."""
+        return self.__loop.frame.data_name
 
     @property
     def modules(self) -> Any:

@@ -9,11 +9,18 @@ import os
 import threading
 import time
 
+from brain_core.extras import imported
+
 _STDERR = 2
 # Unlike its parent, this logger speaks on every rank.
 _logger = logging.getLogger("brain_core.signals")
 _lock = threading.RLock()
 _deadline: float | None = None
+
+
+def is_pruning(error: BaseException | None) -> bool:
+    """Whether the error is Optuna's way to end a trial that is not worth going on with."""
+    return isinstance(error, imported("optuna", "TrialPruned") or ())
 
 
 def say(message: str) -> None:

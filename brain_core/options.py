@@ -145,6 +145,7 @@ class RunOptions:
     log_interval: int = _option(10, _count(1), int, "steps in one row of metrics")
     optimizer_step_limit: int | None = _option(None, _count(0), int, "stop after this many applied updates")
     valid_interval_steps: int | None = _option(None, _count(0), int, "steps between validations; 0 for off")
+    valid_interval_epochs: int = _option(1, _count(0), int, "epochs between validations; 0 for only at the end")
     ckpt_interval_steps: int | None = _option(None, _whole_amount, int, "steps between checkpoints; 0 for off")
     ckpt_interval_minutes: float | None = _option(
         SAVE_MINUTES, _amount, float, "minutes between checkpoints; 0 for off", nullable=True

@@ -21,12 +21,13 @@ from brain_core.context import RunContext
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.loader import datasets_of, samplers_of
 from brain_core.data.making import check_loader, is_loader, ready_loader
+from brain_core.data.named import named_sets
 from brain_core.data.targets import TargetTokens
 from brain_core.distributed.group import ddp_init_group, refuse_separate_runs, select_device
 from brain_core.distributed.layout import Layout
 from brain_core.guards.damage import DamageLog
 from brain_core.guards.panel import GuardPanel
-from brain_core.interception import is_users
+from brain_core.interception import is_users, methods_naming
 from brain_core.interop import loaders, statistics
 from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts
@@ -52,6 +53,7 @@ from brain_core.resume.resumption import Resumption
 from brain_core.resume.saves import Saves
 from brain_core.resume.settings import Settings
 from brain_core.resume.start_hooks import StartHooks
+from brain_core.rng import preserved_rng
 from brain_core.runner import Runner
 from brain_core.spans import NOTHING, Spans
 from brain_core.stage import Stage
@@ -77,6 +79,9 @@ from brain_core.update.schedules import check_validation_followers, with_total_s
 from brain_core.update.skips import SkipLog
 from brain_core.update.updater import Updater
 from brain_core.update.weighting import Weighting
+
+#: A stage's loaders by name. One without a name is under ``None``.
+Loaders = Mapping[str | None, Any]
 
 
 class Runtime:
@@ -244,10 +249,16 @@ class Runtime:
         context.state.discovery.note_data([data, loader, *datasets_of(loader), *samplers_of(loader)])
         return loader
 
+    def validation_loaders(self, valid_set: Any, arguments: Mapping[str, Any] | None) -> Loaders:
+        """The loader for each of the sets that ``fit`` was given, by name."""
+        by_name = {name: self.loader(data, Stage.VALID, arguments) for name, data in named_sets(valid_set).items()}
+        self.context.loop.frame.fit.valid_names = [name for name in by_name if name is not None]
+        return by_name
+
     # A fit
 
     @contextlib.contextmanager
-    def fitting(self, train: Any, valid: Any, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
+    def fitting(self, train: Any, valid: Loaders, epochs: Iterable[Any], bar: bool | None) -> Iterator[Feed | None]:
         """Load any checkpoint, go to its place in the run, start the callbacks, and yield the training data.
 
         Yield ``None`` if the run had finished this fit, and begun a later one.
@@ -279,7 +290,7 @@ class Runtime:
             enter(self.recording(training=True))
             enter(callbacks.using([*ours, *self.users]))
             enter(callbacks.fitting(ours))
-            check_validation_followers(context.optimizers.schedulers, validates=valid is not None)
+            check_validation_followers(context.optimizers.schedulers, validates=bool(valid))
             yield feed
 
     def start_fit(self) -> None:
@@ -296,7 +307,38 @@ class Runtime:
         if hasattr(callback, "state_dict"):
             self.saves.outdate()
         self.context.loop.agree_on_stop()
-        return self.metrics.flush()
+        return self.flush_metrics()
+
+    def flush_metrics(self) -> Mapping[str, float]:
+        """Write what a stage's last hook or a callback has logged, and return it."""
+        logged = self.metrics.flush()
+        if (
+            logged and self.context.loop.frame.stage is Stage.VALID
+        ):  # A checkpoint that is saved lacks it in its history.
+            self.saves.outdate()
+        return logged
+
+    @contextlib.contextmanager
+    def further_set(self, name: str | None, loader: Any) -> Iterator[None]:
+        """Score a validation set other than the first in the block, which moves no random generator.
+
+        What its batches add to the user's own tallies is undone, unless their code tells the sets apart.
+        """
+        context = self.context
+        frame = context.loop.frame
+        tallies = context.state.new_transaction(*Kind)
+        keeps_tallies = bool(methods_naming(context.brain, ["data_name"]))
+        context.loop.start_data(name, loader)
+        with preserved_rng(context.mesh.device), contextlib.ExitStack() as stack:
+            stack.callback(setattr, frame, "logged", frame.logged)  # What on_stage_start has logged is the first set's.
+            frame.logged = []
+            if not keeps_tallies:
+                stack.callback(tallies.release)
+                tallies.begin(wide=True)
+                stack.callback(tallies.undo)
+                stack.enter_context(frame.ignoring_logs())
+            yield
+            self.metrics.end_further_set()
 
     # A test
 

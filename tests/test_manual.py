@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -220,7 +221,7 @@ class Line(brain_core.Brain):
 
 def fit_line(model, callback, batches, epochs, checkpointer=None):
     brain = Line({"model": model}, partial(torch.optim.SGD, lr=0.05), {"callbacks": [callback]}, None, checkpointer)
-    brain.fit(range(epochs), DataLoader(batches, None), DataLoader(batches, None))
+    brain.fit(range(epochs), DataLoader(batches, None), DataLoader([2 * batches[-1]], None))
     return brain
 
 
@@ -269,7 +270,7 @@ def test_the_brains_example_learns_reports_and_predicts(capsys):
     assert_close(page["predictions"], page["brain"].modules.model(default_collate(page["test_set"][16:])["x"]))
     assert page["test_loss"] < 0.6
 
-    page["Reporting"](page["brain"].modules, torch.optim.Adam).fit([7], page["test_set"], page["test_set"])
+    page["Reporting"](page["brain"].modules, torch.optim.Adam).fit([7], page["test_set"], page["valid_set"])
     assert "Epoch 7 has a validation loss of" in capsys.readouterr().out
 
 
@@ -415,8 +416,120 @@ def test_the_export_is_the_average_at_the_best_validation():
         candidates.append(copy.deepcopy(averaged.module))
     best = min(candidates, key=lambda each: loss_of(each, page["valid_set"]))
     assert best is not candidates[-1]
-    assert_close(torch.load("model.pt"), best.state_dict())
+    assert_close(page["model"].state_dict(), best.state_dict())
     assert page["test_loss"] == pytest.approx(loss_of(best, page["test_set"]).item(), rel=1e-5)
+
+
+def plain_classifier(model, train_set, valid_set, epochs=3, lr=0.03, loss=None):
+    """Train as the shared task does, and return each validation's loss and accuracy."""
+    optimizer = torch.optim.Adam(model.parameters(), lr)
+    results = []
+    for _ in range(epochs):
+        for points, labels in DataLoader(train_set, 32, shuffle=True):
+            update(
+                optimizer,
+                (loss or (lambda scores, _, labels: cross_entropy(scores, labels)))(model(points), points, labels),
+            )
+        [(points, labels)] = DataLoader(valid_set, 80)
+        results.append(
+            (cross_entropy(model(points), labels).item(), (model(points).argmax(1) == labels).float().mean().item())
+        )
+    return results
+
+
+def test_the_sweep_finds_a_plain_loops_losses_and_records_a_pruned_trial_as_stopped(caplog):
+    optuna = pytest.importorskip("optuna")
+    page = recipe("A shared task", "A sweep with Optuna")
+    study = page["study"]
+    torch.manual_seed(0)
+    plain = plain_classifier(page["make_model"](), page["train_set"], page["valid_set"], lr=study.best_params["lr"])
+    points, labels = default_collate(page["valid_set"])
+    assert study.best_value == pytest.approx(min(plain)[0], rel=1e-5)
+    assert cross_entropy(page["best_model"](points), labels).item() == pytest.approx(study.best_value)
+
+    pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
+    for trial in pruned:
+        [event] = [each for row in rows(f"results/sweep/{trial.number}") for each in row.get("events", ())]
+        assert event["kind"] == "end" and "pruned" in event["message"]
+    assert pruned and "resume" not in caplog.text
+
+
+def test_cross_validation_gives_a_plain_loops_scores_and_the_same_again_without_training():
+    page = recipe("A shared task", "Cross-validation")
+    examples = page["examples"]
+    for fold, accuracy in enumerate(page["scores"]):
+        torch.manual_seed(fold)
+        rest = [each for index, each in enumerate(examples) if index % 3 != fold]
+        assert accuracy == pytest.approx(plain_classifier(page["make_model"](), rest, examples[fold::3])[-1][1])
+    saved = sorted(Path("results").glob("*/CKPT*"))
+    assert recipe("A shared task", "Cross-validation")["scores"] == page["scores"]
+    assert len(saved) > 2 and sorted(Path("results").glob("*/CKPT*")) == saved
+
+
+def test_the_new_head_starts_from_the_source_and_the_student_is_a_plain_loops():
+    [transfer] = blocks("cookbook", "python", "Transfer to a new head")
+    held = run(*blocks("cookbook", "python", "A shared task"), transfer.replace("range(4)", "range(2)"))
+    assert_close(held["model"][0].state_dict(), held["source"].modules.model[0].state_dict(), rtol=0, atol=0)
+
+    page = recipe("A shared task", "Transfer to a new head", "Distillation")
+    teacher = page["source"].modules.model
+    assert not torch.equal(page["model"][0].weight, teacher[0].weight)
+
+    def distilled(scores, points, labels):
+        targets = (teacher(points).detach() / 2).softmax(1)
+        return cross_entropy(scores, labels) / 2 + 2 * cross_entropy(scores / 2, targets)
+
+    torch.manual_seed(1)
+    student = page["make_model"](width=8)
+    plain_classifier(student, page["train_set"], page["valid_set"], loss=distilled)
+    assert_close(page["brain"].modules.model.state_dict(), student.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_the_policy_gradient_is_a_plain_loops_and_learns(caplog):
+    page = recipe("A shared task", "A policy gradient")
+    torch.manual_seed(0)
+    states = torch.randn(720, 4)
+    model = page["make_model"]()
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(3):
+        for batch in DataLoader(states[:640], 32, shuffle=True):
+            policy = torch.distributions.Categorical(logits=model(batch))
+            actions = policy.sample()
+            rewards = (actions == batch.argmax(1)).float()
+            update(optimizer, (policy.log_prob(actions) * (rewards.mean() - rewards)).mean())
+        list(DataLoader(states[640:], 80))
+    assert_close(page["brain"].modules.model.state_dict(), model.state_dict())
+    assert page["reward"] > 0.8 and not [each for each in caplog.records if each.levelname == "WARNING"]
+
+
+def test_a_preempted_machines_run_comes_back_on_an_empty_disk():
+    first = recipe("A shared task", "Pre-emptible machines")
+    recorded = rows("results/spot")
+    shutil.rmtree("results")
+    again = recipe("A shared task", "Pre-emptible machines")
+    assert again["history"] == first["history"] and len(first["history"].validations) == 3
+    assert [row["time"] for row in rows("results/spot")][:2] == [row["time"] for row in recorded][:2]
+
+
+def test_the_word_error_rate_is_that_of_all_the_completions():
+    jiwer = pytest.importorskip("jiwer")
+    page = recipe("A Hugging Face model", "Validation with `generate` and WER")
+    model = page["modules"]["model"].eval()
+    texts = page["lines"][:4]
+    ids = page["collate"](texts)["input_ids"][:, :4]
+    for _ in range(8):
+        ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(2)], 1)
+    assert page["history"].validations[-1]["wer"] == pytest.approx(jiwer.wer(texts, page["decode"](ids)))
+
+
+def test_the_validation_pages_example_picks_the_best_on_the_noisy_set():
+    page = run(*blocks("validation", "python"))
+    points, labels = default_collate(page["sets"]["noisy"])
+    accuracies = [each["noisy/accuracy"] for each in page["history"].validations]
+    assert accuracies[-1] == pytest.approx(
+        (page["brain"].modules.model(points).argmax(1) == labels).float().mean().item()
+    )
+    assert page["best"]["epoch"] == accuracies.index(max(accuracies))
 
 
 # The table of names

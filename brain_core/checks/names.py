@@ -15,6 +15,7 @@ _FOREIGN_KEYS = {
     "grad_accumulation_factor": ("accumulate_grad_batches", "gradient_accumulation_steps", "grad_accumulation_steps"),
     "max_grad_norm": ("gradient_clip_val", "clip_grad_norm", "max_gradient_norm"),
     "valid_interval_steps": ("val_check_interval", "eval_steps"),
+    "valid_interval_epochs": ("check_val_every_n_epoch",),
     "ckpt_interval_steps": ("save_steps", "every_n_train_steps"),
     "log_interval": ("log_every_n_steps", "logging_steps"),
     "precision": ("fp16", "bf16", "mixed_precision"),

@@ -84,7 +84,9 @@ class _WatchedFit:
         if stage is Stage.TRAIN:
             self._epochs += 1
             return self._train(batches) if self._epochs <= _FIRST_EPOCHS or self._steps.are_under_way else None
-        return self._validate(batches) if stage is Stage.VALID and not self._has_validated else None
+        # A further validation set is often of another kind on purpose.
+        is_watched = stage is Stage.VALID and not (self._has_validated or self._context.loop.frame.is_on_further_set)
+        return self._validate(batches) if is_watched else None
 
     def end_stage(self, stage: Stage) -> None:
         if stage is Stage.TRAIN:

@@ -102,10 +102,11 @@ class Identity:
             self._folders = [Path(each).absolute() for each in (folder, self._options.output_folder) if each]
             self._settings = self._describe()
 
-    def note_data(self, train: Any, valid: Any, ranks: int) -> Mapping[str, Fingerprint]:
+    def note_data(self, train: Any, valid: Mapping[str | None, Any], ranks: int) -> Mapping[str, Fingerprint]:
         """Fingerprint a new fit's data, and return the previous fit's fingerprints."""
         before = self._data
-        self._loaders = {name: each for name, each in (("training", train), ("validation", valid)) if each is not None}
+        labels = ["validation", *(f"{name} validation" for name in list(valid)[1:])]
+        self._loaders = {"training": train, **dict(zip(labels, valid.values(), strict=False))}
         self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
         self._batches = {"ranks": ranks, "batch_size": getattr(innermost(train), "batch_size", None)}
         self._saves = 0
@@ -117,8 +118,8 @@ class Identity:
 
     def has_other_validation_data(self, then: Mapping[str, Fingerprint]) -> bool:
         """Whether both fits have validation data and it differs, so that their scores cannot be compared."""
-        both = "validation" in then and "validation" in self._data
-        return both and self._data_difference("validation", then["validation"]) is not None
+        in_both = (then.keys() & self._data.keys()) - {"training"}
+        return any(self._data_difference(name, then[name]) for name in in_both)
 
     def differences(self, then: Mapping[str, Any], *, of_fit: bool) -> list[Difference]:
         """How this command differs from that of a checkpoint. A test may lack hparams, and has data of its own."""

@@ -116,6 +116,7 @@ class ResumeState:
         position = self._loop.position
         device = self._mesh.device
         validated_at = position.validated_at
+        validations = len(self._loop.run.validations)
         rng = capture_rng(device)
         self._is_validation_unfinished = True
         try:
@@ -127,12 +128,13 @@ class ResumeState:
             restore_rng(rng, device)
             if self._is_validation_unfinished:  # A save after the error resumes with that validation.
                 position.validated_at = validated_at
+                del self._loop.run.validations[validations:]
 
-    def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
+    def start_stage(self, stage: Stage, epoch: Any, loader: Any, name: str | None = None) -> None:
         """Begin a stage. Only training that is resumed has a use for the checkpoint's position in the data."""
         loop = self._loop
         frame = self._loop.frame
-        loop.start_stage(stage, epoch, loader)
+        loop.start_stage(stage, epoch, loader, name)
         if loop.is_nested:
             return
         if stage is Stage.VALID and frame.hook_rng is None:  # The checkpoint is from before its first hook.

@@ -62,7 +62,7 @@ class Resumption:
         self._counters: list[tuple[Any, int]] = []
 
     @contextlib.contextmanager
-    def prepare(self, train: Any, valid: Any) -> Iterator[None]:
+    def prepare(self, train: Any, valid: Mapping[str | None, Any]) -> Iterator[None]:
         """Note what the fit is given, and so which checkpoint ``on_fit_start`` is to load."""
         plan = self._loop.run.plan
         identity = self._identity
@@ -106,7 +106,9 @@ class Resumption:
             self._start_hooks.restore_attributes(*([Kind.LEARNT] if has_progress else Kind))
             stopped = self._loop.position.stopped
             if not resumes or fits.starts_over:
+                history = self._loop.run.validations if fits.is_next and not fits.starts_over else []
                 resume.start_over()
+                self._loop.run.validations = history
             elif fits.is_next:
                 resume.count_on()
             elif stopped is not None and not fits.is_passed_over and self._is_lifted(stopped):

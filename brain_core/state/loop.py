@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,6 +39,7 @@ class Position:
         remaining: The stage that the latest epoch must go on with, or ``None`` if it is finished.
         validated_at: The step of the last validation inside an epoch.
         stopped: Why the run has been stopped for good, if it has.
+        is_unvalidated: Whether ``valid_interval_epochs`` has let the latest epoch finish without its validation.
     """
 
     epoch: int | None = None
@@ -46,6 +48,7 @@ class Position:
     remaining: Literal["train", "valid"] | None = None
     validated_at: int = 0
     stopped: str | None = None
+    is_unvalidated: bool = False
 
     @property
     def counter_value(self) -> int | None:
@@ -77,6 +80,8 @@ class FitState:
         last_stage: The stage that ends each of its epochs.
         resume_at: The stage of this epoch that had begun before the checkpoint, if any had.
         outer_steps: For a fit inside a hook, the run's own steps so far. Otherwise ``None``.
+        valid_names: The names of its validation sets, if they have any.
+        validations: The step, the epoch and the metrics of each validation so far.
     """
 
     plan: Plan
@@ -86,6 +91,8 @@ class FitState:
     last_stage: Stage = Stage.TRAIN
     resume_at: str | None = None
     outer_steps: int | None = None
+    valid_names: list[str] = dataclasses.field(default_factory=list)
+    validations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -95,6 +102,7 @@ class Frame:
     Attributes:
         interrupts_fit: Whether it has interrupted a stage of a fit.
         is_rerun: Whether it reruns a window as a dry run.
+        data_name: The name of the validation or test set that is running, if it has one.
         resumed: Whether the stage had begun before the checkpoint.
         step: Its batches so far, the current one included.
         step_shift: What a hook has added to the Brain's ``step``. The loop's own count does not change.
@@ -104,7 +112,7 @@ class Frame:
         fillers: How many of the ``passed_over`` batches only kept this rank in step, and so lost no data.
         logged: The name, value and weight of each ``log`` call, pending until the batch is known to count.
         weight: What a logged value counts for, unless it is given a weight.
-        summary: The means of the logged values, once the batches have ended.
+        figures: The stage's metrics so far, by their own names. They have a ``loss`` once its batches have ended.
         hook_rng: The random state before ``on_stage_start``, for a resume that calls that hook again.
         inner_fit_rngs: The random state after each fit that ``on_stage_start`` has called, since a resume skips them.
         resume_rng: The random state that a checkpoint from inside a validation goes on with.
@@ -115,6 +123,7 @@ class Frame:
     interrupts_fit: bool = False
     is_rerun: bool = False
     epoch: Any = None
+    data_name: str | None = None
     resumed: bool = False
     step: int = 0
     step_shift: int = 0
@@ -127,10 +136,15 @@ class Frame:
     seconds: float = 0.0
     logged: list[tuple[str, float | Tensor, float]] = dataclasses.field(default_factory=list)
     weight: float = 1.0
-    summary: dict[str, float] = dataclasses.field(default_factory=dict)
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)
     hook_rng: dict[str, Any] | None = None
     inner_fit_rngs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     resume_rng: dict[str, Any] | None = None
+
+    @property
+    def is_on_further_set(self) -> bool:
+        """Whether the batches are those of a validation set other than the first."""
+        return self.stage is Stage.VALID and self.data_name in self.fit.valid_names[1:]
 
     def count_examples(self, batch: Any) -> int:
         """The number of examples in one of the stage's batches."""
@@ -149,6 +163,8 @@ class Frame:
     def title(self, epoch: Any) -> str:
         """The stage's name for a reader, with the epoch unless that is ``None``."""
         name = self.stage.name.lower() if epoch is None else f"epoch {epoch} {self.stage.name.lower()}"
+        if self.data_name is not None and (self.stage is Stage.TEST or "loss" not in self.figures):
+            name += f" {self.data_name}"
         return name if self.fit.outer_steps is None else f"inner fit, {name}"
 
 
@@ -308,6 +324,9 @@ class LoopState:
         fit.last_stage = Stage.VALID if validates else Stage.TRAIN
         if self._options.valid_interval_steps and not (validates or self.is_nested):
             logger.warning("valid_interval_steps is set, but fit has no valid_set, so nothing is validated.")
+        if validates and position.is_unvalidated and self.has_ended:
+            yield from self._closing_epoch()
+            return
         if position.stopped is not None and position.remaining is None:
             logger.warning(
                 f"Nothing is trained, since this run was stopped at step {self.counters.global_step}: "
@@ -318,6 +337,7 @@ class LoopState:
         for epoch in () if self.limit_reached and position.remaining is None else left:
             fit.resume_at = position.remaining if position.epoch in (None, whole_number(epoch)) else None
             position.epoch = whole_number(epoch)
+            position.is_unvalidated = False
             position.remaining = "valid" if fit.resume_at == "valid" else "train"
             if not count and position.remaining == "train":
                 self._check_promised_steps(epoch)
@@ -326,12 +346,32 @@ class LoopState:
                 self._finish_epoch()
             count += 1
             if self.has_ended or count == self._options.most_epochs:
-                return
-        if not count:
+                break
+        if validates and position.is_unvalidated:
+            yield from self._closing_epoch()
+        elif not count:
             logger.warning(
                 "No epoch is left to train: the epoch counter or optimizer_step_limit is used up. To train on, raise "
                 "it. To start afresh, use another folder."
             )
+
+    def _closing_epoch(self) -> Iterator[Any]:
+        """Open the latest epoch again for its validation, since it has turned out to be the last."""
+        position = self.position
+        position.is_unvalidated = False
+        position.remaining = "valid"
+        position.finished -= 1
+        self.counters.epochs -= not self.is_nested
+        self.frame.fit.resume_at = None
+        yield self.frame.epoch if position.epoch is None else position.epoch
+
+    def _validates_this_epoch(self) -> bool:
+        options = self._options
+        epochs = options.valid_interval_epochs
+        steps = options.valid_interval_steps
+        is_due = epochs and (self.position.finished + 1) % epochs == 0
+        is_due_by_steps = steps and not self.is_nested and self.counters.own_steps % steps == 0
+        return bool(is_due or is_due_by_steps or options.debug or self.is_last_epoch)
 
     def ask_to_stop(self, reason: str) -> None:
         """End the run after this window. A rerun may have other weights, so it cannot ask."""
@@ -351,18 +391,25 @@ class LoopState:
 
     # Stages
 
-    def start_stage(self, stage: Stage, epoch: Any, loader: Any) -> None:
+    def start_stage(self, stage: Stage, epoch: Any, loader: Any, name: str | None = None) -> None:
         """Begin a stage in the top frame. Training that is resumed goes on counting its batches."""
         frame = self.frame
-        self.warns_of_counts &= not frame.counter.has_warned
         frame.stage = stage
         frame.epoch = epoch
         frame.resumed = frame.fit.resume_at == stage.name.lower()
-        frame.counter = ExampleCounter(loader, warns=self.warns_of_counts)
-        frame.length = frame.last = None
+        frame.figures = {}
         frame.passed_over = frame.fillers = 0
         frame.began = time.perf_counter()
-        if not (frame.resumed and stage is Stage.TRAIN):
+        self.start_data(name, loader)
+
+    def start_data(self, name: str | None, loader: Any) -> None:
+        """Have the stage go on with this set."""
+        frame = self.frame
+        self.warns_of_counts &= not frame.counter.has_warned
+        frame.data_name = name
+        frame.counter = ExampleCounter(loader, warns=self.warns_of_counts)
+        frame.length = frame.last = None
+        if not (frame.resumed and frame.stage is Stage.TRAIN):
             frame.step = frame.step_shift = 0
 
     def evaluation_batches(self, loader: Any, *, in_step: bool = True) -> Iterator[Any]:
@@ -398,6 +445,9 @@ class LoopState:
             position.validated_at = step
         elif frame.stage is frame.fit.last_stage or was_just_validated:
             self._finish_epoch()
+        elif frame.stage is Stage.TRAIN and not self._validates_this_epoch():
+            self._finish_epoch()
+            position.is_unvalidated = True
 
     def leave_stage(self) -> None:
         """Called after ``on_stage_end``, which still sees the number of batches."""
@@ -427,7 +477,8 @@ class LoopState:
         counts = {**self.counters.state_dict(), "step": self.bottom.step, "step_shift": self.bottom.step_shift}
         if (outer_steps := self.frame.fit.outer_steps) is not None:
             counts["inner_steps"] = self.counters.global_step - outer_steps
-        return {"counters": counts, "position": dataclasses.asdict(self.run.position)}
+        history = json.dumps(self.run.validations)  # As text, thousands of them are still quick to save and to load.
+        return {"counters": counts, "position": dataclasses.asdict(self.run.position), "history": history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Counts that the state lacks stay as they are. An empty position is the start of the epoch counter."""
@@ -436,6 +487,7 @@ class LoopState:
         self.bottom.step_shift = counts.pop("step_shift", self.bottom.step_shift)
         self.counters.load_state_dict(counts)
         self.run.position = Position(**state["position"])
+        self.run.validations = json.loads(state.get("history", "[]"))
 
 
 def is_counter(epochs: Any) -> bool:

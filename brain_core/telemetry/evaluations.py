@@ -30,6 +30,7 @@ class Evaluations:
         self._results = {
             stage: [results[number] for number in sorted(results) if number] or [results[0]]
             for stage, results in by_number.items()
+            if any("loss" in each for each in results.values())
         }
         self._current: dict[str, dict[str, float]] = {}
 
@@ -43,6 +44,8 @@ class Evaluations:
         for stage, new in by_stage.items():
             if "loss" in new:  # An evaluation writes its loss first, and then what on_stage_end has logged.
                 self._current[stage] = {}
+            elif next(iter(new)).endswith("/loss"):  # A test set that has a name needs no number.
+                self._current.pop(stage, None)
             if (current := self._current.get(stage)) is None:
                 continue
             current.update(new)

@@ -19,15 +19,16 @@ from brain_core.callback import Batches, BuiltIn, Callback, Priority
 from brain_core.data.gaps import Gap
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
+from brain_core.exits import is_pruning
 from brain_core.guards.guard import TrainingDiverged
-from brain_core.logs import logger
+from brain_core.logs import announce, logger
 from brain_core.options import RunOptions
 from brain_core.protocols import Run
 from brain_core.records import Step, Update
 from brain_core.spans import Spans
 from brain_core.stage import Stage
 from brain_core.state.discovery import is_accumulator
-from brain_core.state.loop import LoopState, whole_number
+from brain_core.state.loop import Frame, LoopState, whole_number
 from brain_core.state.means import RowStats, RunningMetrics
 from brain_core.telemetry.writer import MetricsWriter
 from brain_core.update.optimizers import Optimizers
@@ -120,7 +121,7 @@ class Metrics(BuiltIn):
                 f"{value!r}."
             )
         amount = self._loop.frame.weight if weight is None else checked_amount(weight, f"The weight of {name!r}", "be")
-        if self._wants_rows or not self._writer.is_open:
+        if self._wants_rows or not self._writer.is_open or self._stage is Stage.VALID:
             self._loop.frame.logged.append((self._full_name(name), number, amount))
             self.has_logged = self.has_logged or self._stage is Stage.TRAIN
 
@@ -151,35 +152,45 @@ class Metrics(BuiltIn):
             self._running.means.add(_TRAIN_LOSS, float(loss), weight or 1.0)
 
     def stage_loss(self) -> float:
-        """Write and return the stage's mean loss over all ranks, which is NaN if no batch counted."""
+        """Write and return the mean loss of the set that has run, over all ranks. It is NaN if no batch counted."""
         stage = self._stage
+        frame = self._loop.frame
+        running = self._running
         if stage is Stage.TRAIN:
             self._write_training_row()
-        totals, weights = zip(*gather_from_ranks(self._running.means.sums(stage.value)), strict=True)
+        totals, weights = zip(*gather_from_ranks(running.means.sums(stage.value)), strict=True)
         loss = float(sum(totals) / sum(weights)) if sum(weights) else math.nan
-        frame = self._loop.frame
-        frame.summary = self._running.means.take(self._prefix, together=True) | self._running.accumulators.compute(
-            stage
-        )
-        self._write({**frame.summary, "train/stage_loss" if stage is Stage.TRAIN else self._prefix + "loss": loss})
+        logged = running.means.take(self._prefix, together=True) | running.accumulators.compute(stage)
+        if stage is Stage.TRAIN:
+            self._write({**logged, "train/stage_loss": loss})
+            frame.figures = {"loss": loss} | self._by_own_names(logged)
+            return loss
+        if stage is Stage.VALID and not frame.is_on_further_set:
+            frame.fit.validations.append({})
+        self._record({self._prefix + "loss": loss, **logged})
         return loss
+
+    def end_further_set(self) -> None:
+        """Record a validation set other than the first, and make way for the next."""
+        self.stage_loss()
+        self._running.means.clear(Stage.VALID.value)
+        self._running.accumulators.reset(Stage.VALID)
 
     def flush(self) -> dict[str, float]:
         """Write what has been logged since the stage's batches ended, and return it. Every rank must call this."""
         stage = self._stage
-        self._keep_logged()
-        logged = self._running.means.take("" if stage is Stage.TRAIN else self._prefix, together=True)
-        if logged := logged | self._running.accumulators.compute(stage):
-            self._write(logged)
+        logged = self._record(self._take_logged() | self._running.accumulators.compute(stage))
         self._running.accumulators.reset(stage)
-        return self._by_own_names(logged)
+        return logged
 
-    def sum_up(self, loss: float) -> dict[str, float]:
-        """Write what ``on_stage_end`` has logged. Return the stage's figures by name, and log them in one line."""
+    def sum_up(self) -> dict[str, float]:
+        """Return the stage's figures by name, and log them in one line."""
         stage = self._stage
         current = self._loop.frame
-        figures = {"loss": loss} | self._by_own_names(current.summary) | self.flush()
-        line = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        figures = {"loss": current.figures["loss"], **current.figures}
+        names = current.fit.valid_names if stage is Stage.VALID else []
+        shown = [name for name in figures if not names or name.partition("/")[0] in names]
+        line = ", ".join(f"{name} {figures[name]:.4g}" for name in shown)
         if stage is Stage.TRAIN:
             line += f", step {self._counters.global_step}, {self._counters.skipped_steps} skipped so far"
         elif stage is Stage.VALID and current.interrupts_fit:
@@ -187,8 +198,13 @@ class Metrics(BuiltIn):
         lost = max(current.passed_over - current.fillers, 0)
         if passed_over := round(self._mesh.counted_once(sum(gather_from_ranks(lost)))):
             line += f", {passed_over} batch(es) passed over"
-        say = logger.info if math.isfinite(loss) and not passed_over else logger.warning
-        say("%s: %s (%.1f s)", current.title(whole_number(current.epoch)), line, current.seconds)
+        line = f"{current.title(whole_number(current.epoch))}: {line} ({current.seconds:.1f} s)"
+        if passed_over or not math.isfinite(figures["loss"]):
+            logger.warning(line)
+        elif stage is Stage.VALID and "ipykernel" in sys.modules:
+            announce(line)
+        else:
+            logger.info(line)
         return figures
 
     def describe(self) -> str:
@@ -281,10 +297,17 @@ class Metrics(BuiltIn):
             row.examples += step.examples * self._mesh.data_ranks
             row.units += sum(step.weights) * self._mesh.data_ranks
 
+    def before_save(self, run: Run) -> None:
+        """A checkpoint from ``on_stage_end`` has what that hook has logged so far in its history."""
+        if self._stage is Stage.VALID and "loss" in self._loop.frame.figures and self._loop.frame.step:
+            self._record(self._take_logged())
+
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         if error is None:
             why = f": {stopped}" if (stopped := self._loop.position.stopped) else ""
             self._writer.event("end", f"Training finished at step {self._counters.global_step}{why}.")
+        elif is_pruning(error):
+            self._writer.event("end", f"Training finished at step {self._counters.global_step}: the trial was pruned.")
         elif not isinstance(error, TrainingDiverged | SystemExit):  # Those have had an event of their own.
             self._writer.event("crash", "".join(traceback.format_exception_only(error)).strip())
 
@@ -301,8 +324,30 @@ class Metrics(BuiltIn):
     @property
     def _prefix(self) -> str:
         """A test that a hook asks for is not the run's own."""
-        is_inside = self._stage is Stage.TEST and self._loop.frame.interrupts_fit
-        return "test/in_fit/" if is_inside else _PREFIXES[self._stage]
+        frame = self._loop.frame
+        if frame.stage is not Stage.TEST:
+            return _PREFIXES[frame.stage]
+        return "".join(f"{part}/" for part in ("test", frame.interrupts_fit and "in_fit", frame.data_name) if part)
+
+    def _take_logged(self) -> dict[str, float]:
+        self._keep_logged()
+        return self._running.means.take("" if self._stage is Stage.TRAIN else self._prefix, together=True)
+
+    def _record(self, values: dict[str, float]) -> dict[str, float]:
+        """Write a stage's values and add them to its figures. Return them by their own names."""
+        frame = self._loop.frame
+        if not values:
+            return {}
+        own = self._by_own_names(values)
+        if frame.stage is Stage.VALID and frame.fit.valid_names:
+            own = _by_set(own, frame)
+            values = {self._prefix + name: value for name, value in own.items()}
+        self._write(values)
+        frame.figures |= own
+        if frame.stage is Stage.VALID and not frame.is_on_further_set:
+            moment = {"step": self._counters.global_step, "epoch": whole_number(frame.epoch)}
+            frame.fit.validations[-1] = moment | {"loss": frame.figures["loss"]} | frame.figures | moment
+        return own
 
     def _counting_fillers(self, batches: Batches) -> Batches:
         frame = self._loop.frame
@@ -364,7 +409,7 @@ class Metrics(BuiltIn):
     def _full_name(self, name: str) -> str:
         prefix = next((known for known in _PREFIXES.values() if name.startswith(known)), None)
         name = name.removeprefix(prefix or "")
-        prefix = prefix or self._prefix
+        prefix = self._prefix if prefix is None or (self._loop.frame.data_name and prefix == "test/") else prefix
         if name == "loss" or (prefix == "train/" and name in _BUILT_IN):
             if prefix + name not in self._renamed:
                 self._renamed.add(prefix + name)
@@ -394,6 +439,17 @@ class Metrics(BuiltIn):
     def _next_row(self) -> int:
         interval = self._options.log_interval
         return (self._counters.global_step // interval + 1) * interval
+
+
+def _by_set(values: Mapping[str, float], frame: Frame) -> dict[str, float]:
+    """Each value as ``name/key``, under the running set unless its key names one. The first set's go by the key too."""
+    names = frame.fit.valid_names
+    named = {
+        key if "/" in key and key.partition("/")[0] in names else f"{frame.data_name}/{key}": value
+        for key, value in values.items()
+    }
+    first = f"{names[0]}/"
+    return {key.removeprefix(first): value for key, value in named.items() if key.startswith(first)} | named
 
 
 class _RowWriter(BuiltIn):

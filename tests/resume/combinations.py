@@ -89,7 +89,12 @@ FAULTS = {
     "burst_at": (None, 0.25, range(3, 9)),
     "alarm_at": (None, 0.1, range(5, 12)),
 }
-PLAIN = {name: plain for name, (plain, _, _) in (FEATURES | FAULTS).items()}
+# These are drawn last, so that a seed keeps the rest of its combination.
+AROUND_THE_RUN = {
+    "second_set": (False, 0.5, [True]),
+    "valid_epochs": (1, 0.35, [0, 2]),
+}
+PLAIN = {name: plain for name, (plain, _, _) in (FEATURES | FAULTS | AROUND_THE_RUN).items()}
 
 PLACES = (
     "inside a window",
@@ -140,6 +145,9 @@ def draw(seed):
         Interruption(rng.choice(["SIGTERM", "SIGTERM", "kill"]), rng.choice(PLACES), round(rng.uniform(0, 0.99), 2))
         for _ in range(rng.randint(1, 3))
     ]
+    choices |= {
+        name: rng.choice(values) for name, (_, chance, values) in AROUND_THE_RUN.items() if rng.random() < chance
+    }
     return choices, interruptions
 
 
@@ -405,6 +413,7 @@ def make_hparams(choices):
         "precision": choices.precision,
         "grad_accumulation_factor": choices.accumulation,
         "log_interval": choices.log_interval,
+        "valid_interval_epochs": choices.valid_epochs,
         "max_grad_norm": 1.0,
         # A burst must outlast the patience, and without Rollback nothing should.
         "nonfinite_patience": 2 if choices.rollback else 20,
@@ -452,6 +461,9 @@ def script(choices, process):
             process.reach("loading", int(index))
 
     valid_set = loader(make_batches(2, seed=2))
+    if choices.second_set:
+        valid_set = {"clean": valid_set, "other": loader(make_batches(1, seed=4))}
+    histories = []
     loader_kwargs = {"batch_size": BATCH_SIZE} | ({"shuffle": True} if choices.data == "shuffled" else {})
     try:
         for number, epochs in enumerate([choices.epochs, 1] if choices.second_fit else [choices.epochs]):
@@ -459,7 +471,7 @@ def script(choices, process):
             examples = Examples(choices, 10 + number, on_load)
             train_set = Stream(examples) if choices.data == "stream" else examples
             counter = EpochCounter(epochs) if choices.epoch_counter else range(1, epochs + 1)
-            brain.fit(counter, train_set, valid_set, train_loader_kwargs=loader_kwargs)
+            histories.append(brain.fit(counter, train_set, valid_set, train_loader_kwargs=loader_kwargs).validations)
             process.epoch = None
             process.reach("script")
     except TrainingDiverged:
@@ -468,7 +480,7 @@ def script(choices, process):
     if choices.test:
         test_set = loader(make_batches(1, seed=3))
         state["test loss"] = brain.evaluate(test_set, min_key="loss" if choices.keep_best else None)
-    return {"diverged": False, **state}
+    return {"diverged": False, "histories": histories, **state}
 
 
 def trained_state(brain):

@@ -34,6 +34,8 @@ guards:
     - !new:brain_core.DivergenceGuard {tolerance: 0.05}
 recovery: !new:brain_core.Rollback
 
-# Ends a run that has made no progress for this many seconds, and says where it hangs. A breakpoint counts as a hang.
 callbacks:
+    # Keeps the checkpoint with the lowest validation loss, which the test then loads.
+    - !new:brain_core.KeepBest {min_key: loss}
+    # Ends a run that has made no progress for this many seconds, and says where it hangs. A breakpoint counts as one.
     - !new:brain_core.Watchdog {timeout: 900}

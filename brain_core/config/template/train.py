@@ -6,8 +6,6 @@ python train.py hparams.yaml --test_only
 python train.py hparams.yaml --help
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
@@ -24,10 +22,6 @@ class Regressor(Brain):
     def compute_objectives(self, predictions: Tensor, batch: list[Tensor], stage: Stage) -> Tensor:
         _, targets = batch
         return torch.nn.functional.mse_loss(predictions, targets)
-
-    def on_stage_end(self, stage: Stage, stage_loss: float, epoch: Any = None) -> None:
-        if stage == Stage.VALID:  # Keeps the two best checkpoints and the two latest.
-            self.checkpointer.save_and_keep_only({"epoch": epoch, "loss": stage_loss}, min_keys=["loss"], num_to_keep=2)
 
 
 def make_dataset(size: int, noise: float) -> TensorDataset:

@@ -146,7 +146,7 @@ class Salvager(Runner):
 
     def on_fit_start(self, run: Run) -> None:
         self._limits = find_limits(self._context, split=self._split, is_quiet=not self._was_asked_for)
-        self._validation.is_on = True
+        self._validation.clean_sets.clear()
         self._context.layout.averages_late = self._limits.splits and self._context.mesh.ranks > 1
         if not self._context.counters.global_step:
             self._log.start_afresh()
@@ -164,8 +164,10 @@ class Salvager(Runner):
                 yield batches
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
-        if stage is Stage.VALID and not math.isfinite(metrics["loss"]):
-            self._validation.is_on = True
+        if stage is Stage.VALID and not all(
+            math.isfinite(metrics[key]) for key in metrics if key.split("/")[-1] == "loss"
+        ):
+            self._validation.clean_sets.clear()
 
     def on_step_end(self, run: Run, step: Step) -> None:
         stats = step.updates[-1].stats if step.updates else None
@@ -300,8 +302,10 @@ class Salvager(Runner):
             others = [each for each in self._named(search.findings) if each not in left_out]
         finally:
             search.end_stage()
-        search.is_on = bool(left_out)
-        self._log.write(left_out, "Left out of every validation")
+        if not left_out:
+            search.clean_sets.add(self._loop.frame.data_name)
+        on_set = "" if self._loop.frame.data_name is None else f" on {self._loop.frame.data_name}"
+        self._log.write(left_out, f"Left out of every validation{on_set}")
         if len(left_out) > self._log.max_share * examples:
             logger.warning(f"{len(left_out)} of {examples} validation examples are bad, so the loss is given as NaN.")
             self._loop.frame.fit.metrics.means.add(Stage.VALID.value, math.nan, 1.0)
@@ -321,7 +325,7 @@ class Salvager(Runner):
             ids, indices = (each if each and len(each) == kept.count else [None] * kept.count for each in names)
             place = (
                 self._context.counters.global_step,
-                stage.stage.name.lower(),
+                "/".join(filter(None, [stage.stage.name.lower(), stage.data_name])),
                 whole_number(stage.epoch),
                 kept.number,
             )

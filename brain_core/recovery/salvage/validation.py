@@ -31,7 +31,7 @@ class ValidationSearch:
     host read for each batch, so only a fit's first validation is searched, and those after one that needed it.
 
     Attributes:
-        is_on: Whether the next validation is searched. It is the same on every rank.
+        clean_sets: The names of the sets that need no more searching. They are the same on every rank.
         examples: How many this rank has had in this validation.
         findings: For the batches of this validation, the cause for each row at fault.
     """
@@ -43,9 +43,14 @@ class ValidationSearch:
         self._before_pass = context.state.new_transaction(*Kind)
         self._before_search = context.state.new_transaction(*Kind)
         self._can_search = True
-        self.is_on = True
+        self.clean_sets: set[str | None] = set()
         self.examples = 0
         self.findings: dict[KeptBatch, dict[int, str]] = {}
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the set that is running is searched."""
+        return self._context.loop.frame.data_name not in self.clean_sets
 
     def start_stage(self) -> None:
         mesh = self._context.mesh

@@ -48,6 +48,8 @@ def color(index: int) -> str:
 def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str]]:
     """The standard charts, charts for the other metrics, and the names that there was no room for."""
     left = {name for run in runs for name in run.series} - _NOT_CHARTED
+    sets = {stage: sorted({each for run in runs for each in run.set_names(stage)}) for stage in ("valid", "test")}
+    prefixes = [re.escape(f"{stage}/{each}/") for stage, own in sets.items() for each in own]
 
     def curves(name: str, label: str = "", style: Style = "line", shade: int = 0) -> list[Curve]:
         # In an overlay, colour tells runs apart. With one run it is free to tell metrics apart.
@@ -64,7 +66,17 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         numbered = {index: each for run in runs for index, each in run.numbered(f"test/{name}").items()}
         for index, each in numbered.items():
             test += curves(each, f"test {index}", "star", 3 + index)
-        return training + curves(f"valid/{name}", "validation", "dots", 2) + test
+        for shade, each in enumerate(sets["test"], 4):
+            test += curves(f"test/{each}/{name}", f"test {each}", "star", shade)
+        named = [f"valid/{each}/{name}" for each in sets["valid"]]
+        if any(f"valid/{name}" in run.series and not any(_repeats(run, name, each) for each in named) for run in runs):
+            validation = curves(f"valid/{name}", "validation", "dots", 2)
+        else:
+            left.discard(f"valid/{name}")
+            validation = []
+        for shade, (each, key) in enumerate(zip(sets["valid"], named, strict=True)):
+            validation += curves(key, f"validation {each}", "dots", 1 + shade)
+        return training + validation + test
 
     norms = curves("train/grad_norm_max", "largest applied", "faint") + curves("train/grad_norm", "mean")
     norms += curves("train/clip_level", "clip level", "dashed", 2)
@@ -93,7 +105,8 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
         if family := _FAMILY.match(name):
             families.setdefault(family[0], []).append(name)
             left.discard(name)
-    names = sorted({re.sub(r"^(train|valid|test)/|(?<=/)eval_\d+/", "", name) for name in left})
+    prefix_or_number = re.compile(f"^({'|'.join([*prefixes, 'train/', 'valid/', 'test/'])})|(?<=/)eval_\\d+/")
+    names = sorted({prefix_or_number.sub("", name) for name in left})
     others = [
         Chart(name, (curves(name) if name in left else []) + by_stage(name)) for name in names[:_MOST_OTHER_CHARTS]
     ]
@@ -109,6 +122,12 @@ def plan_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[Chart], list[str
 def _peak(runs: Sequence[Run], name: str) -> float:
     """The metric's highest value in any run. NaN is the highest of all, since it is what one looks for."""
     return max(float(np.nan_to_num(run.series[name].values.max(), nan=np.inf)) for run in runs if name in run.series)
+
+
+def _repeats(run: Run, name: str, other: str) -> bool:
+    """Whether the validation's bare `name` only repeats the first set's value."""
+    series = run.series
+    return other in series and np.array_equal(series[f"valid/{name}"].values, series[other].values, equal_nan=True)
 
 
 def _same(run: Run, name: str, other: str) -> bool:

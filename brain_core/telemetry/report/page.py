@@ -75,7 +75,7 @@ def _verdict(run: Run, tag: str, summary: Summary) -> str:
 
 
 def _tiles(summary: Summary) -> str:
-    tiles = (f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in summary.figures.items())
+    tiles = (f"<div><dt>{escape(name)}</dt><dd>{value}</dd></div>" for name, value in summary.figures.items())
     return f'<dl class="card tiles">{"".join(tiles)}</dl>'
 
 
@@ -85,7 +85,7 @@ def _comparison(tags: Sequence[str], summaries: Sequence[Summary]) -> str:
     rows = (
         [tag, *(summary.figures.get(name, "") for name in names)] for tag, summary in zip(tags, summaries, strict=True)
     )
-    return _table("figures", ["Run", *names], rows)
+    return _table("figures", ["Run", *map(escape, names)], rows)
 
 
 def _charts(charts: Sequence[Chart], runs: Sequence[Run], tags: Sequence[str], columns: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -108,6 +109,11 @@ class Run:
         """The names of a test metric in each of several evaluations at one step, by their numbers."""
         found = (TEST_NAME.fullmatch(each) for each in self.series)
         return dict(sorted((int(each[2]), each[0]) for each in found if each and each[2] and each[1] + each[3] == name))
+
+    def set_names(self, stage: str) -> list[str]:
+        """The names of the run's validation or test sets: those under which that stage has a loss."""
+        found = (re.fullmatch(rf"{stage}/(?!(?:in_fit|user|eval_\d+)/)([^/]+)/loss", name) for name in self.series)
+        return [each[1] for each in found if each]
 
     def finite(self, name: str) -> Series | None:
         """The finite points of a metric, or ``None`` if it has none."""

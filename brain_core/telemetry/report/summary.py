@@ -23,7 +23,7 @@ class Summary(NamedTuple):
 def summarize(run: Run) -> Summary:
     ending = _ending(run)
     step = f"step {run.last_step:,}"
-    if ending is None and "test/loss" in run.series and not _last_training_step(run):
+    if ending is None and ("test/loss" in run.series or run.set_names("test")) and not _last_training_step(run):
         status = "evaluated"
         opening = f"This run was only evaluated, at {step}"
     elif not run.series:
@@ -120,6 +120,13 @@ def _figures(run: Run) -> dict[str, str]:
         figures["Last training loss"] = number(run.series["train/loss"].values[-1])
     if valid := run.finite("valid/loss"):
         figures["Best validation loss"] = number(valid.values.min())
+    for name in run.set_names("valid"):
+        if valid := run.finite(f"valid/{name}/loss"):
+            figures.pop("Best validation loss", None)
+            figures[f"Best validation loss, {name}"] = number(valid.values.min())
+    figures |= {
+        f"Test loss, {name}": number(run.series[f"test/{name}/loss"].values[-1]) for name in run.set_names("test")
+    }
     if "test/loss" in run.series:
         last = run.series["test/loss"]
         each = {f"Test loss {index}": run.series[name] for index, name in run.numbered("test/loss").items()}
