@@ -64,13 +64,14 @@ class ClearedGradients(Check):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._applies = is_hand_written(context.brain) and not methods_naming(context.brain, ["grad"])
-        self._pending_since: tuple[int, int, int] | None = None
+        self._pending_since: tuple[int, int] | None = None
         self._lost = self._updates = 0
+        self._skips = context.counters.skipped_steps
 
     def on_backward(self) -> Seen:
         if self._applies:
-            epoch, skips, batch = now = self._moment()
-            self._lost += self._pending_since == (epoch, skips, batch - 1) and self._is_empty()
+            epoch, batch = now = self.context.counters.epochs, self.context.loop.frame.step
+            self._lost += self._pending_since == (epoch, batch - 1) and self._is_empty()
             self._pending_since = now
         return None
 
@@ -81,13 +82,10 @@ class ClearedGradients(Check):
         return None
 
     def after_first_steps(self) -> Seen:
-        if not self._updates or self._lost < max(self._updates - 1, 2):
+        has_skipped = self.context.counters.skipped_steps != self._skips  # Then some were dropped with good reason.
+        if has_skipped or not self._updates or self._lost < max(self._updates - 1, 2):
             return None
         return f"{type(self.context.brain).__name__} clears gradients that no step has used yet."
-
-    def _moment(self) -> tuple[int, int, int]:
-        counters = self.context.counters
-        return counters.epochs, counters.skipped_steps, self.context.loop.frame.step
 
     def _is_empty(self) -> bool:
         optimizers = self.context.optimizers.named.values()

@@ -151,7 +151,7 @@ class VanishedRate(Check):
             return None
         step = context.counters.optimizer_step
         is_low = rate <= _VANISHED * self._peak and rate <= self._last
-        self._peak = max(self._peak, rate)
+        self._peak = max(self._peak, min(rate, _planned_rate(context) or rate))  # A burst is no peak to fall from.
         self._last = rate
         if not is_low:
             self._low_since = None
@@ -176,6 +176,15 @@ def _highest_rate(context: RunContext) -> float | None:
     """The highest learning rate of any group, unless some group has none."""
     rates: list[Any] = [group.get("lr") for each in context.optimizers.named.values() for group in each.param_groups]
     return None if not rates or any(rate is None for rate in rates) else max(map(float, rates))
+
+
+def _planned_rate(context: RunContext) -> float:
+    """The highest rate that an optimizer or its schedule was built with."""
+    rates = [0.0]
+    for optimizer in context.optimizers.named.values():
+        rates += [getattr(optimizer, "defaults", {}).get("lr") or 0.0]
+        rates += [group.get(key, 0.0) for group in optimizer.param_groups for key in ("initial_lr", "max_lr")]
+    return max(map(float, rates))
 
 
 def _has_dense_gradient(weight: Tensor) -> bool:

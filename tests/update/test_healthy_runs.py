@@ -107,7 +107,7 @@ def test_there_is_one_host_read_for_each_update(precision, factor, faulty, monke
         output_folder=tmp_path,
         log_interval=2,
         noprogressbar=False,
-        checks=False,  # They copy the first batches, which are in main memory. The stand-in accelerator tells that apart.
+        checks=False,  # They copy the first batches within main memory, which would count here.
         # A skip has no reads of its own. The search before it and the trial after it have.
         **({"salvage": False, "guards": [DivergenceGuard(tolerance=math.inf)]} if faulty else {}),
     )
