@@ -50,6 +50,8 @@ class EMA(BuiltIn):
         self._trained: dict[str, Tensor] = {}
         self._weights: dict[str, Tensor] = {}
         self._statistics: dict[str, tuple[nn.Module, str]] = {}
+        # For an export: each "recoverable.key" whose average goes by another name, as that of a tied weight does.
+        self._aliases: dict[str, str] | None = None
         self._was_averaged: list[bool] = []
         # Outside a fit, each weight's mark from when it was last known to go with its average.
         self._marks: dict[str, object] = {}
@@ -59,6 +61,9 @@ class EMA(BuiltIn):
         self._was_averaged = []
         self._is_in_fit = True
         self._hold(run, averaged=False)
+        names = {id(tensor): name for name, tensor in self._live().items()}
+        saved = _tensors_in({} if run.checkpointer is None else run.checkpointer.recoverables)
+        self._aliases = {key: name for key, tensor in saved if (name := names.get(id(tensor), key)) != key}
         if not run.global_step:  # It may have served another run.
             self._averages = {}
 
@@ -143,13 +148,16 @@ class EMA(BuiltIn):
         self._statistics = dict(_statistics_of(run.modules))
         if averaged == bool(self._trained):
             return
-        live = self._weights | {name: getattr(*place) for name, place in self._statistics.items()}
+        live = self._live()
         source = {name: each for name, each in (self._trained or self._averages).items() if name in live}
         # A layer that merges its weights for evaluation must do so with those that it is given here.
         with in_modes(run.modules, dict.fromkeys(modes_of(run.modules), True)):
             self._trained = {name: live[name].detach().clone() for name in source} if averaged else {}
             for name, values in source.items():
                 live[name].copy_(_placed(values, live[name]))
+
+    def _live(self) -> dict[str, Tensor]:
+        return self._weights | {name: getattr(*place) for name, place in self._statistics.items()}
 
     def _drop_overwritten(self, run: Run) -> None:
         """Forget the averages of each entry of ``modules`` into which the user has put other weights."""
@@ -161,12 +169,13 @@ class EMA(BuiltIn):
             self._trained = {name: each for name, each in self._trained.items() if _entry_of(name) not in entries}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"averages": self._averages, "trained": self._trained, "counts": self._counts}
+        return {"averages": self._averages, "trained": self._trained, "counts": self._counts, "aliases": self._aliases}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._averages = dict(state["averages"])
         self._trained = dict(state["trained"])
         self._counts = dict(state.get("counts", {}))
+        self._aliases = self._aliases if self._is_in_fit else state.get("aliases")
 
 
 def _statistics_of(modules: nn.Module) -> Iterable[tuple[str, tuple[nn.Module, str]]]:
@@ -174,6 +183,13 @@ def _statistics_of(modules: nn.Module) -> Iterable[tuple[str, tuple[nn.Module, s
         if isinstance(layer, NormLayer) and layer.track_running_stats:
             for buffer in ("running_mean", "running_var"):
                 yield f"{plain_key(modules, key)}.{buffer}", (layer, buffer)
+
+
+def _tensors_in(recoverables: Mapping[str, Any]) -> Iterable[tuple[str, Tensor]]:
+    for name, part in recoverables.items():
+        if isinstance(part, nn.Module):
+            for members in (part.named_parameters, part.named_buffers):
+                yield from ((f"{name}.{plain_key(part, key)}", each) for key, each in members(remove_duplicate=False))
 
 
 def _entry_of(name: str) -> str:
