@@ -30,6 +30,7 @@ from brain_core.records import StepRecord, Verdict
 from brain_core.recovery.rollback import Rollback
 from brain_core.recovery.salvage.salvager import Salvage
 from brain_core.rng import seed_everything
+from brain_core.shipping.loading import load_weights
 from brain_core.stage import Stage
 from brain_core.telemetry.loggers import CometLogger, TensorBoardLogger, WandbLogger
 from brain_core.telemetry.monitors.flops import FlopsMonitor
@@ -94,6 +95,7 @@ __all__ = [
     "ddp_init_group",
     "gather_from_ranks",
     "load_hparams",
+    "load_weights",
     "run_on_main",
     "seed_everything",
     "start_experiment",

@@ -6,13 +6,14 @@ import dataclasses
 import math
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from brain_core.checkpoints.encoding import encode
+from brain_core.checkpoints.errors import CheckpointError
 from brain_core.distributed.mesh import Mesh
 from brain_core.rng import capture_rng
 from brain_core.stage import Stage
@@ -39,6 +40,28 @@ def read_incident_step(path: Path) -> dict[str, Any]:
     if isinstance(step := saved["step"], types.SimpleNamespace):
         saved["step"] = {**vars(step), "record": dataclasses.asdict(step.record)}
     return saved
+
+
+def ema_aliases(
+    averaged: Iterable[str], module: str, recoverables: Container[str], read: Callable[[str], Mapping[str, Any]]
+) -> dict[str, str]:
+    """One module's ``aliases``, for an ``EMA`` state without them. Tied weights are known by their equal values."""
+    trained = {}
+    for name in averaged:
+        entry, _, key = name.partition(".")
+        if entry not in recoverables or key not in read(entry):
+            raise CheckpointError(
+                f"The checkpoint does not say which of its weights EMA's average {name!r} belongs to. Load it with "
+                "the run's own program, through evaluate."
+            )
+        trained[name] = read(entry)[key]
+    others = {f"{module}.{key}": value for key, value in read(module).items() if f"{module}.{key}" not in trained}
+    return {
+        alias: name
+        for alias, value in others.items()
+        for name, weight in trained.items()
+        if isinstance(value, torch.Tensor) and value.dtype == weight.dtype and torch.equal(value, weight)
+    }
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

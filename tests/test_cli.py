@@ -66,7 +66,7 @@ def test_report_writes_the_page_and_prints_its_path(tmp_path, capsys):
     assert "<html" in (tmp_path / "page.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("command", ["report", "replay"])
+@pytest.mark.parametrize("command", ["report", "replay", "inspect"])
 def test_a_missing_input_is_one_line_and_status_2(tmp_path, capsys, command):
     assert main([command, str(tmp_path / "absent")]) == 2
     message = capsys.readouterr().err

@@ -34,7 +34,7 @@ LAYERS = [
     {"resume"},
     {"runner"},
     {"telemetry", "recovery", "callbacks"},
-    {"checks", "interop"},
+    {"checks", "interop", "shipping"},
     {"runtime"},
     {"inner_fits", "prediction"},
     {"brain"},

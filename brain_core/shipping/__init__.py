@@ -1,0 +1,1 @@
+"""Reading a run without its program: ``load_weights``, ``brain-core inspect`` and ``brain-core export``."""
