@@ -1,7 +1,8 @@
-"""When a run saves by itself, and stopping it on a signal."""
+"""When a run saves by itself, and stopping it on a signal or at a deadline."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import signal
 import time
@@ -15,7 +16,7 @@ from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError, NonFiniteState
 from brain_core.context import RunContext
 from brain_core.distributed.shards import local_part
-from brain_core.exits import say
+from brain_core.exits import is_pruning, say
 from brain_core.guards.guard import TrainingDiverged
 from brain_core.host import to_host
 from brain_core.logs import announce, logger
@@ -34,6 +35,20 @@ from brain_core.update.gradients import tensor_norms
 
 _END = object()
 _RESUME = "Run the same command again to resume."
+# The ranks agree on a deadline as on a signal. This is the number of SIGALRM, which no handler of ours catches.
+_OUT_OF_TIME = 14
+
+
+class Deadline(BuiltIn, abc.ABC):
+    """A callback that has the run save and stop as a signal does, but only once the fit has made a step."""
+
+    @abc.abstractmethod
+    def note_chance(self) -> None:
+        """The run could save and stop here."""
+
+    @abc.abstractmethod
+    def is_near(self) -> bool:
+        """Whether the run must take this chance to stop, or the one at the end of the step in progress."""
 
 
 class SaveRequests:
@@ -43,19 +58,23 @@ class SaveRequests:
         self._options = options
         self._discovery = discovery
         self.preemption = Preemption()
+        self.deadlines: list[Deadline] = []
         self.last_save = time.monotonic()
 
+    def stop_signal(self) -> int:
+        """The signal that this rank has caught, or the one that stands for a deadline, or 0."""
+        is_near = self.deadlines and any(deadline.is_near() for deadline in self.deadlines)
+        return self.preemption.caught or (_OUT_OF_TIME if is_near else 0)
+
     def read(self) -> tuple[int, bool]:
-        """The signal that this rank has caught, and whether it asks for a save.
+        """This rank's :meth:`stop_signal`, and whether it asks for a save.
 
         A save is requested when the interval is up, or when a background save has failed: the next save raises that.
         """
         minutes = self._options.ckpt_interval_minutes
         checkpointer = self._discovery.checkpointer
         is_due = bool(minutes and time.monotonic() - self.last_save >= 60 * minutes)
-        return self.preemption.caught, is_due or (
-            isinstance(checkpointer, Checkpointer) and checkpointer.writer.has_failed
-        )
+        return self.stop_signal(), is_due or (isinstance(checkpointer, Checkpointer) and checkpointer.writer.has_failed)
 
 
 class Autosave(BuiltIn):
@@ -78,6 +97,7 @@ class Autosave(BuiltIn):
         self._requests = requests
         self._preemption = requests.preemption
         self._last_step = 0
+        self._has_stepped = False
         self._lone_save: LoneSave | None = None
         self._is_hook_half_done = False  # The running hook has already trained, in an inner fit.
         # What tells whether a hook has changed the run since the last training batch.
@@ -95,6 +115,7 @@ class Autosave(BuiltIn):
             listening = self._preemption.listening(self._progress, self._can_give_up)
             with listening, self._saves.holding_folder(), contextlib.ExitStack() as stack:
                 stack.callback(setattr, self, "_lone_save", None)
+                stack.callback(self._requests.deadlines.clear)
                 stack.push(lambda kind, error, trace: self._saves.finish(error))  # A callback may save at the very end.
                 yield
             return
@@ -115,6 +136,8 @@ class Autosave(BuiltIn):
 
     def on_fit_start(self, run: Run) -> None:
         self._is_hook_half_done = False
+        self._has_stepped = False
+        self._requests.deadlines[:] = [each for each in self._context.callbacks.members if isinstance(each, Deadline)]
         feed = self._loop.run.feed
         if self._saves.checkpointer is not None and self._has_interval() and feed and not feed.resumes_exactly:
             logger.warning(
@@ -151,6 +174,8 @@ class Autosave(BuiltIn):
         if not self._saves.has_checkpointer or (requests := self._agreed_requests(step)) is None:
             return
         caught, timed = requests
+        self._has_stepped = True
+        self._note_chance()
         if self._context.state.callbacks:
             self._saves.outdate()
         if caught:
@@ -162,7 +187,10 @@ class Autosave(BuiltIn):
             self._save()
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
-        """After an epoch, save unless a hook just has, and obey any signal."""
+        """After an epoch, save unless a hook just has, and obey any signal.
+
+        A deadline waits for the next step, since this epoch may have been the last.
+        """
         self._is_hook_half_done = False
         if self._saves.checkpointer is None:
             return
@@ -186,7 +214,7 @@ class Autosave(BuiltIn):
         """Save the finished steps if the user's code or data has raised an error, or a stuck step was given up."""
         self._saves.finish(error)
         is_the_users = isinstance(error, Exception) and not isinstance(error, TrainingDiverged | CheckpointError)
-        if self._saves.checkpointer is None or not (is_the_users or isinstance(error, GivenUp)):
+        if self._saves.checkpointer is None or is_pruning(error) or not (is_the_users or isinstance(error, GivenUp)):
             return
         outcome = self._save_finished_steps()
         if isinstance(error, GivenUp):
@@ -201,8 +229,19 @@ class Autosave(BuiltIn):
             return self._requests.read()
         return step.updates[-1].stats.signal, step.updates[-1].stats.save
 
+    def _binding(self, caught: int) -> int:
+        """The signal to obey where a stop discards work. A deadline waits for a step, so that each start gets on."""
+        return 0 if caught == _OUT_OF_TIME and not self._has_stepped else caught
+
+    def _note_chance(self) -> None:
+        for deadline in self._requests.deadlines:
+            deadline.note_chance()
+
     def _give_up(self, step: Step) -> None:
-        if (requests := self._agreed_requests(step)) and (caught := requests[0]):
+        if (requests := self._agreed_requests(step)) is None:
+            return
+        self._note_chance()
+        if caught := self._binding(requests[0]):
             self._say_stopped(caught, f"The inner fit is not saved, and will start again. {_RESUME}")
             raise SystemExit(128 + caught)
 
@@ -252,16 +291,19 @@ class Autosave(BuiltIn):
         return to_host(self._norms_before) == to_host(self._weight_norms()) and not self._has_left_objects
 
     def _interruptible(self, batches: Batches) -> Batches:
-        """Obey a signal between the batches of a validation.
+        """Obey a signal or a deadline between the batches of a validation.
 
         A hook may have swapped in averaged weights, which must not be saved as the run's own. Then the signal
         waits for the stage's end, as it does if the training stage has left the Brain objects that cannot be saved.
         """
         patient = False
+        has_chances = bool(self._requests.deadlines) and self._is_as_trained()
         while True:
             batch = next(batches, _END)
+            if has_chances:
+                self._note_chance()
             # With sharded data, a rank that has finished goes on answering until all have.
-            busy, caught = self._mesh.largest(batch is not _END, self._preemption.caught)
+            busy, caught = self._mesh.largest(batch is not _END, self._binding(self._requests.stop_signal()))
             if not busy:
                 return
             if caught and not patient:
@@ -284,7 +326,8 @@ class Autosave(BuiltIn):
         raise SystemExit(128 + caught)
 
     def _say_stopped(self, caught: int, outcome: str) -> None:
-        message = f"Stopped by {signal.Signals(caught).name} at step {self._counters.global_step}. {outcome}"
+        cause = "the time limit" if caught == _OUT_OF_TIME else signal.Signals(caught).name
+        message = f"Stopped by {cause} at step {self._counters.global_step}. {outcome}"
         logger.warning(message)
         self._context.event("preempted", message)
 
