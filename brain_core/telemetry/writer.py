@@ -17,12 +17,14 @@ from brain_core.counters import Counters
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import is_main
 from brain_core.diversion import diverting, new_numbered_folder
+from brain_core.exits import is_pruning
 from brain_core.logs import logger
 from brain_core.options import RunOptions
 from brain_core.redaction import is_secret, redact, remember, remember_environment
 from brain_core.rng import preserved_rng
 from brain_core.telemetry.evaluations import Evaluations
 from brain_core.telemetry.metrics_file import MetricsFile, SharedMetricsFile, claim_file
+from brain_core.telemetry.tracker import TrackerLogger
 from brain_core.trees import is_container, leaves
 
 
@@ -94,10 +96,14 @@ class MetricsWriter:
             self._tell_loggers("open", self._last_step, self.folder and str(self.folder), self._settings)
             stack.callback(self._tell_loggers, "close")
             self.is_open = True
+            for sink in self._loggers:
+                if isinstance(sink, TrackerLogger) and sink.new_run is not None:
+                    self.event(**sink.new_run)
             try:
                 yield
             except BaseException as error:
-                self._tell_loggers("note_error", error)
+                if not is_pruning(error):
+                    self._tell_loggers("note_error", error)
                 raise
             finally:
                 self.is_open = False
