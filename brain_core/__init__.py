@@ -9,6 +9,7 @@ from brain_core.callbacks.early_stopping import EarlyStopping
 from brain_core.callbacks.ema import EMA
 from brain_core.callbacks.freeze import Freeze
 from brain_core.callbacks.keep_best import KeepBest
+from brain_core.callbacks.time_limit import TimeLimit
 from brain_core.callbacks.watchdog import Watchdog
 from brain_core.checkpoints.checkpointer import Checkpointer
 from brain_core.checkpoints.errors import CheckpointError
@@ -33,6 +34,7 @@ from brain_core.rng import seed_everything
 from brain_core.shipping.loading import load_weights
 from brain_core.stage import Stage
 from brain_core.telemetry.loggers import CometLogger, TensorBoardLogger, WandbLogger
+from brain_core.telemetry.mlflow_logger import MLflowLogger
 from brain_core.telemetry.monitors.flops import FlopsMonitor
 from brain_core.telemetry.monitors.noise_scale import NoiseScaleMonitor
 from brain_core.telemetry.monitors.parameters import ParameterMonitor
@@ -73,6 +75,7 @@ __all__ = [
     "History",
     "HparamsError",
     "KeepBest",
+    "MLflowLogger",
     "MasterWeights",
     "NoiseScaleMonitor",
     "PaddedBatch",
@@ -86,6 +89,7 @@ __all__ = [
     "StepRecord",
     "TensorBoardLogger",
     "TensorParallel",
+    "TimeLimit",
     "TimerMonitor",
     "TotalSteps",
     "TrainingDiverged",

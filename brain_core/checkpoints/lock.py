@@ -37,7 +37,7 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> Callable[[], Non
         except OSError as error:
             raise folder_error(folder, error) from error
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.1, poll_interval=0.01)  # `brain-core inspect` holds it for an instant.
         except filelock.Timeout:
             owner = file.read_text(errors="replace").strip() or "unknown process"
             raise CheckpointError(

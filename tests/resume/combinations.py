@@ -32,7 +32,9 @@ from brain_core import (
     Salvage,
     SpikeGuard,
     Stage,
+    TimeLimit,
     TrainingDiverged,
+    load_weights,
     seed_everything,
 )
 from tests.tasks import ADAM, DECAY, NAN, SGD, AlarmAt, BadGradient, loader, make_batches, mlp, state_of
@@ -142,7 +144,7 @@ def draw(seed):
     if "early_stopping" in choices:
         choices["epochs"] = 3
     interruptions = [
-        Interruption(rng.choice(["SIGTERM", "SIGTERM", "kill"]), rng.choice(PLACES), round(rng.uniform(0, 0.99), 2))
+        Interruption(rng.choice(["SIGTERM", "time limit", "kill"]), rng.choice(PLACES), round(rng.uniform(0, 0.99), 2))
         for _ in range(rng.randint(1, 3))
     ]
     choices |= {
@@ -182,7 +184,8 @@ class Process:
             # No handler is installed outside `fit`, so there SIGTERM is a kill.
             if self.how == "kill" or hook == "script":
                 self.kill()
-            os.kill(os.getpid(), signal.SIGTERM)
+            if self.how == "SIGTERM":
+                os.kill(os.getpid(), signal.SIGTERM)
 
     def kill(self):
         # A copy takes time, so it would tear a background save in a way that no kill can. This waits for that save.
@@ -387,6 +390,15 @@ class Witness(Callback):
         brain.hparams._process.note(f"callback on_stage_end {stage.name}", dict(metrics))
 
 
+class UpWhenFired(TimeLimit):
+    def on_fit_start(self, brain):
+        super().on_fit_start(brain)
+        self._process = brain.hparams._process
+
+    def is_near(self):
+        return self._process.fired_at is not None
+
+
 def make_model(choices):
     model = mlp(norm=choices.batch_norm, dropout=choices.dropout)
     return nn.Sequential(Centre(choices.running_mean) if choices.running_mean else nn.Identity(), model)
@@ -449,6 +461,8 @@ def script(choices, process):
     """What the user starts, and starts again after each interruption. Returns the state that it ends with."""
     choices = SimpleNamespace(**PLAIN | choices)
     hparams = make_hparams(choices) | {"output_folder": process.folder, "_choices": choices, "_process": process}
+    if process.how == "time limit":
+        hparams["callbacks"].append(UpWhenFired(minutes=60))
     cls = {None: Task, "plain torch": PlainTorchStep, "from parts": StepFromParts}[choices.fit_batch]
     checkpointer = Checkpointer(process.folder / "checkpoints", background=choices.background)
     opt_class = ADAM if choices.optimizer == "adam" else SGD
@@ -479,6 +493,9 @@ def script(choices, process):
     state = trained_state(brain)
     if choices.test:
         test_set = loader(make_batches(1, seed=3))
+        exported = make_model(choices)
+        load_weights(exported, process.folder, "model", min_key="loss" if choices.keep_best else None)
+        state["exported"] = state_of(exported)
         state["test loss"] = brain.evaluate(test_set, min_key="loss" if choices.keep_best else None)
     return {"diverged": False, "histories": histories, **state}
 

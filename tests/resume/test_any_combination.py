@@ -110,9 +110,10 @@ def run_interrupted(choices, interruptions, moments, folder):
         processes.append(process)
         try:
             state = script(choices, process)
-            assert state["diverged"], "Only an alarm in the same step may end a run that was told to stop."
+            # Only an alarm in the same step may end a run that a signal has told to stop.
+            assert state["diverged"] or interruption.how == "time limit"
         except SystemExit as stop:
-            assert stop.code == 128 + signal.SIGTERM
+            assert stop.code == (142 if interruption.how == "time limit" else 128 + signal.SIGTERM)
         except Killed:
             folder = process.next_folder
         assert process.fired_at
@@ -133,6 +134,10 @@ def test_a_resumed_run_equals_the_uninterrupted_one(seed, tmp_path):
     if not right["diverged"]:
         assert any("train/lr" in row for row in right["rows"].values())
         assert any("valid/loss" in row for row in right["rows"].values())
+        assert max(each["step"] for history in right["histories"] for each in history) == right["steps"][0]
+        if "test" in choices and ("keep_best" in choices or "hook_saves" not in choices):
+            [tested] = next(values for call, values in right["given"].items() if call[0] == "on_stage_end TEST")
+            assert not differences({f"model.{key}": each for key, each in right["exported"].items()}, tested["weights"])
         assert bool(right["best by loss"]) == ("keep_best" in choices)
     got, stops = run_interrupted(choices, interruptions, moments, tmp_path / "interrupted")
     if judges_its_ending_on_fewer_batches([got, right], stops):
