@@ -40,6 +40,7 @@ LAYERS = [
     {"brain"},
 ]
 OF_PYTHON = {"_current_frames", "_exit", "_fields", "_make", "_replace"}  # Public, in spite of the underscore.
+OF_PYTHON |= {"_register_atexit"}  # Private, and the only hook that runs before Python's thread pools close.
 BESIDE = {"config", "cli", "__main__", "__init__"}
 
 

@@ -21,6 +21,7 @@ from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_m
 from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
+from brain_core.checkpoints.remote.mirror import Mirror
 from brain_core.checkpoints.retention import Cull, ImportanceKey, Predicate, Ranking, Rule, recency
 from brain_core.checkpoints.saving import Draft
 from brain_core.checkpoints.store import Store, show_to_speechbrain
@@ -86,6 +87,9 @@ class Checkpointer:
             with. Such a checkpoint loads only into modules that have those same values.
         background: Whether a save returns once the state is copied to main memory, and is written by a thread. The
             next call of any method that reads or writes checkpoints waits for it, and raises its error if it has one.
+            By default it does so only with a ``remote``.
+        remote: An fsspec URL, such as ``s3://bucket/run``. Checkpoints are uploaded to it beside training, and those
+            that the folder lacks are downloaded when it is first used.
     """
 
     def __init__(
@@ -96,11 +100,16 @@ class Checkpointer:
         custom_save_hooks: Mapping[str, SaveHook] | None = None,
         allow_partial_load: bool = False,
         skip_frozen: bool = False,
-        background: bool = False,
+        background: bool | None = None,
+        remote: str | None = None,
     ) -> None:
         self.client = Client()
-        self.writer = Writer(background)
+        self.writer = Writer(remote is not None if background is None else background)
+        self.mirror: Mirror | None = None
         self.checkpoints_dir = checkpoints_dir
+        if remote is not None:
+            self.mirror = Mirror(remote, self.checkpoints_dir)
+            self._store.changing = self.mirror.changing
         self.recoverables: dict[str, Any] = {}
         self.optional_recoverables: dict[str, bool] = {}
         self.custom_load_hooks = dict(custom_load_hooks or {})
@@ -116,12 +125,17 @@ class Checkpointer:
 
     @property
     def checkpoints_dir(self) -> Path:
-        """The folder. It may be set to another."""
+        """The folder. It may be set to another, which has no ``remote``."""
         return self._store.folder
 
     @checkpoints_dir.setter
     def checkpoints_dir(self, folder: str | os.PathLike[str]) -> None:
         refuse_url(folder)
+        if self.mirror is not None:
+            if Path(folder).absolute() == self.checkpoints_dir.absolute():
+                return
+            logger.warning("The checkpoints now go to %s, and are not uploaded to %s.", folder, self.mirror.remote)
+            self.mirror = None
         # The working directory may change while a save is in flight.
         self._store = Store(Path(folder).absolute() if self.writer.background else Path(folder))
         self._forecast: list[Checkpoint] | None = None
@@ -250,6 +264,8 @@ class Checkpointer:
     def list_checkpoints(self) -> list[Checkpoint]:
         """All checkpoints that are not known to be damaged, oldest first."""
         self.writer.wait()
+        if self.mirror is not None:
+            self.mirror.fetch()
         return self.expected()
 
     def find_checkpoints(
@@ -400,10 +416,13 @@ class Checkpointer:
         self.client = client
 
     def _wait(self) -> None:
-        """Wait for any save in the background, and raise its error on all ranks. All must call this."""
+        """Wait for any save in the background and any download, and raise errors on all ranks. All must call this."""
         if self.writer.background:
             in_step(self.writer.wait)
         wait_for_thread()
+        if self.mirror is not None:
+            run_on_main(self.mirror.fetch)
+            self.mirror.fetch(is_done_elsewhere=True)
 
     def expected(self) -> list[Checkpoint]:
         """On rank 0, the checkpoints as they will be if a save in the background goes well. It is not waited for."""
@@ -425,6 +444,8 @@ class Checkpointer:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
                 stack.callback(when_idle, lock.acquire(folder, on_locked=clear_leftovers))
                 show_to_speechbrain(folder)
+                if self.mirror is not None:
+                    self.mirror.probe()
 
             if self._takes_lock:
                 run_on_main(acquire)

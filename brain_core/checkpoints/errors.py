@@ -23,7 +23,10 @@ class NonFiniteState(CheckpointError):
 def refuse_url(folder: str | os.PathLike[str]) -> None:
     """Raise if the checkpoints would land in a local folder with a name such as ``s3:``."""
     if is_url(folder):
-        raise CheckpointError(f"checkpoints_dir must be {URL_ADVICE}, but is {redact(os.fspath(folder))!r}.")
+        raise CheckpointError(
+            f"checkpoints_dir must be {URL_ADVICE}, but is {redact(os.fspath(folder))!r}. Our Checkpointer takes a URL "
+            "as remote, and copies its folder there."
+        )
 
 
 def folder_error(folder: Path, cause: OSError) -> CheckpointError:

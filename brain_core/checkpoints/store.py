@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Checkpoint, Manife
 from brain_core.logs import logger
 
 FALLBACK = "fallback"
+SET_ASIDE = "set_aside"
 _PORTABLE = re.compile(r"(?ai)(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))\w[\w .,=+@()\[\]-]{0,99}(?<![. ])")
 
 
@@ -67,10 +68,15 @@ def probe(folder: Path) -> None:
 
 
 class Store:
-    """The checkpoints in one folder, and what this process has learnt about their health."""
+    """The checkpoints in one folder, and what this process has learnt about their health.
+
+    Attributes:
+        changing: Gives the context of each change to the folder. It is passed the checkpoint, if that is to be deleted.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.changing: Callable[[Path | None], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self.damaged: dict[Path, str] = {}
         self._scanned: dict[Path, bytes] = {}
         # Each verdict on checksums (None: intact) holds until one of the checkpoint's files is touched.
@@ -151,18 +157,20 @@ class Store:
             sync(path)
         # No rename can replace a folder, so a namesake stays until its successor stands beside it.
         places = itertools.chain([place], self._places(manifest.name, earlier))
-        self._move(manifest, draft if folders.is_marked(draft) else next(filter(folders.is_free, places)))
-        for old in earlier:
-            if old.name == manifest.name:
-                self.remove(old.path)
-        if folders.is_free(place):
-            self._move(manifest, place)
+        with self.changing(None):
+            self._move(manifest, draft if folders.is_marked(draft) else next(filter(folders.is_free, places)))
+            for old in earlier:
+                if old.name == manifest.name:
+                    self.remove(old.path)
+            if folders.is_free(place):
+                self._move(manifest, place)
         self.note(manifest.path, None)
         return manifest.checkpoint
 
     def remove(self, path: Path) -> None:
         """Delete a checkpoint."""
-        folders.remove(path)
+        with self.changing(path):
+            folders.remove(path)
         self._verdicts.pop(path, None)
 
     def keep_as_fallback(self, path: Path) -> None:
@@ -174,7 +182,8 @@ class Store:
         folders.clear_leftovers(folder)
         for earlier in self._folders(folder):
             self.remove(earlier)
-        folders.move(path, folder / path.name)
+        with self.changing(None):
+            folders.move(path, folder / path.name)
         self._verdicts.pop(path, None)
 
     def _places(self, name: str | None, others: Iterable[Manifest]) -> Iterator[Path]:

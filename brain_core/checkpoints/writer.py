@@ -132,7 +132,7 @@ class Writer:
         try:
             self.wait()
         except Exception as error:
-            sys.stdout = _FailingOutput(sys.stdout, error)
+            fail_at_exit(error)
 
     def _own_jobs(self) -> list[Future[Any]]:
         """Those of a forked process's parent would never end."""
@@ -156,6 +156,11 @@ def when_idle(action: Callable[[], None]) -> None:
         action()
     else:
         thread.submit(action)
+
+
+def fail_at_exit(error: BaseException) -> None:
+    """From an exit handler, have Python show the error and end with status 120."""
+    sys.stdout = _FailingOutput(sys.stdout, error)
 
 
 class _FailingOutput:

@@ -12,12 +12,12 @@ from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.folders import is_free, move
 from brain_core.checkpoints.manifest import BRAIN
 from brain_core.checkpoints.speechbrain import own_file
+from brain_core.checkpoints.store import SET_ASIDE
 from brain_core.guards.damage import Doubt
 
 # SpeechBrain's key for the same thing, which its users' retention predicates test for.
 AUTOMATIC = "brain_intra_epoch_ckpt"
 BEST_BY = "best_by"
-SET_ASIDE = "set_aside"
 
 
 def after_the_last_good(checkpoints: Sequence[Any], doubt_of: Callable[[Any], Doubt]) -> tuple[Any, list[Any]]:

@@ -196,6 +196,9 @@ class Loads:
         finally:
             if self._saves.checkpointer is not None and not self._loop.is_fitting:
                 self._marks_after_test = self._marks()
+        # A process that only tests must not write over the metrics that a live run has uploaded.
+        if self._saves.has_fitted and not self._loop.is_fitting:
+            self._saves.upload()
 
     @contextlib.contextmanager
     def starting_test(self, use: str) -> Iterator[None]:

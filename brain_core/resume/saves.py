@@ -13,9 +13,11 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_of
+from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN, REFERENCE
-from brain_core.checkpoints.store import probe
+from brain_core.checkpoints.remote.mirror import Mirror
+from brain_core.checkpoints.store import SET_ASIDE, probe
 from brain_core.context import RunContext
 from brain_core.distributed.collectives import broadcast, in_step, run_on_main
 from brain_core.distributed.group import is_main
@@ -23,10 +25,11 @@ from brain_core.guards.damage import Doubt
 from brain_core.protocols import Stateful
 from brain_core.resume.brain_file import BrainFile
 from brain_core.resume.fits import Fits
-from brain_core.resume.good import AUTOMATIC, SET_ASIDE, after_the_last_good, kept_as_best, set_aside, step_of
+from brain_core.resume.good import AUTOMATIC, after_the_last_good, kept_as_best, set_aside, step_of
 from brain_core.resume.marks import state_marks
 from brain_core.resume.registration import FoundParts, unregistered
 from brain_core.resume.settings import Settings
+from brain_core.signals import uninterrupted
 from brain_core.spans import NOTHING, Context
 from brain_core.state.run import is_address
 
@@ -139,6 +142,8 @@ class Saves(Client):
         if self._context.options.is_throwaway:  # It must neither resume a real run nor push out its checkpoints.
             self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
             checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))
+        if self._mirror is not None:
+            self._mirror.follow(self._context.folder)
 
     def register(self) -> bool:
         """Add the modules, optimizers and schedulers that the user has not registered. Return whether any was new."""
@@ -206,21 +211,23 @@ class Saves(Client):
             self._is_saving_unasked = False
 
     def wait(self, *, together: bool = True) -> None:
-        """Wait for a save in the background, and raise its error: on all ranks, if they call this ``together``."""
-        checkpointer = self.checkpointer
-        if not (isinstance(checkpointer, Checkpointer) and checkpointer.writer.background):
-            return
-        try:
-            with self.spans.span("checkpoint"):
-                in_step(checkpointer.writer.wait) if together else checkpointer.writer.wait()
-        except BaseException:
-            self._file.saved_at = None
-            raise
+        """Wait until all saves are written and uploaded, and raise errors: on all ranks, if they call ``together``."""
+        self._wait_for_writer(together=together)
+        self._wait_for_uploads(together=together)
 
     def finish(self, error: BaseException | None) -> None:
-        """Wait for a background save at a fit's end. If ``error`` ended the fit, a failed save is only logged."""
+        """Wait for saves and uploads at a fit's end. If ``error`` ended the fit, a failure is only logged."""
         with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
-            self.wait(together=error is None)
+            self._wait_for_writer(together=error is None)
+        if not isinstance(error, KeyboardInterrupt):
+            with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
+                self.upload(together=error is None)
+
+    def upload(self, *, together: bool = True) -> None:
+        """Bring any remote up to date, with the metrics since the last save, and wait for that."""
+        if self._mirror is not None and is_main():
+            self._mirror.uploader.request()
+        self._wait_for_uploads(together=together)
 
     def latest_time(self) -> float | None:
         """The ``unixtime`` of the latest checkpoint, if there is one. Every rank must call this."""
@@ -268,6 +275,8 @@ class Saves(Client):
         except OSError as error:
             return f"{told} The later ones are bad, but cannot be moved ({error}): move them away before you resume."
         self._file.saved_at = None
+        with contextlib.suppress(CheckpointError):  # It is logged, and tried again.
+            self.upload()  # On every rank, since a launcher kills the rest once one has exited.
         aside = folder / SET_ASIDE
         if good is None:
             return f"No checkpoint is from before the trouble. All are now in {aside}, so the run starts afresh."
@@ -310,6 +319,26 @@ class Saves(Client):
             self._add(REFERENCE, self._reference, optional=True)
         else:
             self.checkpointer.recoverables.pop(REFERENCE, None)
+
+    def _wait_for_writer(self, *, together: bool) -> None:
+        checkpointer = self.checkpointer
+        if not (isinstance(checkpointer, Checkpointer) and checkpointer.writer.background):
+            return
+        try:
+            with self.spans.span("checkpoint"):
+                in_step(checkpointer.writer.wait) if together else checkpointer.writer.wait()
+        except BaseException:
+            self._file.saved_at = None
+            raise
+
+    def _wait_for_uploads(self, *, together: bool) -> None:
+        if (mirror := self._mirror) is not None:
+            with self.spans.span("checkpoint"), uninterrupted():
+                in_step(mirror.uploader.wait) if together else mirror.uploader.wait()
+
+    @property
+    def _mirror(self) -> Mirror | None:
+        return self.checkpointer.mirror if isinstance(self.checkpointer, Checkpointer) else None
 
     @property
     def _store(self) -> Any:

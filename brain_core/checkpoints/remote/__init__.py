@@ -1,0 +1,1 @@
+"""Copying a run to remote storage, and back. ``mirror.py`` is the way in."""

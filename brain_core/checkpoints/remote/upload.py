@@ -1,0 +1,128 @@
+"""Bringing the remote up to date, in an order that leaves a run to resume at whatever point it is cut short."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from brain_core import bad_examples
+from brain_core.checkpoints.errors import DamagedCheckpoint
+from brain_core.checkpoints.manifest import MANIFEST, Manifest
+from brain_core.checkpoints.remote.layout import MARKS, RUN, Copy, checkpoints_in, copies_in
+from brain_core.checkpoints.remote.storage import Remote
+from brain_core.checkpoints.store import FALLBACK
+
+# Files of the output folder: those that a resume adds to, those that it only reads, and those that each start writes.
+_JOURNALS = ("metrics*.jsonl", ".metrics.owners", bad_examples.FILE, "*/run_id")
+_SNAPSHOTS = "snapshots/step-*.pt"
+_RECORD = ("hyperparams.yaml", "command.txt", "environment.txt", "log.txt")
+
+_MOST_OPEN = 256  # Well below the usual limit on a process's open files.
+
+
+class Upload:
+    """Copies one moment of a run at each call of ``run``.
+
+    The remote loses a checkpoint only if it is among the ``deleted``, and only once all that the disk had at that
+    moment is whole there. So neither an outage nor a lost disk costs it one.
+
+    Attributes:
+        lock: To be held while the checkpoint folder changes.
+        deleted: The fingerprints of the checkpoints that retention has deleted from the disk.
+    """
+
+    def __init__(self, remote: Remote, folder: Path) -> None:
+        self.remote = remote
+        self.folder = folder
+        self.output_folder: Path | None = None
+        self.lock = threading.RLock()
+        self.deleted: set[str] = set()
+        self._record = f"records/{time.strftime('%Y-%m-%d+%H-%M-%S', time.gmtime())}+{uuid.uuid4().hex[:6]}/"
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def run(self) -> None:
+        """Upload what the remote lacks, and then delete what it has too much of."""
+        listing = self.remote.sizes()
+        copies = copies_in(listing)
+        with contextlib.ExitStack() as stack:
+            with self.lock:
+                deleted = set(self.deleted)
+                local = checkpoints_in(self.folder)
+                places = {key: "" if path.parent == self.folder else path.parent.name for key, path in local.items()}
+                checkpoints = _files_of({key: path for key, path in local.items() if not places[key]}, copies)
+                snapshots = self._find(RUN, _SNAPSHOTS)
+                files = snapshots | checkpoints
+                unsent = [name for name, path in files.items() if listing.get(name) != path.stat().st_size]
+                # An open file outlives its deletion. Else a run that saves faster than it uploads would deliver none.
+                opened = {name: stack.enter_context(files[name].open("rb")) for name in unsent[:_MOST_OPEN]}
+            self._mark(copies, {key: place for key, place in places.items() if place != FALLBACK})
+            self._send_journals(listing)
+            for name in unsent:
+                with opened.get(name) or files[name].open("rb") as file:
+                    if name.endswith(f"/{MANIFEST}"):
+                        self.remote.write(name, file.read())
+                    else:
+                        self.remote.upload(name, file)
+        if not checkpoints:  # The remote would be left with nothing to resume from.
+            return
+        self._mark(copies, places)
+        for key, copy in copies.items():
+            if key not in local and (key in deleted or not copy.is_whole):
+                self._delete(copy)
+        if self.output_folder is not None:
+            self.remote.delete(name for name in fnmatch.filter(listing, RUN + _SNAPSHOTS) if name not in snapshots)
+
+    def _send_journals(self, listing: Mapping[str, int]) -> None:
+        """They go before a checkpoint, since a resume can cut later rows off, but cannot make up for missing ones."""
+        paths = self._find(RUN, *_JOURNALS) | self._find(self._record, *_RECORD)
+        if f"{self._record}command.txt" in paths and (script := os.path.basename(sys.argv[0])).endswith(".py"):
+            paths |= self._find(self._record, script)  # The record's copy, which has no secrets.
+        for name, path in paths.items():
+            status = path.stat()
+            version = (status.st_size, status.st_mtime_ns)
+            if name not in listing or self._sent.get(name) != version:
+                self.remote.write(name, path.read_bytes())
+                self._sent[name] = version
+
+    def _mark(self, copies: Mapping[str, Copy], places: Mapping[str, str]) -> None:
+        """Have the copies follow the checkpoints that have moved."""
+        for key in copies.keys() & places.keys():
+            folder, files = copies[key]
+            for place, mark in MARKS.items():
+                if place == places[key] and mark not in files:
+                    self.remote.write(f"{folder}/{mark}", b"")
+                    files.add(mark)
+                elif place != places[key] and mark in files:
+                    self.remote.delete([f"{folder}/{mark}"])
+                    files.remove(mark)
+
+    def _delete(self, copy: Copy) -> None:
+        self.remote.delete(f"{copy.folder}/{name}" for name in sorted(copy.files, key=lambda name: name != MANIFEST))
+        self.remote.delete_folder(copy.folder)
+
+    def _find(self, prefix: str, *patterns: str) -> dict[str, Path]:
+        """Files of the output folder, by their remote names."""
+        if (folder := self.output_folder) is None:
+            return {}
+        return {prefix + path.relative_to(folder).as_posix(): path for each in patterns for path in folder.glob(each)}
+
+
+def _files_of(checkpoints: Mapping[str, Path], copies: Mapping[str, Copy]) -> dict[str, Path]:
+    """The files by their remote names, in the order of upload: the newest checkpoint first, and each manifest last."""
+    manifests = {}
+    for key, path in checkpoints.items():
+        with contextlib.suppress(DamagedCheckpoint):
+            manifests[key] = Manifest.read(path)
+    files = {}
+    for key, manifest in sorted(manifests.items(), key=lambda item: -item[1].meta["unixtime"]):
+        folder = copies[key].folder if key in copies else f"{manifest.path.name}~{key}"
+        if manifest.format:  # SpeechBrain's lists no files.
+            files |= {f"{folder}/{name}": manifest.path / name for name in (*manifest.files, MANIFEST)}
+    return files
