@@ -194,7 +194,8 @@ class Checkpointer:
         plain = {"end-of-epoch": bool(end_of_epoch), **in_step(plain_meta, {} if meta is None else meta)}
         if self.client.is_rerun:
             return Checkpoint(Path(self.checkpoints_dir), plain, {})
-        with self.client.spans.span("checkpoint"), uninterrupted(), self.claimed():
+        no_uploads = contextlib.nullcontext() if self.mirror is None else self.mirror.paused()
+        with self.client.spans.span("checkpoint"), uninterrupted(), self.claimed(), no_uploads:
             self.client.before_save()
             items = self._items()
             self._has_begun = True

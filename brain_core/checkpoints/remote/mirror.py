@@ -50,6 +50,10 @@ class Mirror:
             self.remote.probe()
             self._is_probed = True
 
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        """For work that training waits for, with which an upload would compete for the processor and the GIL."""
+        return self._upload.lock
+
     @contextlib.contextmanager
     def changing(self, deleted: Path | None) -> Iterator[None]:
         """For a block that publishes, moves or deletes a checkpoint. An upload follows, and sees nothing half done."""

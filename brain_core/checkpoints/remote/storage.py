@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
-import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.extras import check_extra
 from brain_core.redaction import redact, remember, remember_environment
 
 _S3 = ("s3://", "s3a://")
-_CHUNK = 1 << 20
 _PART = 8 << 20  # A driver copies each part with the GIL held, so a large one stalls training.
 _MOST_PARTS = 9000  # S3 allows 10,000.
 
@@ -86,11 +83,12 @@ class Remote:
             self._fs.pipe_file(draft := f"{path}.part", content)
             self._fs.mv(draft, path)
 
-    def upload(self, name: str, source: BinaryIO) -> None:
-        """Copy an open file of any size. A failure may leave a shorter one."""
-        part = max(_PART, os.fstat(source.fileno()).st_size // _MOST_PARTS)
+    def upload(self, name: str, chunks: Iterable[bytes], size: int) -> None:
+        """Write a file of any size. A failure may leave a shorter one."""
+        part = max(_PART, size // _MOST_PARTS)
         with self._fs.open(self._new_path(name), "wb", block_size=part) as target:
-            shutil.copyfileobj(source, target, _CHUNK)
+            for chunk in chunks:
+                target.write(chunk)
 
     def download(self, name: str, target: Path) -> None:
         """Copy a file to the disk."""

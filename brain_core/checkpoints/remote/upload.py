@@ -9,8 +9,9 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from brain_core import bad_examples
 from brain_core.checkpoints.errors import DamagedCheckpoint
@@ -24,6 +25,7 @@ _JOURNALS = ("metrics*.jsonl", ".metrics.owners", bad_examples.FILE, "*/run_id")
 _SNAPSHOTS = "snapshots/step-*.pt"
 _RECORD = ("hyperparams.yaml", "command.txt", "environment.txt", "log.txt")
 
+_CHUNK = 1 << 20
 _MOST_OPEN = 256  # Well below the usual limit on a process's open files.
 
 
@@ -34,7 +36,7 @@ class Upload:
     moment is whole there. So neither an outage nor a lost disk costs it one.
 
     Attributes:
-        lock: To be held while the checkpoint folder changes.
+        lock: To be held while the checkpoint folder changes. An upload stands still meanwhile.
         deleted: The fingerprints of the checkpoints that retention has deleted from the disk.
     """
 
@@ -69,7 +71,7 @@ class Upload:
                     if name.endswith(f"/{MANIFEST}"):
                         self.remote.write(name, file.read())
                     else:
-                        self.remote.upload(name, file)
+                        self.remote.upload(name, self._chunks(file), os.fstat(file.fileno()).st_size)
         if not checkpoints:  # The remote would be left with nothing to resume from.
             return
         self._mark(copies, places)
@@ -78,6 +80,14 @@ class Upload:
                 self._delete(copy)
         if self.output_folder is not None:
             self.remote.delete(name for name in fnmatch.filter(listing, RUN + _SNAPSHOTS) if name not in snapshots)
+
+    def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
+        while True:
+            with self.lock:
+                chunk = file.read(_CHUNK)
+            if not chunk:
+                return
+            yield chunk
 
     def _send_journals(self, listing: Mapping[str, int]) -> None:
         """They go before a checkpoint, since a resume can cut later rows off, but cannot make up for missing ones."""
@@ -120,7 +130,7 @@ def _files_of(checkpoints: Mapping[str, Path], copies: Mapping[str, Copy]) -> di
     for key, path in checkpoints.items():
         with contextlib.suppress(DamagedCheckpoint):
             manifests[key] = Manifest.read(path)
-    files = {}
+    files: dict[str, Path] = {}
     for key, manifest in sorted(manifests.items(), key=lambda item: -item[1].meta["unixtime"]):
         folder = copies[key].folder if key in copies else f"{manifest.path.name}~{key}"
         if manifest.format:  # SpeechBrain's lists no files.
