@@ -1,20 +1,26 @@
 """Time and memory of saves and loads: against torch's own, and in the background against the foreground.
 
-    python benchmarks/checkpoint_io.py [--gigabytes 1] [--repeats 5] [--folder DIR]
+    python benchmarks/checkpoint_io.py [--gigabytes 1] [--repeats 5] [--folder DIR] [--remote URL]
+
+With --remote it compares saves that are uploaded to a new folder under that URL, and later deleted, with those that
+are not.
 
 Linux only. Put the folder on the disk that you train with: /tmp may be held in memory.
 """
 
 import argparse
+import functools
 import os
 import re
 import statistics
 import tempfile
 import threading
 import time
+import uuid
 import zlib
 from pathlib import Path
 
+import fsspec
 import torch
 
 from brain_core import Checkpointer
@@ -98,14 +104,21 @@ def timed_save(checkpointer):
     os.sync()
     start = time.perf_counter()
     checkpointer.save_checkpoint()
-    returned = now = time.perf_counter()
-    (waiter := threading.Thread(target=checkpointer.list_checkpoints)).start()
+    returned = time.perf_counter()
+    pause = longest_pause(checkpointer.list_checkpoints)
+    return returned - start, time.perf_counter() - start, pause
+
+
+def longest_pause(wait):
+    """The longest that this thread stands still until ``wait`` returns in another."""
+    now = time.perf_counter()
+    (waiter := threading.Thread(target=wait)).start()
     pause = 0.0
     while waiter.is_alive():
         time.sleep(0.001)
         last, now = now, time.perf_counter()
         pause = max(pause, now - last)
-    return returned - start, now - start, pause
+    return pause
 
 
 def against_the_foreground(model, folder, repeats):
@@ -126,11 +139,57 @@ def against_the_foreground(model, folder, repeats):
     print(f"| memory that is kept | {kept[0]:.0f} MiB | {kept[1]:.0f} MiB | |")
 
 
+def two_saves(checkpointer):
+    """Seconds in a save's call, and in that of one which follows once it is on the disk. Then the longest pause."""
+
+    def wait():
+        checkpointer.list_checkpoints()
+        if checkpointer.mirror:
+            checkpointer.mirror.uploader.wait()
+
+    os.sync()
+    first, _ = measure(checkpointer.save_and_keep_only)
+    checkpointer.list_checkpoints()
+    second, _ = measure(checkpointer.save_and_keep_only)
+    return first, second, longest_pause(wait)
+
+
+def difference(ours, theirs):
+    """The mean difference within a round, and twice its standard error."""
+    gaps = [1000 * (one - other) for one, other in zip(ours, theirs, strict=True)]
+    return f"{statistics.mean(gaps):+.0f} ± {2 * statistics.stdev(gaps) / len(gaps) ** 0.5:.0f} ms"
+
+
+def against_no_remote(model, folder, repeats, url):
+    """A second checkpointer without a remote shows what the method makes of no difference at all."""
+    remotes = {"background": None, "control": None, "remote": f"{url.rstrip('/')}/{uuid.uuid4().hex}"}
+    sides = {
+        name: Checkpointer(folder / name, {"model": model}, background=True, remote=remote)
+        for name, remote in remotes.items()
+    }
+    names = list(sides)
+    rounds = [{name: two_saves(sides[name]) for name in (names * 2)[at % 3 :][:3]} for at in range(repeats + 1)][1:]
+    storage, path = fsspec.core.url_to_fs(remotes["remote"])
+    storage.rm(path, recursive=True)
+
+    print("| | background | with `remote` | difference | between two without |\n|---|---|---|---|---|")
+    rows = (
+        "training waits",
+        "while the last save is being uploaded",
+        "longest pause of training afterwards",
+    )
+    for at, title in enumerate(rows):
+        plain, control, remote = ([times[name][at] for times in rounds] for name in names)
+        medians = " | ".join(f"{1000 * statistics.median(each):.0f} ms" for each in (plain, remote))
+        print(f"| {title} | {medians} | {difference(remote, plain)} | {difference(control, plain)} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=1)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", help="where to write; by default the system's temporary folder")
+    parser.add_argument("--remote", help="an fsspec URL, such as s3://bucket/scratch; needs 2 repeats or more")
     args = parser.parse_args()
 
     layers = max(1, round(args.gigabytes * 64))
@@ -138,7 +197,8 @@ def main():
     versions = f"torch {torch.__version__}, zlib {zlib.ZLIB_RUNTIME_VERSION}"
     print(f"{layers / 64:g} GiB, {os.cpu_count()} cores, {versions}. Medians of {args.repeats}:")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        for table in (against_torch, against_the_foreground):
+        uploading = functools.partial(against_no_remote, url=args.remote)
+        for table in [uploading] if args.remote else [against_torch, against_the_foreground]:
             print()
             table(model, Path(folder), args.repeats)
 
