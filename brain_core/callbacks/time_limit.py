@@ -9,7 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from brain_core.checkpoints.remote.mirror import Mirror
 from brain_core.checkpoints.writer import when_idle
+from brain_core.distributed.group import is_main
 from brain_core.guards import settings
 from brain_core.protocols import Run
 from brain_core.resume.autosave import Deadline
@@ -34,6 +36,7 @@ class TimeLimit(Deadline):
         self._last_chance: float | None = None
         self._longest_stretch = 0.0
         self._longest_save: float | None = None
+        self._mirror: Mirror | None = None
 
     def on_fit_start(self, run: Run) -> None:
         if run.checkpointer is None:
@@ -41,6 +44,7 @@ class TimeLimit(Deadline):
                 "TimeLimit saves the run before it stops it, but the Brain has no checkpointer. Give it one, as in "
                 "Brain(..., checkpointer=Checkpointer(folder))."
             )
+        self._mirror = getattr(run.checkpointer, "mirror", None) if is_main() else None  # Only rank 0 uploads.
         self._last_chance = None  # Loading, compiling and the code between two fits will not come again.
 
     def around_span(self, run: Run, name: str) -> Context:
@@ -54,7 +58,9 @@ class TimeLimit(Deadline):
     def is_near(self) -> bool:
         now = process_age()
         limit = 60 * self.minutes
-        save = min(_UNTIMED_SHARE * limit, _UNTIMED_SECONDS) if self._longest_save is None else self._longest_save
+        timed = (self._longest_save, 0.0 if self._mirror is None else self._mirror.uploader.longest)
+        untimed = min(_UNTIMED_SHARE * limit, _UNTIMED_SECONDS)
+        save = sum(untimed if seconds is None else seconds for seconds in timed)
         # Ranks vote before their step has ended, and a save may have to wait for one in the background: hence twice.
         return now + 2 * (self._stretch(now) + save) + _SECONDS_TO_EXIT >= limit
 

@@ -352,7 +352,7 @@ class LoopState:
         elif not count:
             logger.warning(
                 "No epoch is left to train: the epoch counter or optimizer_step_limit is used up. To train on, raise "
-                "it. To start afresh, use another folder."
+                "it. To start afresh, use another folder, and another remote if the run has one."
             )
 
     def _closing_epoch(self) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch
 from brain_core import EMA, Callback, Checkpointer, Stage, TimeLimit, seed_everything
 from brain_core.callbacks import time_limit
 from brain_core.checkpoints import writer
+from brain_core.checkpoints.remote import uploader
+from brain_core.checkpoints.remote.upload import Upload
 from brain_core.checkpoints.saving import Draft
 from tests.ranks import CONTEXT, run_ranks
 from tests.tasks import Regressor, assert_same, loader, make_batches, make_brain, mlp, state_of
@@ -33,6 +36,7 @@ class Job:
         self.background = background
         self.seconds = {"start": 0, "TRAIN": 20, "VALID": 20, "save": 5, **seconds}
         self.cls = Timed
+        self.remote = None
         self.hparams = {}
 
     def spend(self, work):
@@ -66,7 +70,7 @@ class Job:
         self.written_at = 0
         self.is_written = threading.Event()
         callbacks = [EMA(decay=0.5)] * self.ema + [TimeLimit(minutes=minutes) if minutes else Callback()]
-        checkpointer = Checkpointer(self.folder, background=self.background)
+        checkpointer = Checkpointer(self.folder, background=self.background, remote=self.remote)
         self.brain = make_brain(
             mlp(dropout=0.2), cls=self.cls, checkpointer=checkpointer, callbacks=callbacks, _job=self, **self.hparams
         )
@@ -141,6 +145,27 @@ def test_the_margin_follows_the_saves_that_were_seen(tmp_path, background, save,
     job.hparams = {"ckpt_interval_steps": 8}
     assert job.start(minutes=20) == OUT_OF_TIME
     assert at_least < job.now <= 1200
+
+
+@pytest.mark.parametrize(("seconds", "at_least"), [(1, 1000), (300, 0)])
+def test_there_is_time_for_the_upload(tmp_path, monkeypatch, seconds, at_least):
+    def upload(self, run=Upload.run):
+        run(self)
+        clock.now += seconds
+
+    def spend(work):
+        job.brain.checkpointer.mirror.uploader.wait()
+        Job.spend(job, work)
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(uploader, "time", clock)
+    monkeypatch.setattr(Upload, "run", upload)
+    job = Job(tmp_path / "local", steps=40, TRAIN=40)
+    job.remote = (tmp_path / "remote").as_uri()
+    job.hparams = {"ckpt_interval_steps": 8}
+    job.spend = spend
+    assert job.start(minutes=20) == OUT_OF_TIME
+    assert at_least < job.now + seconds <= 1200
 
 
 def test_there_is_time_for_a_first_save_of_a_fifth_of_the_limit(tmp_path, caplog):

@@ -27,6 +27,7 @@ from brain_core import (
     EpochCounter,
     Freeze,
     KeepBest,
+    MLflowLogger,
     ParameterMonitor,
     Rollback,
     Salvage,
@@ -95,6 +96,8 @@ FAULTS = {
 AROUND_THE_RUN = {
     "second_set": (False, 0.5, [True]),
     "valid_epochs": (1, 0.35, [0, 2]),
+    "remote": (False, 0.3, [True]),
+    "mlflow": (False, 0.12, [True]),
 }
 PLAIN = {name: plain for name, (plain, _, _) in (FEATURES | FAULTS | AROUND_THE_RUN).items()}
 
@@ -163,6 +166,9 @@ class Process:
     def __init__(self, folder, how=None, target=None):
         self.folder = folder
         self.next_folder = folder
+        self.tracking_uri = (
+            f"sqlite:///{folder.parents[1]}/mlflow.db"  # One for the test, since a new one takes seconds.
+        )
         self.how = how
         self.target = target
         self.fired_at = None
@@ -190,6 +196,8 @@ class Process:
     def kill(self):
         # A copy takes time, so it would tear a background save in a way that no kill can. This waits for that save.
         self.brain.checkpointer.list_checkpoints()
+        if self.brain.checkpointer.mirror is not None:
+            self.brain.checkpointer.mirror.uploader.wait()
         self.next_folder = shutil.copytree(self.folder, self.folder.with_name(self.folder.name + "+"))
         raise Killed
 
@@ -464,7 +472,10 @@ def script(choices, process):
     if process.how == "time limit":
         hparams["callbacks"].append(UpWhenFired(minutes=60))
     cls = {None: Task, "plain torch": PlainTorchStep, "from parts": StepFromParts}[choices.fit_batch]
-    checkpointer = Checkpointer(process.folder / "checkpoints", background=choices.background)
+    remote = (process.folder / "bucket").as_uri() if choices.remote else None
+    checkpointer = Checkpointer(process.folder / "checkpoints", background=choices.background, remote=remote)
+    if choices.mlflow:
+        hparams["loggers"] = [MLflowLogger(tracking_uri=process.tracking_uri)]
     opt_class = ADAM if choices.optimizer == "adam" else SGD
     brain = cls({"model": make_model(choices)}, opt_class, hparams, checkpointer=checkpointer)
     process.brain = brain

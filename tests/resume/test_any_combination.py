@@ -5,6 +5,7 @@ Each seed draws a combination. ``BRAIN_CORE_SEEDS=500`` runs the first 500 seeds
 
 import os
 import re
+import shutil
 import signal
 from collections import Counter
 
@@ -19,7 +20,7 @@ RARE = (201, 209, 224, 237, 407, 430)
 SEEDS = sorted({*range(int(os.environ.get("BRAIN_CORE_SEEDS", "8"))), *RARE})
 # The endings of their names. The peak of memory is that of the whole test process.
 TIMES_AND_SPEEDS = ("time", "_per_second", "peak_memory_mb")
-EVENTS_OF_A_STOP = {"preempted", "resume"}
+EVENTS_OF_A_STOP = {"preempted", "resume", "tracker"}  # The last has an id that is drawn afresh.
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,12 @@ def _survive_an_unheard_signal():
     earlier = signal.signal(signal.SIGTERM, fail)
     yield
     signal.signal(signal.SIGTERM, earlier)
+
+
+@pytest.fixture(autouse=True)
+def _without_telemetry(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("DO_NOT_TRACK", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +121,10 @@ def run_interrupted(choices, interruptions, moments, folder):
             assert state["diverged"] or interruption.how == "time limit"
         except SystemExit as stop:
             assert stop.code == (142 if interruption.how == "time limit" else 128 + signal.SIGTERM)
+            if "remote" in choices:  # The machine is taken away, and its disk with it.
+                shutil.rmtree(folder / "checkpoints")
+                shutil.rmtree(folder / "snapshots", ignore_errors=True)
+                (folder / "metrics.jsonl").unlink()
         except Killed:
             folder = process.next_folder
         assert process.fired_at

@@ -31,6 +31,7 @@ class Uploader:
         self._is_running = False
         self._process_id = 0  # Of the process that has made a request.
         self._failures = 0  # In a row.
+        self.longest: float | None = None  # The seconds of the slowest upload that has succeeded.
         self._problem = ""
         self._has_given_up = False
         self._retry_now = threading.Event()
@@ -68,12 +69,14 @@ class Uploader:
 
     def _run(self) -> None:
         while self._take_request():
+            start = time.monotonic()
             try:
                 self._upload()
             except Exception as error:
                 self._note_failure(error)
                 self._retry_now.wait(min(0.25 * 2 ** min(self._failures, 10), _LONGEST_PAUSE))
             else:
+                self.longest = max(self.longest or 0.0, time.monotonic() - start)
                 if self._failures:
                     logger.warning("Uploads to %s work again.", self._remote)
                 self._failures = 0
