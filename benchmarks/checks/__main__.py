@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.checks import architectures, catalogue, cost, independent_mistakes, independent_sound
+from benchmarks.checks import catalogue, cost, independent_mistakes, independent_sound
 from benchmarks.checks.runs import Program, run
 from benchmarks.checks.verdicts import INDEPENDENT, TRUE_FINDINGS
 from benchmarks.tables import markdown
@@ -77,17 +77,19 @@ def main() -> int:
     logging.getLogger("brain_core").propagate = False
     if arguments.cost:
         met = [judge_cost()]
-    elif arguments.speechbrain:
+    elif arguments.speechbrain:  # Its environment has no transformers, and the other no speechbrain.
         from benchmarks.checks.speechbrain_examples import examples
 
         met = [judge_sound("SpeechBrain's examples", examples(arguments.speechbrain))]
     else:
+        from benchmarks.checks.architectures import ARCHITECTURES
+
         independent = [(program, INDEPENDENT[program.__name__]) for program in independent_mistakes.MISTAKES]
         met = [
             judge_mistakes("The catalogue", catalogue.MISTAKES.values()),
             judge_mistakes("Independent mistakes", independent),
             judge_sound("Awkward sound programs", {each.__name__: each for each in independent_sound.SOUND}),
-            judge_sound("Models of transformers", architectures.ARCHITECTURES),
+            judge_sound("Models of transformers", ARCHITECTURES),
         ]
     return 0 if all(met) else 1
 

@@ -505,7 +505,7 @@ def script(choices, process):
     if choices.test:
         test_set = loader(make_batches(1, seed=3))
         exported = make_model(choices)
-        load_weights(exported, process.folder, "model", min_key="loss" if choices.keep_best else None)
+        load_weights(exported, checkpointer.checkpoints_dir, "model", min_key="loss" if choices.keep_best else None)
         state["exported"] = state_of(exported)
         state["test loss"] = brain.evaluate(test_set, min_key="loss" if choices.keep_best else None)
     return {"diverged": False, "histories": histories, **state}
