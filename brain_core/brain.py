@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from brain_core import inner_fits
 from brain_core.callback import Batches
 from brain_core.data.feed import Feed
-from brain_core.data.named import checked_name
+from brain_core.data.named import checked_name, has_names
 from brain_core.data.transfer import to_device
 from brain_core.data.view import BatchView
 from brain_core.history import History
@@ -385,6 +385,8 @@ class Brain(SpeechBrainNames):
 
         With a ``name``, the metrics are ``test/<name>/...``.
         """
+        if has_names(test_set):
+            raise TypeError("evaluate takes one test set. Call it for each, as in evaluate(data, name=name).")
         name = name if name is None else checked_name(name)
         runtime = self.__runtime
         fits = self.__runtime.fits
@@ -430,9 +432,7 @@ class Brain(SpeechBrainNames):
         ):
             while True:
                 if loop.is_validation_due:
-                    if any(each is feed.loader for each in valid.values()) and getattr(
-                        feed.loader, "persistent_workers", False
-                    ):
+                    if id(feed.loader) in map(id, valid.values()) and getattr(feed.loader, "persistent_workers", False):
                         raise ValueError("Validating inside an epoch would restart this loader. Give fit two loaders.")
                     with runtime.setting_aside(), runtime.resume.validating_inside_epoch():
                         self.__evaluate(valid, Stage.VALID, epoch)
@@ -530,7 +530,7 @@ class Brain(SpeechBrainNames):
         runtime.resume.leave_stage()
         loop.agree_on_stop()
         with runtime.alarms.answering(), hearing_eval_calls():
-            runtime.flush_metrics()
+            runtime.flush_metrics(of_hook=True)
             context.callbacks.on_stage_end(stage, runtime.metrics.sum_up(), epoch, runtime.after_turn)
         return loss
 
@@ -548,7 +548,11 @@ class Brain(SpeechBrainNames):
     @property
     def data_name(self) -> str | None:
         """The name of the validation or test set that is running. In a validation's hooks, it is the first set's."""
-        return self.__loop.frame.data_name
+        return vars(self).get("data_name", self.__loop.frame.data_name)
+
+    @data_name.setter
+    def data_name(self, name: Any) -> None:
+        vars(self)["data_name"] = name  # A subclass may have its own use for so common a name.
 
     @property
     def modules(self) -> Any:

@@ -64,6 +64,7 @@ class BuiltIn(Callback):
     """A callback of the package's own. It has a priority, and events that are not public."""
 
     priority = Priority.USER
+    metric_key = ""  #: The key by which it compares validations, if it does.
 
     def on_next_fit(self, run: Run, *, starts_over: bool, has_other_scores: bool) -> None:
         """A fit follows a finished one. The flags say if its epochs restart, and if its validation data differs."""
@@ -188,10 +189,6 @@ class Callbacks:
     def on_bad_update(self, record: StepRecord) -> None:
         for callback in built_in(self.members):
             callback.on_bad_update(self._brain(), record)
-
-    def before_save(self) -> None:
-        for callback in built_in(self.members):
-            callback.before_save(self._brain())
 
     def on_step_end(self, step: Step) -> None:
         for callback in self._for_steps:

@@ -27,7 +27,7 @@ from brain_core.distributed.group import ddp_init_group, refuse_separate_runs, s
 from brain_core.distributed.layout import Layout
 from brain_core.guards.damage import DamageLog
 from brain_core.guards.panel import GuardPanel
-from brain_core.interception import is_users, methods_naming
+from brain_core.interception import is_users
 from brain_core.interop import loaders, statistics
 from brain_core.interop.checkpoints import Adapter
 from brain_core.interop.options import explicit_run_opts
@@ -307,38 +307,32 @@ class Runtime:
         if hasattr(callback, "state_dict"):
             self.saves.outdate()
         self.context.loop.agree_on_stop()
-        return self.flush_metrics()
+        return self.flush_metrics(of_hook=False)
 
-    def flush_metrics(self) -> Mapping[str, float]:
+    def flush_metrics(self, *, of_hook: bool) -> Mapping[str, float]:
         """Write what a stage's last hook or a callback has logged, and return it."""
-        logged = self.metrics.flush()
-        if (
-            logged and self.context.loop.frame.stage is Stage.VALID
-        ):  # A checkpoint that is saved lacks it in its history.
+        validations = self.context.loop.frame.fit.validations
+        as_saved = [dict(each) for each in validations[-1:]]
+        logged = self.metrics.flush(of_hook=of_hook)
+        if validations[-1:] != as_saved:  # A checkpoint from this hook lacks those values in its history.
             self.saves.outdate()
         return logged
 
     @contextlib.contextmanager
     def further_set(self, name: str | None, loader: Any) -> Iterator[None]:
-        """Score a validation set other than the first in the block, which moves no random generator.
+        """Score a validation set other than the first in the block. Only what it logs lasts.
 
-        What its batches add to the user's own tallies is undone, unless their code tells the sets apart.
+        So ``on_stage_end`` finds the first set's tallies, and training the random state that it would with one set.
         """
         context = self.context
-        frame = context.loop.frame
         tallies = context.state.new_transaction(*Kind)
-        keeps_tallies = bool(methods_naming(context.brain, ["data_name"]))
         context.loop.start_data(name, loader)
         with preserved_rng(context.mesh.device), contextlib.ExitStack() as stack:
-            stack.callback(setattr, frame, "logged", frame.logged)  # What on_stage_start has logged is the first set's.
-            frame.logged = []
-            if not keeps_tallies:
-                stack.callback(tallies.release)
-                tallies.begin(wide=True)
-                stack.callback(tallies.undo)
-                stack.enter_context(frame.ignoring_logs())
+            stack.callback(tallies.release)
+            tallies.begin(wide=True)
+            stack.callback(tallies.undo)
+            stack.enter_context(self.metrics.further_set())
             yield
-            self.metrics.end_further_set()
 
     # A test
 

@@ -27,6 +27,9 @@ from benchmarks.checks.runs import collecting
 from brain_core import Checkpointer
 from brain_core.options import OPTION_FIELDS
 from brain_core.parts import OBJECT_KEYS
+from brain_core.shipping.inspection import describe_run
+from brain_core.telemetry.report.runs import read_runs
+from brain_core.telemetry.report.summary import summarize
 
 ROOT = Path(__file__).parents[1]
 
@@ -450,7 +453,9 @@ def test_the_sweep_finds_a_plain_loops_losses_and_records_a_pruned_trial_as_stop
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     for trial in pruned:
         [event] = [each for row in rows(f"results/sweep/{trial.number}") for each in row.get("events", ())]
-        assert event["kind"] == "end" and "pruned" in event["message"]
+        assert event["kind"] == "pruned" and event["message"].startswith("Stopped")
+        assert ": stopped at step" in describe_run(Path(f"results/sweep/{trial.number}"))
+        assert summarize(*read_runs([Path(f"results/sweep/{trial.number}")])).status == "pruned"
     assert pruned and "resume" not in caplog.text
 
 

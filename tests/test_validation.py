@@ -12,7 +12,18 @@ import pytest
 import torch
 from torch.nn.functional import mse_loss
 
-from brain_core import EMA, Checkpointer, EarlyStopping, EpochCounter, History, KeepBest, Rollback, Stage
+from brain_core import (
+    EMA,
+    Checkpointer,
+    EarlyStopping,
+    EpochCounter,
+    History,
+    KeepBest,
+    Rollback,
+    Stage,
+    load_weights,
+    run_on_main,
+)
 from tests.ranks import run_ranks
 from tests.tasks import (
     AlarmAt,
@@ -187,30 +198,96 @@ def test_a_hook_for_one_set_acts_once_on_that_sets_tallies_and_training_keeps_it
     assert_same(several.modules, single.modules)
 
 
-def test_a_brain_that_tells_the_sets_apart_keeps_a_tally_for_each_and_a_metric_object_needs_none():
+def test_a_metric_object_and_a_weighted_value_are_for_each_set_and_a_tally_for_the_first():
     torchmetrics = pytest.importorskip("torchmetrics")
 
     class Aware(Regressor):
         def on_stage_start(self, stage, epoch=None):
-            self.counts = {}
+            self.names = []
             self.total = torchmetrics.SumMetric()
+            self.log("total", self.total)
 
         def compute_objectives(self, predictions, batch, stage):
-            self.counts[self.data_name] = self.counts.get(self.data_name, 0) + len(predictions)
+            self.names.append(self.data_name)
             self.total.update(len(predictions))
-            self.log("total", self.total)
+            self.log("is_noisy", self.data_name == "noisy", weight=1)
             return super().compute_objectives(predictions, batch, stage)
 
-        def on_stage_end(self, stage, stage_loss, epoch=None):
-            for name, count in self.counts.items() if stage is Stage.VALID else ():
-                self.log(f"{name}/count", count)
-
-    values = make_brain(cls=Aware).fit(range(2), loader(TRAIN), sets()).validations[-1]
-    assert [values[f"{name}{key}"] for key in ("count", "total") for name in ("", "clean/", "noisy/")] == [
+    brain = make_brain(cls=Aware)
+    values = brain.fit(range(2), loader(TRAIN), sets()).validations[-1]
+    assert [values[name + key] for key in ("total", "is_noisy") for name in ("", "clean/", "noisy/")] == [
         10,
         10,
         12,
-    ] * 2
+        0,
+        0,
+        1,
+    ]
+    assert brain.names == ["clean", "clean"]
+
+
+def test_natural_mistakes_with_several_sets_are_explained():
+    class Tallying(Regressor):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            self.log("noisy/count", 0)
+
+    with pytest.raises(ValueError, match="valid/noisy/count, but sees the tallies of the first"):
+        make_brain(cls=Tallying).fit(range(1), loader(TRAIN), sets())
+    with pytest.raises(TypeError, match="a name each"):
+        make_brain().fit(range(1), loader(TRAIN), [*sets().values()])
+    with pytest.raises(TypeError, match="one test set"):
+        make_brain().evaluate(sets())
+    brain = make_brain()
+    brain.data_name = "my corpus"
+    assert "noisy/loss" in brain.fit(range(1), loader(TRAIN), sets()).best() and brain.data_name == "my corpus"
+
+
+@pytest.mark.parametrize(("key", "steps"), [("loss", [3, 6]), ("noisy/loss", [6])])
+def test_a_later_fit_is_compared_with_an_earlier_one_unless_the_set_that_counts_has_changed(key, steps, tmp_path):
+    brain = make_brain(checkpointer=Checkpointer(tmp_path), callbacks=[KeepBest(min_key=key)])
+    brain.fit(range(1), loader(TRAIN), sets())
+    history = brain.fit(range(1, 2), loader(TRAIN), {**sets(), "noisy": loader(NOISY[:1])})
+    assert [each["step"] for each in history.validations] == steps
+
+
+@pytest.mark.parametrize("counts_on", [False, True])
+def test_a_fit_whose_checkpoint_is_gone_returns_its_history_all_the_same(counts_on, tmp_path, monkeypatch):
+    def program():
+        brain = make_brain(checkpointer=Checkpointer(tmp_path))
+        return [brain.fit([fit * counts_on], loader(TRAIN), loader(CLEAN)) for fit in range(6)]
+
+    monkeypatch.setattr("brain_core.resume.fits._MOST_KEPT", 2)
+    first = program()
+    assert len(Checkpointer(tmp_path).list_checkpoints()) < 6
+    assert program() == first and [len(each.validations) for each in first] == (
+        [*range(1, 7)] if counts_on else [1] * 6
+    )
+
+
+def test_weights_that_are_changed_after_a_fit_are_loaded_without_the_older_averages(tmp_path):
+    brain = make_brain(checkpointer=Checkpointer(tmp_path), callbacks=[EMA()])
+    brain.fit(range(1), loader(TRAIN))
+    with torch.no_grad():
+        brain.modules.model[0].weight[0] = 0
+    load_weights(model := mlp(seed=1), brain.checkpointer.save_checkpoint().path)
+    assert_same(model, brain.modules.model)
+
+
+def save_on_rank_0(rank, folder):
+    class Saving(Regressor):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            if stage is Stage.VALID:
+                self.log("wer", 10 + 20 * rank)
+                run_on_main(self.checkpointer.save_checkpoint)
+
+    def command():
+        return make_brain(cls=Saving, checkpointer=Checkpointer(folder)).fit(range(1), loader(TRAIN), loader(CLEAN))
+
+    return command().best()["wer"], command().best()["wer"]
+
+
+def test_a_save_by_rank_0_alone_leaves_the_mean_of_what_the_ranks_have_logged(tmp_path):
+    assert run_ranks(save_on_rank_0, 2, tmp_path) == [(20, 20)] * 2
 
 
 def test_the_callbacks_go_by_a_named_set(tmp_path):

@@ -31,6 +31,7 @@ class EarlyStopping(BuiltIn):
         self.patience = settings.count(self, "patience", patience, least=1)
         self.min_delta = min_delta if min_delta == 0 else settings.positive(self, "min_delta", min_delta)
         self._criterion = Criterion(self, min_key, max_key)
+        self.metric_key = self._criterion.key
         self._best: float | None = None
         self._waited = 0
         self._has_validated = False

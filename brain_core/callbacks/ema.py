@@ -74,6 +74,11 @@ class EMA(BuiltIn):
         if not self._is_in_fit:
             self._marks = weight_marks(run.modules)
 
+    def before_save(self, run: Run) -> None:
+        """Whoever loads a checkpoint of weights that were changed after the fit must not get the older averages."""
+        if not (self._is_in_fit or self._was_averaged):
+            self._drop_overwritten(run)
+
     def on_stage_start(self, run: Run, stage: Stage, epoch: Any) -> None:
         if not self._is_in_fit:
             self._drop_overwritten(run)

@@ -32,6 +32,7 @@ class KeepBest(BuiltIn):
     def __init__(self, *, min_key: str | None = None, max_key: str | None = None, num_to_keep: int = 1) -> None:
         self.num_to_keep = settings.count(self, "num_to_keep", num_to_keep, least=1)
         self._criterion = Criterion(self, min_key, max_key)
+        self.metric_key = self._criterion.key
         sign = -1 if self._criterion.is_max else 1
         self._marks = {BEST_BY: self._criterion.key, "best_sign": sign, "best_count": self.num_to_keep}
 

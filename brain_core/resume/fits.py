@@ -7,6 +7,7 @@ two fits then finds the weights and the random state that it found the first tim
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Fit:
         end: Its last checkpoint, once it has finished.
         tested: The checkpoints that were tested after it.
         scores: What each ``evaluate`` after it returned.
+        inherited: How many validations it has in common with the fit before it, once it has finished.
+        validations: The rest of its history then, as JSON.
         scored_since: The checkpoints up to this one are of another model, or were scored on other validation data.
     """
 
@@ -71,6 +74,8 @@ class Fit:
     tested: list[float] = dataclasses.field(default_factory=list)
     scores: list[float] = dataclasses.field(default_factory=list)
     scored_since: float = -math.inf
+    inherited: int = 0
+    validations: str = "[]"
 
 
 class Fits:
@@ -213,6 +218,20 @@ class Fits:
             self.records[-1].end = unixtime
             self.records[-1].scores = []
         self._next = self.number + 1
+
+    def note_history(self, validations: list[dict[str, Any]]) -> None:
+        """Record a finished fit's history, since a resume that passes over it may no longer have its checkpoint."""
+        if not self.is_passed_over:
+            fit = self.records[-1]
+            earlier = self.history(len(self.records) - 2) if fit.counts_on else []
+            is_continued = json.dumps(validations[: len(earlier)]) == json.dumps(earlier)  # As text, NaN equals NaN.
+            fit.inherited = len(earlier) * is_continued
+            fit.validations = json.dumps(validations[fit.inherited :])
+
+    def history(self, number: int) -> list[dict[str, Any]]:
+        """The validations that a finished fit has returned."""
+        first = next(at for at in range(number, -1, -1) if not self.records[at].inherited)
+        return [each for fit in self.records[first : number + 1] for each in json.loads(fit.validations)]
 
     def note_test(self, unixtime: float) -> None:
         """A resume that passes over the last fit will test this checkpoint again."""

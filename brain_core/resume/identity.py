@@ -14,7 +14,7 @@ import numbers
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,8 +105,9 @@ class Identity:
     def note_data(self, train: Any, valid: Mapping[str | None, Any], ranks: int) -> Mapping[str, Fingerprint]:
         """Fingerprint a new fit's data, and return the previous fit's fingerprints."""
         before = self._data
-        labels = ["validation", *(f"{name} validation" for name in list(valid)[1:])]
-        self._loaders = {"training": train, **dict(zip(labels, valid.values(), strict=False))}
+        first = {"validation": next(iter(valid.values()))} if valid else {}
+        named = {f"{name} validation": each for name, each in valid.items() if name is not None}
+        self._loaders = {"training": train, **first, **named}
         self._data = {name: fingerprint(loader) for name, loader in self._loaders.items()}
         self._batches = {"ranks": ranks, "batch_size": getattr(innermost(train), "batch_size", None)}
         self._saves = 0
@@ -116,9 +117,10 @@ class Identity:
         """Drop the loaders at the end of the fit, so that their workers exit."""
         self._loaders = {}
 
-    def has_other_validation_data(self, then: Mapping[str, Fingerprint]) -> bool:
-        """Whether both fits have validation data and it differs, so that their scores cannot be compared."""
-        in_both = (then.keys() & self._data.keys()) - {"training"}
+    def has_other_validation_data(self, then: Mapping[str, Fingerprint], keys: Iterable[str]) -> bool:
+        """Whether the fits' scores cannot be compared: their first sets differ, or a set that one of the keys names."""
+        judged = {"validation", *(f"{key.partition('/')[0]} validation" for key in keys)}
+        in_both = judged & then.keys() & self._data.keys()
         return any(self._data_difference(name, then[name]) for name in in_both)
 
     def differences(self, then: Mapping[str, Any], *, of_fit: bool) -> list[Difference]:

@@ -14,7 +14,7 @@ from brain_core.resume.optimizer_config import Change
 from brain_core.state.eval_mode import eval_choices, set_choice
 
 # The command's changes to these are reported. Other options do not change what is learnt, or are reported elsewhere.
-_COMPARED = ("max_grad_norm", "grad_accumulation_factor", "valid_interval_steps")
+_COMPARED = ("max_grad_norm", "grad_accumulation_factor", "valid_interval_steps", "valid_interval_epochs")
 _TRAINS = "trains "
 _STAYS_IN_EVAL = "stays in eval "
 

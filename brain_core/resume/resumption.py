@@ -86,7 +86,10 @@ class Resumption:
             counter.current = max(counter.current, current)
         earlier = self._earlier_data or self._loads.loaded_identity.get("data", {})
         has_other_model = self._shapes not in (None, self._present_shapes())
-        has_other_scores = has_other_model or broadcast(self._identity.has_other_validation_data(earlier))
+        keys = [callback.metric_key for callback in self._callbacks]
+        has_other_scores = has_other_model or broadcast(self._identity.has_other_validation_data(earlier, keys))
+        if has_other_scores and self._fits.is_next:
+            self._loop.run.validations = []
         self._fits.start(self._loop.run.plan.epochs, self._loop.position, has_other_scores=has_other_scores)
         for callback in self._callbacks if self._fits.is_next else ():
             callback.on_next_fit(
@@ -154,6 +157,7 @@ class Resumption:
             logger.warning(f"{name} had finished, so it is not made again with the changes: {listed}.")
         announce(f"{name} had finished, and is passed over.")
         if not self._saves.is_resuming:
+            self._loop.run.validations = fits.history(fits.number)
             logger.warning(
                 f"{name} has no checkpoint left, so the code between it and the next fit does not find its weights."
             )

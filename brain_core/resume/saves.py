@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from brain_core.callback import built_in
 from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_of
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
@@ -93,7 +94,9 @@ class Saves(Client):
         return self._context.loop.frame.is_rerun
 
     def before_save(self) -> None:
-        self._context.callbacks.before_save()
+        context = self._context
+        for callback in built_in(dict.fromkeys([*context.callbacks.members, *context.state.callbacks.values()])):
+            callback.before_save(context.brain)
         self._register_found(self.found.changed())
         self._register_reference(self._context.loop.is_fitting and self._needs_reference())
         if self._context.loop.is_fitting and not self._is_saving_unasked:

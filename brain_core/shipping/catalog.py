@@ -23,7 +23,11 @@ from brain_core.migrations import migrated_brain
 from brain_core.paths import URL_ADVICE, is_url
 from brain_core.redaction import redact
 from brain_core.resume.fits import Fits
-from brain_core.resume.good import BEST_BY, check_direction
+from brain_core.resume.good import AUTOMATIC, BEST_BY, check_direction
+
+LATEST = "the latest"
+#: The keys of a checkpoint's meta that are no scores.
+NO_METRICS = {"unixtime", "end-of-epoch", "step", "epoch", AUTOMATIC, BEST_BY, "best_sign", "best_count"}
 
 _BRAIN_KEYS = ("counters", "position", "fits", "ranked_by", "health", "updater")
 _ONE_PROCESS = Mesh(torch.device("cpu"), 0, 1, 1, shards_evaluation=False, evaluates_together=False)
@@ -105,17 +109,21 @@ class Catalog:
         if ranking.meta_key is None:
             ranking = self._only_ranking(ranked_by)
         if (key := ranking.meta_key) is None:
-            return [*usable.values()][-1], "the latest"
+            return [*usable.values()][-1], LATEST
         if not (ranked := ranking.split(rivals)[0]):
-            keys = sorted({name for checkpoint in rivals for name in checkpoint.meta})
+            keys = sorted({name for checkpoint in rivals for name in checkpoint.meta} - NO_METRICS)
             raise CheckpointError(
-                f"No checkpoint in {self.folder} has a score for {key!r}. Their meta has the keys {keys}: choose by "
-                "one of those, or name one checkpoint's folder."
+                f"No checkpoint in {self.folder} has a score for {key!r}. They have scores for {keys}: choose by "
+                "one of those, or name one checkpoint's folder. KeepBest saves a score for its own key."
             )
         best = rivals[ranked[0]]
         check_direction({"meta": best.meta, "ranked_by": ranked_by}, ranking.max_key, ranking.min_key)
         score = f"{value:.5g}" if isinstance(value := best.meta[key], float) else value
-        return best, f"the {'lowest' if ranking.max_key is None else 'highest'} {key}, {score}"
+        reason = f"the {'lowest' if ranking.max_key is None else 'highest'} {key}, {score}"
+        begun = self._fits.records[-2].end if len(self._fits.records) > 1 else None
+        if begun is not None and all(rivals[each].time <= begun for each in ranked):
+            reason += f", from before the run's last fit, whose own last checkpoint is {[*usable][-1].path.name}"
+        return best, reason
 
     def _only_ranking(self, ranked_by: set[tuple[str, str]]) -> Ranking:
         if len(ranked_by) > 1:

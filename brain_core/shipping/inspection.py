@@ -12,12 +12,11 @@ from typing import Any
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.lock import METRICS_LOCK, is_held
 from brain_core.checkpoints.manifest import PREFIX
+from brain_core.checkpoints.store import SET_ASIDE
 from brain_core.redaction import redact
-from brain_core.resume.good import AUTOMATIC, BEST_BY, SET_ASIDE
-from brain_core.shipping.catalog import Catalog, Entry, find_checkpoints_dir, is_checkpoint
+from brain_core.shipping.catalog import LATEST, NO_METRICS, Catalog, Entry, find_checkpoints_dir, is_checkpoint
 
 Row = dict[str, Any]
-_NO_METRICS = {"unixtime", "end-of-epoch", "step", "epoch", AUTOMATIC, BEST_BY, "best_sign", "best_count"}
 
 
 def describe_run(run: Path) -> str:
@@ -51,7 +50,9 @@ def _status(catalog: Catalog, last_row: Row, is_live: bool) -> str:
     if is_live:
         return f"live, at step {step} or later."
     events = [event for event in last_row.get("events", ()) if event["kind"] != "timers"]
-    if not events or events[-1]["kind"] == "resume":  # It was killed, has no metrics, or had nothing left to do.
+    has_gone_on = any(entry.time > last_row.get("time", 0) and not catalog.has_finished for entry in catalog.entries)
+    # It was killed, has no metrics, or had nothing left to do.
+    if not events or events[-1]["kind"] == "resume" or (events[-1]["kind"] == "end" and has_gone_on):
         return f"{'finished' if catalog.has_finished else 'stopped'} at step {step}."
     state = "finished" if events[-1]["kind"] == "end" else "stopped"
     return f"{state} at step {step}.\nLast event: {redact(events[-1]['message'])}"
@@ -98,7 +99,7 @@ def _row(entry: Entry, catalog: Catalog, validation: Mapping[str, Any]) -> tuple
     else:
         state = "sound"
     values = {key.removeprefix("valid/"): value for key, value in {**validation, **entry.meta}.items()}
-    scores = {key: value for key, value in values.items() if isinstance(value, int | float) and key not in _NO_METRICS}
+    scores = {key: value for key, value in values.items() if isinstance(value, int | float) and key not in NO_METRICS}
     return (
         str(entry.path.relative_to(catalog.folder)),
         "?" if entry.step is None else str(entry.step),
@@ -127,4 +128,5 @@ def _choice(catalog: Catalog) -> str:
         entry, reason = catalog.choose()
     except CheckpointError as error:
         return f"Best: none. {error}"
-    return f"Best: {entry.path} ({reason}){', which is damaged' if entry.damage else ''}."
+    advice = " The run has kept no best by a key: KeepBest does that." if reason == LATEST else ""
+    return f"Best: {entry.path} ({reason}){', which is damaged' if entry.damage else ''}.{advice}"

@@ -102,7 +102,8 @@ def _module_name(manifest: Manifest, name: str | None) -> str:
 
 
 def _holds_module(path: Path) -> bool:
-    """Only a module's state dict has version numbers."""
+    """Only a module's state dict has version numbers. One without any state, such as a loss, does not count."""
     with contextlib.suppress(CheckpointError, OSError):  # A save hook may write anything.
-        return hasattr(read_state(path / SKELETON if path.is_dir() else path), VERSIONS)
+        state = read_state(path / SKELETON if path.is_dir() else path)
+        return hasattr(state, VERSIONS) and bool(state)
     return False

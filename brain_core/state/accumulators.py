@@ -71,6 +71,10 @@ class Accumulators:
             if stage is Stage.TRAIN:
                 self.training = list(dict.fromkeys([*self.training, *_members({name: metric})]))
 
+    def logged(self, stage: Stage) -> dict[str, Any]:
+        """The metrics that are to be computed at the stage's end, by name."""
+        return dict(self._logged[stage])
+
     def end_step(self, *, skipped: bool) -> None:
         """Keep or undo what the step has added."""
         if skipped:

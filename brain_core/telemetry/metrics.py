@@ -166,22 +166,48 @@ class Metrics(BuiltIn):
             frame.figures = {"loss": loss} | self._by_own_names(logged)
             return loss
         if stage is Stage.VALID and not frame.is_on_further_set:
-            frame.fit.validations.append({})
+            frame.fit.validations.append({"step": self._counters.global_step, "epoch": whole_number(frame.epoch)})
         self._record({self._prefix + "loss": loss, **logged})
         return loss
 
-    def end_further_set(self) -> None:
-        """Record a validation set other than the first, and make way for the next."""
-        self.stage_loss()
-        self._running.means.clear(Stage.VALID.value)
-        self._running.accumulators.reset(Stage.VALID)
+    @contextlib.contextmanager
+    def further_set(self) -> Iterator[None]:
+        """Record the set that the block scores. What ``on_stage_start`` has logged waits for the first set."""
+        frame = self._loop.frame
+        running = self._running
+        values = frame.logged
+        metrics = running.accumulators.logged(Stage.VALID)
+        frame.logged = []
+        try:
+            with running.accumulators.undone():
+                yield
+                self.stage_loss()
+                running.means.clear(Stage.VALID.value)
+                running.accumulators.reset(Stage.VALID)
+        finally:
+            frame.logged = values
+        for name, metric in metrics.items():
+            running.accumulators.add(Stage.VALID, name, metric)
 
-    def flush(self) -> dict[str, float]:
+    def flush(self, *, of_hook: bool) -> dict[str, float]:
         """Write what has been logged since the stage's batches ended, and return it. Every rank must call this."""
         stage = self._stage
-        logged = self._record(self._take_logged() | self._running.accumulators.compute(stage))
-        self._running.accumulators.reset(stage)
-        return logged
+        running = self._running
+        self._keep_logged()
+        logged = running.means.take("" if stage is Stage.TRAIN else self._prefix, together=True)
+        logged |= running.accumulators.compute(stage)
+        running.accumulators.reset(stage)
+        further = tuple(f"valid/{name}/" for name in self._loop.frame.fit.valid_names[1:])
+        if (
+            of_hook
+            and stage is Stage.VALID
+            and (key := next((each for each in logged if each.startswith(further)), None))
+        ):
+            raise ValueError(
+                f"on_stage_end has logged {key}, but sees the tallies of the first validation set alone. For a value "
+                "of each set, call self.log in its batches, with a weight or with a metric object."
+            )
+        return self._record(logged)
 
     def sum_up(self) -> dict[str, float]:
         """Return the stage's figures by name, and log them in one line."""
@@ -298,16 +324,23 @@ class Metrics(BuiltIn):
             row.units += sum(step.weights) * self._mesh.data_ranks
 
     def before_save(self, run: Run) -> None:
-        """A checkpoint from ``on_stage_end`` has what that hook has logged so far in its history."""
-        if self._stage is Stage.VALID and "loss" in self._loop.frame.figures and self._loop.frame.step:
-            self._record(self._take_logged())
+        """Give a checkpoint from ``on_stage_end`` what that hook has logged so far, which spares a second save.
+
+        Rank 0 may be saving alone, so these are this rank's own values, until ``flush`` has the ranks' means.
+        """
+        frame = self._loop.frame
+        if frame.stage is Stage.VALID and "loss" in frame.figures and frame.logged:
+            own = self._by_own_names(
+                {name: float(value) for name, value, _ in frame.logged if name.startswith("valid/")}
+            )
+            frame.fit.validations[-1] |= _by_set(own, frame) if frame.fit.valid_names else own
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         if error is None:
             why = f": {stopped}" if (stopped := self._loop.position.stopped) else ""
             self._writer.event("end", f"Training finished at step {self._counters.global_step}{why}.")
         elif is_pruning(error):
-            self._writer.event("end", f"Training finished at step {self._counters.global_step}: the trial was pruned.")
+            self._writer.event("pruned", f"Stopped at step {self._counters.global_step}: Optuna has pruned the trial.")
         elif not isinstance(error, TrainingDiverged | SystemExit):  # Those have had an event of their own.
             self._writer.event("crash", "".join(traceback.format_exception_only(error)).strip())
 
@@ -329,10 +362,6 @@ class Metrics(BuiltIn):
             return _PREFIXES[frame.stage]
         return "".join(f"{part}/" for part in ("test", frame.interrupts_fit and "in_fit", frame.data_name) if part)
 
-    def _take_logged(self) -> dict[str, float]:
-        self._keep_logged()
-        return self._running.means.take("" if self._stage is Stage.TRAIN else self._prefix, together=True)
-
     def _record(self, values: dict[str, float]) -> dict[str, float]:
         """Write a stage's values and add them to its figures. Return them by their own names."""
         frame = self._loop.frame
@@ -345,7 +374,7 @@ class Metrics(BuiltIn):
         self._write(values)
         frame.figures |= own
         if frame.stage is Stage.VALID and not frame.is_on_further_set:
-            moment = {"step": self._counters.global_step, "epoch": whole_number(frame.epoch)}
+            moment = {key: frame.fit.validations[-1][key] for key in ("step", "epoch")}
             frame.fit.validations[-1] = moment | {"loss": frame.figures["loss"]} | frame.figures | moment
         return own
 

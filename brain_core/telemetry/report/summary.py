@@ -9,12 +9,12 @@ import numpy as np
 
 from brain_core.telemetry.report.runs import Event, Run
 
-_LIFECYCLE = ("end", "alarm", "preempted", "crash", "resume", "rollback")
+_LIFECYCLE = ("end", "alarm", "preempted", "pruned", "crash", "resume", "rollback")
 _SIGNS_OF_TRAINING = ("train/loss", "train/grad_norm", "train/step_time")
 
 
 class Summary(NamedTuple):
-    status: str  # finished, recovered, stopped, crashed, preempted, unfinished or evaluated
+    status: str  # finished, recovered, stopped, crashed, preempted, pruned, unfinished or evaluated
     sentence: str
     cause: str  # The message of the alarm or crash that ended the run.
     figures: dict[str, str]
@@ -37,6 +37,7 @@ def summarize(run: Run) -> Summary:
             "end": ("finished", f"This run finished after {plural(ending.step, 'step')}"),
             "alarm": ("stopped", f"This run was stopped by an alarm at step {ending.step:,}"),
             "crash": ("crashed", f"This run crashed at step {ending.step:,}"),
+            "pruned": ("pruned", f"This trial was stopped by its pruner at step {ending.step:,}"),
             "preempted": ("preempted", f"This run was preempted at step {ending.step:,}"),
         }[ending.kind]
     if status == "finished" and run.events.count("rollback"):
