@@ -166,7 +166,9 @@ class KMeans(Classifier):
 
 
 def test_hooks_may_fit_k_means_with_no_optimizer(caplog):
-    ours, theirs = under_both(KMeans, opt_class=None, gathers=2, checks=Checks(ignore=["validation_overlap"]))
+    ours, theirs = under_both(
+        KMeans, opt_class=None, gathers=2, checks=brain_core.Checks(ignore=["validation_overlap"])
+    )
     assert ours.quantizer.centres.equal(theirs.quantizer.centres) and ours.optimizer_step == theirs.optimizer_step == 9
     assert ours.hparams.evaluated == theirs.hparams.evaluated and ours.reports == pytest.approx(theirs.reports)
     assert [each for each in caplog.records if each.name == "brain_core" and each.levelname == "WARNING"] == []
