@@ -153,16 +153,14 @@ class VanishedRate(Check):
         is_low = rate <= _VANISHED * self._peak and rate <= self._last
         self._peak = max(self._peak, min(rate, _planned_rate(context) or rate))  # A burst is no peak to fall from.
         self._last = rate
+        left = context.loop.steps_left(context.loop.frame.epoch) if is_low else None
         if not is_low:
             self._low_since = None
         elif not self._peak:
-            is_late = context.counters.epochs > self._first_epoch or not context.loop.steps_left(
-                context.loop.frame.epoch
-            )
+            is_late = context.counters.epochs > self._first_epoch or left == 0  # A warm-up may count epochs.
             if is_late and batches and step - self._first_step >= 10:
                 return f"The learning rate is still 0 after {step} updates."
         elif self._low_since is None:
-            left = context.loop.steps_left(context.loop.frame.epoch)
             self._low_since = step if left is not None and left >= step else None
         elif step >= max(1.25 * self._low_since, 8):
             return (

@@ -104,13 +104,18 @@ class DivergenceGuard(Guard):
         self.suspicion: Suspicion | None = None
         self.schedule = _Schedule()
 
+    @property
+    def is_on(self) -> bool:
+        """An infinite ``tolerance`` turns it off."""
+        return self.tolerance < math.inf
+
     def check(self, record: StepRecord) -> Verdict:
         """Follow the loss. The alarm comes between two steps, where a trial can be made."""
         history = self.history
         is_raised = history.add(record)
         suspicion = self.suspicion
         if suspicion is None:
-            if is_raised and self.tolerance < math.inf:
+            if is_raised and self.is_on:
                 self.suspect(onset=history.well_at + 1 if history.calm else record.step)
         elif history.level > history.limit:
             suspicion.raised_at = history.count
@@ -300,5 +305,5 @@ class DivergenceGuard(Guard):
         self.history = LossHistory(**{**state["history"], "tolerance": self.tolerance})
         self.start = Start(**state["start"])
         self.schedule = _Schedule(**state["schedule"])
-        if (suspicion := state["suspicion"]) and self.tolerance < math.inf:
+        if (suspicion := state["suspicion"]) and self.is_on:
             self.suspicion = Suspicion(**{**suspicion, "probes": [Probe(*each) for each in suspicion["probes"]]})

@@ -33,8 +33,8 @@ class Start:
         sizes: Those of the initial weight matrices.
         first_step: The step of the first update.
         windows: How many windows have been looked at.
-        due_at: The history's count at which to look again.
         median: The median loss of the last of them.
+        due_at: The history's count at which to look again.
         spike: The highest loss of the first window, as a multiple of the first loss.
         signs: What the last window has shown, while a trial checks it.
         has_leapt: Whether the signs are a spike and the growth that came with it, whatever was learnt since.

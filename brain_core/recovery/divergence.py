@@ -53,7 +53,7 @@ class Trials(BuiltIn):
         self._reference = reference
         self._prober = prober
         self._can_reach = can_reach
-        self._is_on = self._guard.tolerance < math.inf
+        self._is_on = self._guard.is_on
 
     def needs_saving(self) -> bool:
         """Whether a resume needs the reference, and cannot take the checkpoint's weights for it. All ranks must ask."""

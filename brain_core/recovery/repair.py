@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import statistics
 from typing import NamedTuple
 
 from brain_core.guards import evidence
@@ -35,12 +35,7 @@ class RepairCheck:
         history = self._guard.history
         is_wrecked = history.level > 2 * history.first or self._guard.has_exploded
         is_best = store.undone is None or history.level < store.undone.notes["level"]
-        return (
-            self._guard.tolerance < math.inf
-            and bool(history.count)
-            and is_best
-            and not (is_wrecked or history.is_surrogate)
-        )
+        return self._guard.is_on and bool(history.count) and is_best and not (is_wrecked or history.is_surrogate)
 
     def failure(self, store: SnapshotStore) -> Failed | None:
         """After the last update, how the repair has failed, if it has. Every rank must call this."""
@@ -50,7 +45,7 @@ class RepairCheck:
         probes = self._prober.probe_recent(self._reference.matched(content.local_values("modules")))
         if not probes or not all(each.is_comparable for each in probes) or (rise := evidence.mean_rise(probes)) < 0:
             return None
-        old = sum(each.old for each in probes) / len(probes)
+        old = statistics.fmean(each.old for each in probes)
         finding = (
             f"The rollback at step {undone.step} has not helped: on the last batches the weights that it undid have a "
             f"loss of {old:.4g}, and the run has ended at {old + rise:.4g}."

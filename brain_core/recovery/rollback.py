@@ -378,7 +378,7 @@ class Rewinder(BuiltIn):
     def _new_search(self, snapshot: StoredSnapshot, *, suspect: bool) -> RateSearch | None:
         """Start a rate search if the divergence goes back to the initial weights, since no rate is known to work."""
         guard = self._guard
-        is_off = guard.history.is_surrogate or guard.tolerance == math.inf
+        is_off = guard.history.is_surrogate or not guard.is_on
         rose_at_once = guard.sound_until() <= guard.start.first_step + _MARGIN
         if is_off or self._ledger.has_searched or not _is_initial(snapshot) or not (suspect or rose_at_once):
             return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -179,7 +178,7 @@ class Loads:
         try:
             yield resumes
             self._end_of_fit = self._loop.state_dict()
-            self._marks_after_fit = weight_marks(self._context.modules) if guard.tolerance < math.inf else None
+            self._marks_after_fit = weight_marks(self._context.modules) if guard.is_on else None
             self._fits.finish(self._loop.position.epoch, self._saves.latest_time(), was_loaded=self._file.was_loaded)
             self._fits.note_history(self._loop.run.validations)
             self._is_current = not self._fits.lacks_weights
