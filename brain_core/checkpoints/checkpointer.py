@@ -22,6 +22,7 @@ from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.remote.mirror import Mirror
+from brain_core.checkpoints.remote.storage import Remote
 from brain_core.checkpoints.retention import Cull, ImportanceKey, Predicate, Ranking, Rule, recency
 from brain_core.checkpoints.saving import Draft
 from brain_core.checkpoints.store import Store, show_to_speechbrain
@@ -108,7 +109,7 @@ class Checkpointer:
         self.mirror: Mirror | None = None
         self.checkpoints_dir = checkpoints_dir
         if remote is not None:
-            self.mirror = Mirror(remote, self.checkpoints_dir)
+            self.mirror = Mirror(Remote(remote), self.checkpoints_dir)
             self._store.changing = self.mirror.changing
         self.recoverables: dict[str, Any] = {}
         self.optional_recoverables: dict[str, bool] = {}
@@ -265,9 +266,11 @@ class Checkpointer:
     def list_checkpoints(self) -> list[Checkpoint]:
         """All checkpoints that are not known to be damaged, oldest first."""
         self.writer.wait()
-        if self.mirror is not None:
-            self.mirror.fetch()
-        return self.expected()
+        if self.mirror is None:
+            return self.expected()
+        self.mirror.fetch()
+        found = self.expected()
+        return self.expected() if self.mirror.repair(self._store.damaged) else found
 
     def find_checkpoints(
         self,
@@ -416,13 +419,13 @@ class Checkpointer:
         """For a Brain, as are the other methods that docs/checkpoints.md leaves out."""
         self.client = client
 
-    def _wait(self) -> None:
+    def _wait(self, *, needs_remote: bool = True) -> None:
         """Wait for any save in the background and any download, and raise errors on all ranks. All must call this."""
         if self.writer.background:
             in_step(self.writer.wait)
         wait_for_thread()
         if self.mirror is not None:
-            run_on_main(self.mirror.fetch)
+            run_on_main(self.mirror.fetch, kwargs={"is_required": needs_remote})
             self.mirror.fetch(is_done_elsewhere=True)
 
     def expected(self) -> list[Checkpoint]:
@@ -433,19 +436,20 @@ class Checkpointer:
         return [manifest.checkpoint for manifest in self._store.scan()]
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *, needs_remote: bool = False) -> Iterator[None]:
         """Have the folder to oneself, inside the block and for any save that it leaves in the background.
 
-        All ranks must enter, but a rank that has failed can leave alone.
+        All ranks must enter, but a rank that has failed can leave alone. A save does without the remote, so that an
+        outage cannot cost it. The start of a fit ``needs_remote``.
         """
-        self._wait()
+        self._wait(needs_remote=needs_remote)
         with contextlib.ExitStack() as stack:
 
             def acquire() -> None:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
                 stack.callback(when_idle, lock.acquire(folder, on_locked=clear_leftovers))
                 show_to_speechbrain(folder)
-                if self.mirror is not None:
+                if needs_remote and self.mirror is not None:
                     self.mirror.probe()
 
             if self._takes_lock:
@@ -493,7 +497,7 @@ class Checkpointer:
             return ranked
         if self._store.damaged:
             raise CheckpointError(
-                f"No usable checkpoint is left in {self.checkpoints_dir}. Restore one from a backup, or move "
+                f"No usable checkpoint is left in {place_of(self)}. Restore one from a backup, or move "
                 "the damaged ones away to start afresh.\n" + "\n".join(self._store.damaged.values())
             )
         if eligible:
@@ -545,6 +549,12 @@ class Checkpointer:
         self._forecast = [each for each in everything if each not in doomed]
         is_only_one_left = len(self._forecast) == 1 and self.client.wants_fallback
         return Cull(self._store, doomed, rivals, max(doomed, key=recency) if doomed and is_only_one_left else None)
+
+
+def place_of(checkpointer: Any) -> str:
+    """Where any checkpointer keeps its run, for a message."""
+    mirror = checkpointer.mirror if isinstance(checkpointer, Checkpointer) else None
+    return f"{checkpointer.checkpoints_dir}{'' if mirror is None else f' (with the remote {mirror.remote})'}"
 
 
 def expected_of(checkpointer: Any) -> list[Any]:

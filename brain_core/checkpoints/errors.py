@@ -16,6 +16,10 @@ class DamagedCheckpoint(CheckpointError):
     """A checkpoint's files are not as they were written. Recovery passes over such a checkpoint."""
 
 
+class RemoteUnavailable(CheckpointError):
+    """The remote cannot be read or written, for now or for good."""
+
+
 class NonFiniteState(CheckpointError):
     """A save was refused because a tensor has turned NaN or infinite."""
 

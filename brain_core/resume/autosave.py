@@ -212,7 +212,7 @@ class Autosave(BuiltIn):
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
         """Save the finished steps if the user's code or data has raised an error, or a stuck step was given up."""
-        self._saves.finish(error)
+        self._saves.finish(error, uploads=error is None)  # After an error the save comes first.
         is_the_users = isinstance(error, Exception) and not isinstance(error, TrainingDiverged | CheckpointError)
         if self._saves.checkpointer is None or is_pruning(error) or not (is_the_users or isinstance(error, GivenUp)):
             return
@@ -263,11 +263,13 @@ class Autosave(BuiltIn):
             if not step or self._saves.has_saved(step):
                 return ""
             self._save()
-            self._saves.wait()
+            self._saves.wait_for_writer()
         except Exception as failure:  # The error that led here is the one to raise.
             return f"The steps since the last checkpoint could not be saved: {failure}"
         finally:
             self._loop.load_state_dict(before)  # The counters still say where the error came.
+        with contextlib.suppress(CheckpointError):  # It is logged.
+            self._saves.upload()  # Now, since the other ranks wait for this one, and then exit.
         return f"The run is saved as it was after step {step}.{cut_short} {_RESUME}"
 
     def _can_give_up(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.callback import BuiltIn
-from brain_core.checkpoints.checkpointer import Checkpointer
+from brain_core.checkpoints.checkpointer import Checkpointer, place_of
 from brain_core.checkpoints.encoding import decode, read_state
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.manifest import BRAIN
@@ -252,8 +252,9 @@ class Loads:
             elif (key is not None or self._context.options.test_only) and not self._context.options.is_throwaway:
                 wish = "test_only is set" if key is None else f"The best checkpoint by {key!r} is asked for"
                 raise CheckpointError(
-                    f"{wish}, but there is no {'such ' * (key is not None)}checkpoint in {self._folder}. Check that "
-                    "path. To test the weights in memory, use no checkpointer, or neither a key nor test_only."
+                    f"{wish}, but there is no {'such ' * (key is not None)}checkpoint in "
+                    f"{place_of(self._saves.checkpointer)}. Check that path. To test the weights in memory, use no "
+                    "checkpointer, or neither a key nor test_only."
                 )
         is_damaged = self._source is not None and self._context.guards.divergence.shows_damage
         if is_damaged and (good := self._saves.describe_good()):

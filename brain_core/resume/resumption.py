@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from brain_core.callback import BuiltIn
+from brain_core.checkpoints.checkpointer import place_of
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.wrappers import plain_names
 from brain_core.context import RunContext
@@ -139,14 +140,13 @@ class Resumption:
 
     def _pass_over(self, epochs: Any) -> None:
         fits = self._fits
-        folder = self._saves.checkpointer.checkpoints_dir
         record = fits.records[fits.number]
-        name = f"Fit {fits.number + 1} of the run in {folder}"
+        name = f"Fit {fits.number + 1} of the run in {place_of(self._saves.checkpointer)}"
         differences = self._differences()
         if fits.changed_epochs and fits.has_run_finished:
             raise CheckpointError(
                 f"{name} had finished, and the run has made later ones, so it cannot change {fits.changed_epochs}. "
-                "Give the command an output folder of its own."
+                f"Give the command {self._new_place()} of its own."
             )
         differences += [Difference(fits.changed_epochs)] if fits.changed_epochs else []
         # Changed hparams may be meant for a later fit, which checks them itself.
@@ -171,8 +171,8 @@ class Resumption:
         differences = self._differences()
         if overshoot := self._fits.overshoot(self._loop.position.epoch, self._context.counters.optimizer_step):
             raise CheckpointError(
-                f"The run in {self._saves.checkpointer.checkpoints_dir} has gone further than the command asks: "
-                f"{describe_differences([overshoot, *differences])}. Give the shorter run an output folder of its "
+                f"The run in {place_of(self._saves.checkpointer)} has gone further than the command asks: "
+                f"{describe_differences([overshoot, *differences])}. Give the shorter run {self._new_place()} of its "
                 "own. To test the run as it is, set test_only."
             )
         is_finished = bool(differences) and self._loop.has_nothing_left(epochs)
@@ -181,7 +181,7 @@ class Resumption:
         if is_finished:
             logger.warning(
                 f"The run had finished, and this may be another experiment: {describe_differences(differences)}. If "
-                "so, give it an output folder of its own."
+                f"so, give it {self._new_place()} of its own."
             )
         elif differences:
             logger.warning(f"The run goes on with the command's changes: {describe_differences(differences)}.")
@@ -205,14 +205,18 @@ class Resumption:
             found += [each for each in others if each.values is None or each.values not in known]
         return broadcast(found)
 
+    def _new_place(self) -> str:
+        has_remote = getattr(self._saves.checkpointer, "mirror", None) is not None
+        return "an output folder and a remote" if has_remote else "an output folder"
+
     def _finished_error(self, differences: Sequence[Difference]) -> CheckpointError:
         if any(each.is_data and each.values is None for each in differences):
             hint = "If the data is drawn at random, seed it."
         else:
             hint = "A key of hparams that begins with _ is not compared."
         return CheckpointError(
-            f"The run in {self._saves.checkpointer.checkpoints_dir} has finished, at step "
+            f"The run in {place_of(self._saves.checkpointer)} has finished, at step "
             f"{self._context.counters.global_step}, so the command's changes would have no effect: "
-            f"{describe_differences(differences)}. Give the new settings an output folder of their own, or raise the "
-            f"number of epochs to train on with them. To test the finished run, set test_only. {hint}"
+            f"{describe_differences(differences)}. Give the new settings {self._new_place()} of their own, or raise "
+            f"the number of epochs to train on with them. To test the finished run, set test_only. {hint}"
         )

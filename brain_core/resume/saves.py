@@ -185,7 +185,7 @@ class Saves(Client):
         """Keep other runs out of the checkpoint folder inside the block, and make sure now that it can be used."""
         is_ours = isinstance(self.checkpointer, Checkpointer)
         try:
-            with self.checkpointer.claimed() if is_ours else contextlib.nullcontext():
+            with self.checkpointer.claimed(needs_remote=True) if is_ours else contextlib.nullcontext():
                 if is_ours:
                     run_on_main(probe, [self.checkpointer.checkpoints_dir])
                 yield
@@ -215,14 +215,14 @@ class Saves(Client):
 
     def wait(self, *, together: bool = True) -> None:
         """Wait until all saves are written and uploaded, and raise errors: on all ranks, if they call ``together``."""
-        self._wait_for_writer(together=together)
+        self.wait_for_writer(together=together)
         self._wait_for_uploads(together=together)
 
-    def finish(self, error: BaseException | None) -> None:
-        """Wait for saves and uploads at a fit's end. If ``error`` ended the fit, a failure is only logged."""
+    def finish(self, error: BaseException | None, *, uploads: bool = True) -> None:
+        """Wait for saves and ``uploads`` at a fit's end. If ``error`` ended the fit, a failure is only logged."""
         with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
-            self._wait_for_writer(together=error is None)
-        if not isinstance(error, KeyboardInterrupt):
+            self.wait_for_writer(together=error is None)
+        if uploads and not isinstance(error, KeyboardInterrupt):
             with contextlib.nullcontext() if error is None else contextlib.suppress(Exception):
                 self.upload(together=error is None)
 
@@ -323,7 +323,8 @@ class Saves(Client):
         else:
             self.checkpointer.recoverables.pop(REFERENCE, None)
 
-    def _wait_for_writer(self, *, together: bool) -> None:
+    def wait_for_writer(self, *, together: bool = True) -> None:
+        """The first half of :meth:`wait`: all saves are on the disk."""
         checkpointer = self.checkpointer
         if not (isinstance(checkpointer, Checkpointer) and checkpointer.writer.background):
             return

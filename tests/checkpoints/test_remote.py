@@ -1,6 +1,8 @@
 """``Checkpointer(remote=)``: with s3fs against a real server, and with a folder for what any storage does alike."""
 
+import copy
 import json
+import pickle
 import random
 import re
 import shutil
@@ -12,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -27,6 +30,8 @@ from brain_core import (
 )
 from brain_core.checkpoints.remote import uploader
 from brain_core.checkpoints.remote.storage import Remote
+from brain_core.checkpoints.remote.upload import Upload
+from brain_core.resume.good import set_aside
 from tests.checkpoints import s3
 from tests.checkpoints.parts import flip_byte
 from tests.ranks import CONTEXT, run_ranks
@@ -95,6 +100,10 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def files_in(*folders):
+    return {path: path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file()}
 
 
 def crash():
@@ -221,6 +230,18 @@ def test_a_wrong_bucket_or_key_is_an_error_before_the_first_step(server, bucket,
     assert server.client.ls("") == ["bucket"]
 
 
+def test_a_listing_that_is_not_found_is_no_empty_remote(server, bucket, tmp_path):
+    with pytest.raises(CheckpointError, match="Cannot download from the remote s3://mistyped"):
+        Checkpointer(tmp_path, remote="s3://mistyped/run").recover_if_possible()
+
+
+def test_double_slashes_in_a_url_hide_nothing(server, tmp_path):
+    checkpointer, save = numbered(tmp_path / "disk", "s3://bucket//double//slashes")
+    save(1)
+    settle(checkpointer)
+    assert numbers_on("s3://bucket//double//slashes", tmp_path / "look") == [1]
+
+
 def test_a_debug_run_never_touches_the_remote(server, bucket, tmp_path):
     requests = []
     server.before = lambda method, path: requests.append(path)
@@ -269,21 +290,21 @@ def test_two_ranks_resume_on_an_empty_disk(server, bucket, tmp_path):
 
 
 def test_an_empty_disk_tests_the_best_checkpoint_and_writes_nothing(folder, tmp_path):
-    def files():
-        return {path: path.read_bytes() for path in (tmp_path / "remote").rglob("*") if path.is_file()}
-
     loss = fit(tmp_path / "first", folder).evaluate(EXAMPLES, min_key="loss", test_loader_kwargs=BATCHES)
-    before = files()
+    before = files_in(tmp_path / "remote")
     assert json.loads(before[tmp_path / "remote/run/metrics.jsonl"].splitlines()[-1])["test/loss"] == loss
     tester = fit(tmp_path / "second", folder, test_only=True)
     assert tester.evaluate(EXAMPLES, min_key="loss", test_loader_kwargs=BATCHES) == loss
-    assert files() == before
+    assert files_in(tmp_path / "remote") == before
 
 
-def test_a_disk_that_is_behind_catches_up(folder, tmp_path, uninterrupted):
+@pytest.mark.parametrize("looks_early", [False, True])
+def test_a_disk_that_is_behind_catches_up(folder, tmp_path, uninterrupted, looks_early):
     for disk, step in (("first", 5), ("second", 9)):
         with pytest.raises(CheckpointError, match="made up"):
             fit(tmp_path / disk, folder, {step: crash})
+    if looks_early:  # Only a Brain knows where the metrics go.
+        Checkpointer(tmp_path / "first/save", remote=folder).list_checkpoints()
     assert_same(outcome(fit(tmp_path / "first", folder, {8: crash})), uninterrupted)
 
 
@@ -363,7 +384,7 @@ def test_the_remote_has_a_whole_checkpoint_after_every_operation(folder, tmp_pat
     settle(checkpointer)
     latest = [numbers_on(moment.as_uri(), tmp_path / f"from_{moment.name}")[-1] for moment in moments]
     assert latest == sorted(latest) and set(latest) == {0, 1, 3, 5}
-    assert len(list((tmp_path / "remote").iterdir())) == 1
+    assert len(list((tmp_path / "remote").glob("CKPT*"))) == 1
 
 
 def test_only_retention_deletes_from_the_remote(folder, tmp_path):
@@ -401,6 +422,186 @@ def test_a_damaged_copy_is_passed_over_for_the_fallback_and_never_for_a_fresh_st
         recover("third")
 
 
+@pytest.mark.parametrize("error", [OSError, FileNotFoundError])
+def test_a_subfolder_that_cannot_be_listed_is_an_error(folder, tmp_path, monkeypatch, error):
+    def ls(fs, path, real=LocalFileSystem.ls, **options):
+        if "CKPT" in path:
+            raise error("made up")
+        return real(fs, path, **options)
+
+    checkpointer, save = numbered(tmp_path / "disk", folder)
+    save(1)
+    settle(checkpointer)
+    monkeypatch.setattr(LocalFileSystem, "ls", ls)
+    with pytest.raises(CheckpointError, match=r"Cannot download.*made up"):
+        numbers_on(folder, tmp_path / "look")
+
+
+def test_a_remote_that_lists_nothing_is_an_error_before_the_first_step(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(Remote, "sizes", lambda remote: {})
+    with pytest.raises(CheckpointError, match="listing lacks a file"):
+        fit(tmp_path / "disk", folder, {1: crash})
+
+
+def test_a_start_that_has_missed_the_run_does_not_supersede_it(folder, tmp_path, monkeypatch):
+    checkpointer, save = numbered(tmp_path / "first", folder)
+    save(1)
+    settle(checkpointer)
+    before = files_in(tmp_path / "remote")
+    listings = [{}]
+    monkeypatch.setattr(Remote, "sizes", lambda remote, real=Remote.sizes: listings.pop() if listings else real(remote))
+    with pytest.raises(CheckpointError, match="holds another run"):
+        fit(tmp_path / "second", folder, {1: crash})
+    assert files_in(tmp_path / "remote") == before
+
+
+@pytest.mark.parametrize("has_had_a_remote", [False, True])
+def test_two_runs_never_merge(folder, tmp_path, has_had_a_remote):
+    numbered(tmp_path / "mine", f"{folder}_mine" if has_had_a_remote else None)[1](1, name="best")
+    theirs, save = numbered(tmp_path / "theirs", folder)
+    save(2, name="best")
+    settle(theirs)
+    until(lambda: not has_had_a_remote or any(tmp_path.glob("remote_mine/*/manifest.json")))
+    before = files_in(tmp_path / "mine", tmp_path / "remote")
+    mine = Checkpointer(tmp_path / "mine", remote=folder)
+    for use in (mine.list_checkpoints, mine.recover_if_possible, mine.save_checkpoint):
+        with pytest.raises(CheckpointError, match="holds another run"):
+            use()
+    assert files_in(tmp_path / "mine", tmp_path / "remote") == before
+
+
+def test_messages_say_what_the_remote_holds(folder, tmp_path, caplog):
+    caplog.set_level("INFO", "brain_core")
+    with pytest.raises(CheckpointError, match=rf"no checkpoint in .*{re.escape(folder)}"):
+        build(tmp_path / "tester", folder, test_only=True).evaluate(EXAMPLES, test_loader_kwargs=BATCHES)
+    fit(tmp_path / "first", folder, width=1)
+    assert f"No run was found on the remote {folder}, so this one starts afresh" in caplog.text
+    with pytest.raises(CheckpointError, match=rf"{re.escape(folder)}\) has finished.*folder and a remote"):
+        fit(tmp_path / "second", folder, width=2)
+    assert f"The run comes from the remote {folder}" in caplog.text
+
+
+def test_a_disk_that_is_not_mounted_is_an_error_and_costs_no_save(tmp_path, caplog):
+    remote = (tmp_path / "mount/run").as_uri()
+    checkpointer, save = numbered(tmp_path / "disk", remote)
+    with pytest.raises(CheckpointError, match=r"no folder .*mount; mount it"):
+        checkpointer.recover_if_possible()
+    save(1)
+    until(lambda: any("keep trying" in each for each in warnings_in(caplog)))
+    assert numbers_on(None, tmp_path / "disk") == [1] and not (tmp_path / "mount").exists()
+    (tmp_path / "mount").mkdir()
+    settle(checkpointer)
+    assert numbers_on(remote, tmp_path / "look") == [1]
+
+
+def test_a_crash_in_an_outage_saves_before_it_waits(folder, tmp_path, monkeypatch, caplog):
+    def fail(*args):
+        raise ZeroDivisionError
+
+    def wait(self, real=uploader.Uploader.wait):
+        if brain.global_step:
+            saved_at_waits.append(steps_on(None, tmp_path / "disk/save"))
+        real(self)
+
+    saved_at_waits = []
+    brain = build(tmp_path / "disk", folder, {3: fail})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(uploader, "PATIENCE", 0)
+        patch.setattr(uploader.Uploader, "wait", wait)
+        patch.setattr(Remote, "upload", fail)
+        train(brain)
+    assert saved_at_waits[0] == [3] and "The run is saved as it was after step 3" in caplog.text
+    assert caplog.text.count("cannot be uploaded") == 1 and "could not be saved" not in caplog.text
+    until(lambda: any(tmp_path.glob("remote/*/manifest.json")))
+
+
+def test_a_disk_that_is_behind_learns_what_was_set_aside(folder, tmp_path):
+    checkpointer, save = numbered(tmp_path / "first", folder)
+    for number in (1, 2):
+        save(number, name=number, num_to_keep=2)
+    settle(checkpointer)
+    shutil.copytree(tmp_path / "first", tmp_path / "stale")
+    set_aside([checkpointer.find_checkpoint()], tmp_path / "first")
+    checkpointer.mirror.uploader.request()
+    settle(checkpointer)
+    checkpointer, save = numbered(tmp_path / "stale", folder)
+    assert checkpointer.recover_if_possible().meta["number"] == 1
+    save(3, num_to_keep=3)
+    settle(checkpointer)
+    assert numbers_on(folder, tmp_path / "look") == [1, 3]
+
+
+def test_a_newer_checkpoint_takes_turns_with_those_that_wait(folder, tmp_path, monkeypatch):
+    def write(remote, name, content, real=Remote.write):
+        real(remote, name, content)
+        if name.endswith("manifest.json"):
+            order.append(json.loads(content)["meta"]["number"])
+            arrived.release()
+            assert go_on.acquire(timeout=60)
+
+    order = []
+    arrived = threading.Semaphore(0)
+    go_on = threading.Semaphore(0)
+    for number in (1, 2):
+        numbered(tmp_path / "disk", None)[1](number, num_to_keep=9)
+    monkeypatch.setattr(Remote, "write", write)
+    checkpointer, save = numbered(tmp_path / "disk", folder)
+    save(3, num_to_keep=9)
+    for number in (4, 5):
+        assert arrived.acquire(timeout=60)
+        save(number, num_to_keep=9)
+        go_on.release()
+    go_on.release(3)
+    settle(checkpointer)
+    assert order == [3, 4, 2, 5, 1]
+
+
+@pytest.mark.parametrize("damage", [flip_byte, Path.unlink, lambda path: path.write_bytes(b"0")])
+def test_a_checkpoint_that_is_damaged_on_the_disk_is_downloaded_again(folder, tmp_path, damage):
+    checkpointer, save = numbered(tmp_path / "disk", folder)
+    save(1)
+    settle(checkpointer)
+    damage(checkpointer.find_checkpoint().paramfiles["model"])
+    checkpointer, _ = numbered(tmp_path / "disk", folder)
+    checkpointer.recover_if_possible()
+    assert checkpointer.recoverables["model"].weight.item() == 1
+
+
+def test_a_snapshot_that_vanishes_is_no_outage(folder, tmp_path, monkeypatch, caplog):
+    def find(upload, prefix, *patterns, real=Upload._find):
+        gone = {"run/snapshots/step-1.pt": tmp_path / "gone"} if "snapshots" in patterns[0] else {}
+        return real(upload, prefix, *patterns) | gone
+
+    monkeypatch.setattr(Upload, "_find", find)
+    monkeypatch.setattr(uploader, "PATIENCE", 0)
+    checkpointer, save = numbered(tmp_path / "disk", folder)
+    save(1)
+    settle(checkpointer)
+    assert "Cannot upload" not in caplog.text
+
+
+def test_only_the_runs_own_files_are_downloaded(folder, tmp_path):
+    checkpointer, save = numbered(tmp_path / "first", folder)
+    save(1)
+    settle(checkpointer)
+    (tmp_path / "remote/run/metrics").mkdir(parents=True)
+    for name in ("train.py", "metrics/other.jsonl", "metrics.jsonl"):
+        (tmp_path / "remote/run" / name).touch()
+    build(tmp_path / "second", folder).checkpointer.list_checkpoints()
+    assert {path.name for path in (tmp_path / "second").iterdir()} == {"metrics.jsonl", "save"}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_a_checkpointer_uploads_too(folder, tmp_path, duplicate):
+    original, save = numbered(tmp_path / "disk", folder)
+    save(1)
+    settle(original)
+    checkpointer = duplicate(original)
+    checkpointer.save_checkpoint()
+    settle(checkpointer)
+    assert numbers_on(folder, tmp_path / "look") == [1, 1]
+
+
 SCRIPT = """
 import torch
 from brain_core import start_experiment
@@ -428,20 +629,19 @@ def test_each_start_has_its_record_on_the_remote_without_credentials(tmp_path):
         printed = run_script(machine / "train.py", "hparams.yaml", "--remote", url, cwd=machine)
     assert "Downloading" in printed and s3.SECRET not in printed
     records = list(tmp_path.glob("remote*/records/*"))
-    expected = {"hyperparams.yaml", "command.txt", "environment.txt", "log.txt", "train.py"}
+    expected = {"hyperparams.yaml", "command.txt", "environment.txt", "log.txt"}
     assert [{path.name for path in record.iterdir()} for record in records] == [expected] * 2
     assert [path for path in tmp_path.rglob("*") if path.is_file() and s3.SECRET.encode() in path.read_bytes()] == []
 
 
 OWN_LOOP = """
-import shutil, sys, torch
+import torch
 from brain_core import Checkpointer
 from brain_core.checkpoints.remote import uploader
 
 uploader.PATIENCE = 0
 checkpointers = [Checkpointer(name, {"model": torch.nn.Linear(1, 1)}, remote=f"file://{name}_remote") for name in "ab"]
-checkpointers[1].delete_checkpoints()
-shutil.rmtree("b_remote")
+checkpointers[1].recover_if_possible()
 open("b_remote", "w").close()
 for checkpointer in checkpointers:
     checkpointer.save_checkpoint()
@@ -457,6 +657,8 @@ def test_a_loop_of_ones_own_waits_for_its_uploads_at_exit_and_fails_with_them(tm
 def test_a_remote_that_is_no_url_or_has_no_driver_is_refused(tmp_path, monkeypatch):
     with pytest.raises(CheckpointError, match="text of a URL"):
         Checkpointer(tmp_path, remote=Path("s3://bucket/run"))
+    with pytest.raises(CheckpointError, match="checkpoint folder itself"):
+        Checkpointer(tmp_path, remote=f"{tmp_path.as_uri()}/")
     with pytest.raises(CheckpointError, match="Protocol not known: mistyped"):
         Checkpointer(tmp_path, remote="mistyped://bucket/run").recover_if_possible()
     monkeypatch.setitem(sys.modules, "s3fs", None)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from brain_core.checkpoints.errors import CheckpointError
+from brain_core.checkpoints.errors import CheckpointError, RemoteUnavailable
 from brain_core.extras import check_extra
 from brain_core.redaction import redact, remember, remember_environment
 
 _S3 = ("s3://", "s3a://")
+_LOCAL = ("file://", "local://")
 _PART = 8 << 20  # A driver copies each part with the GIL held, so a large one stalls training.
 _MOST_PARTS = 9000  # S3 allows 10,000.
 
@@ -30,6 +33,9 @@ class Remote:
             check_extra("s3fs", "s3")
         remember("remote", url)
         self._url = url
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remote, (self._url,)
 
     def __str__(self) -> str:
         return redact(self._url)
@@ -49,22 +55,31 @@ class Remote:
         except Exception as error:
             is_drivers = isinstance(error, ImportError)
             advice = "Install its fsspec driver" if is_drivers else "Check the URL, the credentials and the network"
-            raise CheckpointError(f"Cannot {action} the remote {self}: {self.describe(error)}. {advice}.") from None
+            raise RemoteUnavailable(f"Cannot {action} the remote {self}: {self.describe(error)}. {advice}.") from None
 
-    def probe(self) -> None:
-        """Do what an upload and a deletion do, so that a run fails at its start and not hours later."""
-        with self.required("write to"):
-            self.write(name := f".probe-{uuid.uuid4().hex}", b"0")
+    def is_at(self, folder: Path) -> bool:
+        """Whether the URL names this local folder."""
+        return self._url.startswith(_LOCAL) and os.path.realpath(self._storage[1]) == os.path.realpath(folder)
+
+    def probe(self) -> dict[str, int]:
+        """Write, list and delete a file, and return that listing, which is thus known to work."""
+        self.sizes()  # To write is to make the folders, also those of a disk that is not mounted.
+        self.write(name := f".probe-{uuid.uuid4().hex}", b"0")
+        try:
+            listing = self.sizes()
+        finally:
             self.delete([name])
+        if name not in listing:
+            raise OSError("its listing lacks a file that has just been written")
+        return listing
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file, at any depth."""
-        # fsspec's own walk would take a folder that it cannot read for an empty one.
-        options = {} if self._is_object_store else {"on_error": "raise"}
-        try:
-            found = self._fs.find(self._storage[1], detail=True, **options)
-        except FileNotFoundError:
-            return {}
+        """The size of each file, at any depth. A listing that fails is an error, and never an empty one."""
+        root = self._storage[1]
+        # An object store has no folders to miss, so there "not found" means the bucket, or a fault on the way.
+        found = self._fs.find(root, detail=True) if self._is_object_store else dict(self._walk(root))
+        if not found and self._url.startswith(_LOCAL) and not os.path.isdir(parent := os.path.dirname(root)):
+            raise FileNotFoundError(f"there is no folder {parent}; mount it, or make it")
         prefix = self._path("")
         sizes = {path.removeprefix(prefix): info["size"] for path, info in found.items() if path.startswith(prefix)}
         # A key may be any text, and must not lead out of the folder that it is downloaded to.
@@ -106,6 +121,20 @@ class Remote:
             with contextlib.suppress(FileNotFoundError):
                 self._fs.rm(self._path(name), recursive=True)
 
+    def _walk(self, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        """fsspec's own walk takes a subfolder that it cannot read for an empty one."""
+        try:
+            entries = self._fs.ls(folder, detail=True)
+        except FileNotFoundError:  # It is not made yet, or a live run has just deleted it.
+            if self._fs.exists(folder):
+                raise
+            return
+        for entry in entries:
+            if entry["type"] == "directory":
+                yield from self._walk(entry["name"])
+            else:
+                yield entry["name"], entry
+
     @functools.cached_property
     def _storage(self) -> tuple[Any, str]:
         import fsspec
@@ -116,7 +145,7 @@ class Remote:
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {**configured, "retries": {"total_max_attempts": 1}}
         fs, root = fsspec.core.url_to_fs(self._url, **options)
-        return fs, root.rstrip("/")
+        return fs, re.sub(r"(?<=[^/:])/+", "/", root).rstrip("/")  # s3fs cannot list below "bucket//".
 
     @property
     def _fs(self) -> Any:

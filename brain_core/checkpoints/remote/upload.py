@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
-import sys
 import threading
 import time
 import uuid
@@ -13,16 +11,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from brain_core import bad_examples
 from brain_core.checkpoints.errors import DamagedCheckpoint
 from brain_core.checkpoints.manifest import MANIFEST, Manifest
-from brain_core.checkpoints.remote.layout import MARKS, RUN, Copy, checkpoints_in, copies_in
+from brain_core.checkpoints.remote.layout import (
+    JOURNALS,
+    MARKS,
+    RUN,
+    SNAPSHOTS,
+    Copy,
+    checkpoints_in,
+    copies_in,
+    run_files_in,
+)
+from brain_core.checkpoints.remote.run_id import RunId
 from brain_core.checkpoints.remote.storage import Remote
-from brain_core.checkpoints.store import FALLBACK
+from brain_core.checkpoints.store import FALLBACK, SET_ASIDE
 
-# Files of the output folder: those that a resume adds to, those that it only reads, and those that each start writes.
-_JOURNALS = ("metrics*.jsonl", ".metrics.owners", bad_examples.FILE, "*/run_id")
-_SNAPSHOTS = "snapshots/step-*.pt"
+# What each start writes to the output folder. The copy of the script stays there, since it may hold a secret.
 _RECORD = ("hyperparams.yaml", "command.txt", "environment.txt", "log.txt")
 
 _CHUNK = 1 << 20
@@ -38,6 +43,7 @@ class Upload:
     Attributes:
         lock: To be held while the checkpoint folder changes. An upload stands still meanwhile.
         deleted: The fingerprints of the checkpoints that retention has deleted from the disk.
+        is_outdated: Whether the folder has changed since the moment that is being copied.
     """
 
     def __init__(self, remote: Remote, folder: Path) -> None:
@@ -46,40 +52,65 @@ class Upload:
         self.output_folder: Path | None = None
         self.lock = threading.RLock()
         self.deleted: set[str] = set()
+        self.is_outdated = False
+        self.run_id = RunId(remote, folder)
+        self._is_probed = False
         self._record = f"records/{time.strftime('%Y-%m-%d+%H-%M-%S', time.gmtime())}+{uuid.uuid4().hex[:6]}/"
         self._sent: dict[str, tuple[int, int]] = {}
 
+    def probe(self) -> None:
+        """Make sure, once, that the remote can be written to and listed, and holds no other run."""
+        if not self._is_probed:
+            self.run_id.check(self.remote.probe(), checkpoints_in(self.folder).keys() | self.deleted)
+            self._is_probed = True
+
     def run(self) -> None:
         """Upload what the remote lacks, and then delete what it has too much of."""
+        self.probe()
+        self._copy(only_newest=False)
+
+    def _copy(self, *, only_newest: bool) -> None:
         listing = self.remote.sizes()
         copies = copies_in(listing)
         with contextlib.ExitStack() as stack:
             with self.lock:
+                self.is_outdated = False
                 deleted = set(self.deleted)
                 local = checkpoints_in(self.folder)
                 places = {key: "" if path.parent == self.folder else path.parent.name for key, path in local.items()}
-                checkpoints = _files_of({key: path for key, path in local.items() if not places[key]}, copies)
-                snapshots = self._find(RUN, _SNAPSHOTS)
-                files = snapshots | checkpoints
-                unsent = [name for name, path in files.items() if listing.get(name) != path.stat().st_size]
+                current = {key: path for key, path in local.items() if not places[key]}
+                checkpoints = _files_of(current, copies, 1 if only_newest else None)
+                snapshots = self._find(RUN, SNAPSHOTS)
                 # An open file outlives its deletion. Else a run that saves faster than it uploads would deliver none.
-                opened = {name: stack.enter_context(files[name].open("rb")) for name in unsent[:_MOST_OPEN]}
+                opened = {}
+                for name, path in snapshots.items():
+                    with contextlib.suppress(FileNotFoundError):  # Rollback deletes them without the lock.
+                        if listing.get(name) != path.stat().st_size:
+                            opened[name] = stack.enter_context(path.open("rb"))
+                files = [name for name, path in checkpoints.items() if listing.get(name) != path.stat().st_size]
+                unsent = [*opened, *files]
+                opened |= {name: stack.enter_context(checkpoints[name].open("rb")) for name in files[:_MOST_OPEN]}
+            self.run_id.check(listing, local.keys() | deleted)
+            self.run_id.upload(listing)
             self._mark(copies, {key: place for key, place in places.items() if place != FALLBACK})
             self._send_journals(listing)
             for name in unsent:
-                with opened.get(name) or files[name].open("rb") as file:
-                    if name.endswith(f"/{MANIFEST}"):
-                        self.remote.write(name, file.read())
-                    else:
+                with opened.get(name) or checkpoints[name].open("rb") as file:
+                    if not name.endswith(f"/{MANIFEST}"):
                         self.remote.upload(name, self._chunks(file), os.fstat(file.fileno()).st_size)
-        if not checkpoints:  # The remote would be left with nothing to resume from.
+                        continue
+                    self.remote.write(name, file.read())
+                # A newer checkpoint may be a signal's, and goes next. It only takes turns, so that this moment ends.
+                if self.is_outdated and not only_newest and name != unsent[-1]:
+                    self._copy(only_newest=True)
+        if only_newest or not checkpoints:  # The remote loses nothing until all that replaces it is there.
             return
         self._mark(copies, places)
         for key, copy in copies.items():
             if key not in local and (key in deleted or not copy.is_whole):
                 self._delete(copy)
         if self.output_folder is not None:
-            self.remote.delete(name for name in fnmatch.filter(listing, RUN + _SNAPSHOTS) if name not in snapshots)
+            self.remote.delete(name for name in run_files_in(listing, SNAPSHOTS) if name not in snapshots)
 
     def _chunks(self, file: BinaryIO) -> Iterator[bytes]:
         while True:
@@ -91,9 +122,7 @@ class Upload:
 
     def _send_journals(self, listing: Mapping[str, int]) -> None:
         """They go before a checkpoint, since a resume can cut later rows off, but cannot make up for missing ones."""
-        paths = self._find(RUN, *_JOURNALS) | self._find(self._record, *_RECORD)
-        if f"{self._record}command.txt" in paths and (script := os.path.basename(sys.argv[0])).endswith(".py"):
-            paths |= self._find(self._record, script)  # The record's copy, which has no secrets.
+        paths = self._find(RUN, *JOURNALS) | self._find(self._record, *_RECORD)
         for name, path in paths.items():
             status = path.stat()
             version = (status.st_size, status.st_mtime_ns)
@@ -109,7 +138,7 @@ class Upload:
                 if place == places[key] and mark not in files:
                     self.remote.write(f"{folder}/{mark}", b"")
                     files.add(mark)
-                elif place != places[key] and mark in files:
+                elif place not in (places[key], SET_ASIDE) and mark in files:
                     self.remote.delete([f"{folder}/{mark}"])
                     files.remove(mark)
 
@@ -124,14 +153,14 @@ class Upload:
         return {prefix + path.relative_to(folder).as_posix(): path for each in patterns for path in folder.glob(each)}
 
 
-def _files_of(checkpoints: Mapping[str, Path], copies: Mapping[str, Copy]) -> dict[str, Path]:
+def _files_of(checkpoints: Mapping[str, Path], copies: Mapping[str, Copy], most: int | None) -> dict[str, Path]:
     """The files by their remote names, in the order of upload: the newest checkpoint first, and each manifest last."""
     manifests = {}
     for key, path in checkpoints.items():
         with contextlib.suppress(DamagedCheckpoint):
             manifests[key] = Manifest.read(path)
     files: dict[str, Path] = {}
-    for key, manifest in sorted(manifests.items(), key=lambda item: -item[1].meta["unixtime"]):
+    for key, manifest in sorted(manifests.items(), key=lambda item: -item[1].meta["unixtime"])[:most]:
         folder = copies[key].folder if key in copies else f"{manifest.path.name}~{key}"
         if manifest.format:  # SpeechBrain's lists no files.
             files |= {f"{folder}/{name}": manifest.path / name for name in (*manifest.files, MANIFEST)}

@@ -60,11 +60,13 @@ class Uploader:
                 failures = self._failures
                 self._changed.wait()
                 if self._failures > failures and (self._has_given_up or time.monotonic() >= deadline):
-                    self._has_given_up = True
-                    logger.error(
-                        message := f"The run is saved on this disk, but cannot be uploaded to {self._remote}: "
-                        f"{self._problem}. Keep the disk, and give the same command again when the remote is back."
+                    message = (
+                        f"The run is saved on this disk, but cannot be uploaded to {self._remote}: {self._problem}. "
+                        "Keep the disk, and give the same command again when the remote is back."
                     )
+                    if not self._has_given_up:
+                        logger.error(message)
+                    self._has_given_up = True
                     raise CheckpointError(message)
 
     def _run(self) -> None:
