@@ -231,6 +231,15 @@ def test_a_wrong_bucket_or_key_is_an_error_before_the_first_step(server, bucket,
 
 
 def test_a_listing_that_is_not_found_is_no_empty_remote(server, bucket, tmp_path):
+    def not_found(request, respond, real=server._moto):
+        if "list-type" not in request["QUERY_STRING"]:
+            return real(request, respond)
+        respond("404 Not Found", [("Content-Type", "text/plain")])
+        return [b"404 page not found"]
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="Cannot download"):
+        patch.setattr(server, "_moto", not_found)
+        Checkpointer(tmp_path, remote=bucket).recover_if_possible()
     with pytest.raises(CheckpointError, match="Cannot download from the remote s3://mistyped"):
         Checkpointer(tmp_path, remote="s3://mistyped/run").recover_if_possible()
 
@@ -482,14 +491,14 @@ def test_messages_say_what_the_remote_holds(folder, tmp_path, caplog):
 
 
 def test_a_disk_that_is_not_mounted_is_an_error_and_costs_no_save(tmp_path, caplog):
-    remote = (tmp_path / "mount/run").as_uri()
+    remote = (tmp_path / "my mount/run").as_uri()
     checkpointer, save = numbered(tmp_path / "disk", remote)
     with pytest.raises(CheckpointError, match=r"no folder .*mount; mount it"):
         checkpointer.recover_if_possible()
     save(1)
     until(lambda: any("keep trying" in each for each in warnings_in(caplog)))
-    assert numbers_on(None, tmp_path / "disk") == [1] and not (tmp_path / "mount").exists()
-    (tmp_path / "mount").mkdir()
+    assert numbers_on(None, tmp_path / "disk") == [1] and not (tmp_path / "my mount").exists()
+    (tmp_path / "my mount").mkdir()
     settle(checkpointer)
     assert numbers_on(remote, tmp_path / "look") == [1]
 

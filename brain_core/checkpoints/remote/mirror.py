@@ -60,6 +60,8 @@ class Mirror:
 
     def _fetch(self) -> None:
         upload = self._upload
+        with contextlib.suppress(OSError):  # A save would make it anyway, and a file:// remote may be in it.
+            upload.folder.parent.mkdir(parents=True, exist_ok=True)
         listing = self.remote.sizes()
         local = checkpoints_in(upload.folder)
         if not whole_copies_in(listing):

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import urllib.parse
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -144,7 +145,9 @@ class Remote:
             # botocore draws its delays from Python's global generator, so an outage would change the run's numbers.
             configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {**configured, "retries": {"total_max_attempts": 1}}
-        fs, root = fsspec.core.url_to_fs(self._url, **options)
+        # Path.as_uri() writes a space as %20, which fsspec would take for part of a folder's name.
+        url = urllib.parse.unquote(self._url) if self._url.startswith(_LOCAL) else self._url
+        fs, root = fsspec.core.url_to_fs(url, **options)
         return fs, re.sub(r"(?<=[^/:])/+", "/", root).rstrip("/")  # s3fs cannot list below "bucket//".
 
     @property
