@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from brain_core import inner_fits
 from brain_core.callback import Batches
 from brain_core.data.feed import Feed
-from brain_core.data.named import checked_name, has_names
 from brain_core.data.transfer import to_device
 from brain_core.data.view import BatchView
 from brain_core.history import History
@@ -385,9 +384,6 @@ class Brain(SpeechBrainNames):
 
         With a ``name``, the metrics are ``test/<name>/...``.
         """
-        if has_names(test_set):
-            raise TypeError("evaluate takes one test set. Call it for each, as in evaluate(data, name=name).")
-        name = name if name is None else checked_name(name)
         runtime = self.__runtime
         fits = self.__runtime.fits
         if self.__loop.frame.is_rerun:  # A hook is being run again, perhaps under other weights.
@@ -397,10 +393,10 @@ class Brain(SpeechBrainNames):
             return loss
         self.__predictions.end()
         with runtime.testing(progressbar):
-            loader = runtime.loader(test_set, Stage.TEST, test_loader_kwargs)
+            sets = runtime.test_loaders(test_set, name, test_loader_kwargs)
             runtime.start_test("Testing", max_key, min_key)
             with runtime.recording(training=False):
-                loss = self.__evaluate({name: loader}, Stage.TEST, None)
+                loss = self.__evaluate(sets, Stage.TEST, None)
         fits.note_score(loss)
         return loss
 

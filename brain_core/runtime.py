@@ -21,7 +21,7 @@ from brain_core.context import RunContext
 from brain_core.data.feed import Feed, length_of
 from brain_core.data.loader import datasets_of, samplers_of
 from brain_core.data.making import check_loader, is_loader, ready_loader
-from brain_core.data.named import named_sets
+from brain_core.data.named import checked_name, has_names, named_sets
 from brain_core.data.targets import TargetTokens
 from brain_core.distributed.group import ddp_init_group, refuse_separate_runs, select_device
 from brain_core.distributed.layout import Layout
@@ -254,6 +254,12 @@ class Runtime:
         by_name = {name: self.loader(data, Stage.VALID, arguments) for name, data in named_sets(valid_set).items()}
         self.context.loop.frame.fit.valid_names = [name for name in by_name if name is not None]
         return by_name
+
+    def test_loaders(self, test_set: Any, name: str | None, arguments: Mapping[str, Any] | None) -> Loaders:
+        """The loader for the one set that ``evaluate`` was given, by its name."""
+        if has_names(test_set):
+            raise TypeError("evaluate takes one test set. Call it for each, as in evaluate(data, name=name).")
+        return {None if name is None else checked_name(name): self.loader(test_set, Stage.TEST, arguments)}
 
     # A fit
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.checks import catalogue, cost, independent_mistakes, independent_sound
+from benchmarks.checks import catalogue, cost
 from benchmarks.checks.runs import Program, run
 from benchmarks.checks.verdicts import INDEPENDENT, TRUE_FINDINGS
 from benchmarks.tables import markdown
@@ -82,6 +82,7 @@ def main() -> int:
 
         met = [judge_sound("SpeechBrain's examples", examples(arguments.speechbrain))]
     else:
+        from benchmarks.checks import independent_mistakes, independent_sound
         from benchmarks.checks.architectures import ARCHITECTURES
 
         independent = [(program, INDEPENDENT[program.__name__]) for program in independent_mistakes.MISTAKES]

@@ -110,6 +110,7 @@ def write_manifest(path, count, damaged=False):
 
 def test_ctc_learns_a_users_manifest_despite_damaged_rows_and_names_them(data, tmp_path):
     folder, flags = tmp_path / "run", ["--units", "characters"]
+    flags += ["--checks", "!new:brain_core.Checks {ignore: [validation_overlap]}"]  # The splits share their tones.
     for split, count in [("train", 100), ("valid", 8), ("test", 10)]:
         flags += [f"--{split}_manifest", write_manifest(tmp_path / f"{split}.csv", count, damaged=split == "train")]
     output = run("ctc_asr", data, folder, *flags)

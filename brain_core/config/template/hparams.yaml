@@ -35,7 +35,7 @@ guards:
 recovery: !new:brain_core.Rollback
 
 callbacks:
-    # Keeps the checkpoint with the lowest validation loss, which the test then loads.
-    - !new:brain_core.KeepBest {min_key: loss}
     # Ends a run that has made no progress for this many seconds, and says where it hangs. A breakpoint counts as one.
     - !new:brain_core.Watchdog {timeout: 900}
+    # Keeps the checkpoint with the lowest validation loss, which the test then loads.
+    - !new:brain_core.KeepBest {min_key: loss}
