@@ -171,6 +171,7 @@ def test_brain_ckpt_has_the_documented_keys(tmp_path):
     assert keys_of_brain_file(tmp_path) == documented
     lacking = [now - then for now, then in zip(documented, keys_of_brain_file(FIXTURES / "inside_epoch"), strict=True)]
     optional = {"built", "switches", "health", "salvage", "replacement", "fits", "identity", "ranked_by", "monitors"}
+    optional |= {"history"}
     assert lacking == [optional, {"changes", "inner_fits"}]
 
 
