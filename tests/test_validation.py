@@ -113,10 +113,12 @@ def test_a_finished_run_returns_its_history_with_what_a_hook_logged_around_its_s
     assert command(3).validations[:2] == first.validations
 
 
+@pytest.mark.parametrize("sound_ones", [0, 1])
 @pytest.mark.parametrize("settings", [{}, {"valid_interval_steps": 2}], ids=["after an epoch", "inside one"])
-def test_a_validation_that_is_made_again_after_an_error_is_in_the_history_once(settings, tmp_path):
+def test_a_validation_that_is_made_again_after_an_error_is_in_the_history_once(settings, sound_ones, tmp_path, caplog):
     class Failing(Regressor):
         def on_stage_end(self, stage, stage_loss, epoch=None):
+            self.log("at", self.global_step)
             if stage is Stage.VALID and failures and failures.pop():
                 raise KeyError("mine")
 
@@ -124,9 +126,10 @@ def test_a_validation_that_is_made_again_after_an_error_is_in_the_history_once(s
         brain = make_brain(cls=Failing, checkpointer=Checkpointer(tmp_path / folder), **settings)
         return brain.fit(range(2), loader(TRAIN), loader(CLEAN))
 
-    failures = [True, False]
+    failures = [True] + [False] * sound_ones
     with pytest.raises(KeyError):
         command("failed")
+    assert "could not be saved" not in caplog.text
     assert command("failed") == command("whole")
 
 

@@ -329,7 +329,9 @@ class Metrics(BuiltIn):
         Rank 0 may be saving alone, so these are this rank's own values, until ``flush`` has the ranks' means.
         """
         frame = self._loop.frame
-        if frame.stage is Stage.VALID and "loss" in frame.figures and frame.logged:
+        # After an error in that hook, the run is saved as it was before the validation.
+        is_recorded = any(each["step"] == self._counters.global_step for each in frame.fit.validations[-1:])
+        if frame.stage is Stage.VALID and "loss" in frame.figures and is_recorded:
             own = self._by_own_names(
                 {name: float(value) for name, value, _ in frame.logged if name.startswith("valid/")}
             )
