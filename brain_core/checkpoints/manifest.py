@@ -21,8 +21,9 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 PREFIX = "CKPT+"
 #: The recoverable in which a Brain keeps the state that has no file of its own.
-REFERENCE = "brain_reference"  # The last good weights, for a trial after a resume.
 BRAIN = "brain"
+#: The last good weights, for a trial after a resume.
+REFERENCE = "brain_reference"
 
 
 class Checkpoint(NamedTuple):
