@@ -367,13 +367,15 @@ def test_lora_saves_only_its_adapters_and_exports_what_it_has_learnt():
 
 def test_the_metrics_are_those_of_the_whole_validation_set():
     pytest.importorskip("torchmetrics")
-    page = recipe("Metrics")
+    [task] = blocks("cookbook", "python", "A shared task")
+    assert '"batch_size": 80' in task  # Unequal batches tell the whole set's score from a mean of batches.
+    page = run(task.replace('"batch_size": 80', '"batch_size": 32'), *blocks("cookbook", "python", "Metrics"))
     points, labels = default_collate(page["valid_set"])
     guesses = page["model"](points).argmax(1)
-    f1 = [2 * ((guesses == k) & (labels == k)).sum() / ((guesses == k).sum() + (labels == k).sum()) for k in range(3)]
+    f1 = [2 * ((guesses == k) & (labels == k)).sum() / ((guesses == k).sum() + (labels == k).sum()) for k in range(4)]
     last = rows("results/metrics")[-1]
     assert last["valid/accuracy"] == pytest.approx((guesses == labels).float().mean().item())
-    assert last["valid/f1"] == pytest.approx(sum(f1).item() / 3)
+    assert last["valid/f1"] == pytest.approx(sum(f1).item() / 4)
 
 
 def test_the_step_of_ones_own_leaves_out_its_nan_example():
