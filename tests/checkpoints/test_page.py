@@ -1,14 +1,18 @@
-"""docs/checkpoints.md agrees with the code."""
+"""docs/checkpoints.md and docs/checkpoint_format.md agree with the code."""
 
 import inspect
 import logging
 import re
 from pathlib import Path
 
+import torch
+
 from brain_core import Checkpointer
 from brain_core.checkpoints.retention import recency
+from tests.tasks import make_batches, train
 
-PAGE = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "checkpoints.md").read_text("utf-8")
 
 
 def parameters_of(function):
@@ -32,3 +36,16 @@ def test_the_programs_run(tmp_path, monkeypatch):
     assert any("background=True" in each for each in programs)
     for program in programs:
         exec(program, {})
+
+
+def test_the_format_describes_the_inside_of_a_real_brain_file(tmp_path):
+    brain = train(make_batches(3), checkpointer=Checkpointer(tmp_path), optimizer_step_limit=2)
+    state = torch.load(brain.checkpointer.find_checkpoint().paramfiles["brain"], weights_only=True)
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*)", (DOCS / "checkpoint_format.md").read_text("utf-8"), re.MULTILINE))
+    for key in ("counters", "position", "updater", "health", "switches", "fits", "identity"):
+        assert [name for name in state[key] if f"`{name}`" not in rows[key]] == []
+
+    flags = {name.rpartition(" ")[0] for name in state["switches"]["now"] if " " in name}
+    assert flags == set(re.findall(r"`([\w ]+) NAME`", rows["switches"]))
+    keys = list(rows)
+    assert keys[keys.index("counters") : keys.index("cut")] == list(state["cut"])
