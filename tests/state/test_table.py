@@ -45,7 +45,7 @@ def first_table():
     """By row and column, as in ``table["Learnt"]["Skip"]``."""
     block = next(each for each in PAGE.read_text().split("\n\n") if each.startswith("|"))
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in block.splitlines())
-    return {row[0]: dict(zip(header[2:], row[2:], strict=True)) for row in rows}
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
 
 TABLE = first_table()
