@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,10 +38,17 @@ def capture_rng(device: torch.device | None = None, *, torch_only: bool = False)
     state: dict[str, Any] = {}
     if not torch_only:
         numpy_state: Any = np.random.get_state()
-        state = {"python": random.getstate(), "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])}
+        state["python"] = _interned(random.getstate())
+        state["numpy"] = _interned((numpy_state[0], tuple(numpy_state[1].tolist()), *numpy_state[2:]))
     state["cpu"] = torch.get_rng_state()
     if device is not None and device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+@functools.lru_cache(maxsize=2)
+def _interned(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A checkpoint holds three moments' states of 625 numbers each. If they are one object, it stores them once."""
     return state
 
 

@@ -19,6 +19,7 @@ Address = tuple[Any, ...]
 Enter = Callable[[Any], bool]
 
 SCALARS = frozenset({type(None), bool, int, float, str})
+_SHORT = 4  # To look at each of so few items is quicker than to ask whether they are a row.
 
 
 class Field(str):
@@ -43,8 +44,9 @@ def is_row(value: Any) -> bool:
     if (kind := type(value)) not in (dict, list, tuple):
         return False
     items = value.values() if kind is dict else value
-    others = set(map(type, items)) - SCALARS
-    return not others or (others == {tuple} and all(is_row(item) for item in items if type(item) is tuple))
+    if SCALARS.issuperset(map(type, items)):
+        return True
+    return all(type(item) in SCALARS or (type(item) is tuple and is_row(item)) for item in items)
 
 
 def children(value: Any) -> list[tuple[Any, Any]]:
@@ -73,17 +75,27 @@ def leaves(tree: Any, enter: Enter = is_container, depth: int = 64) -> Iterator[
             pending += [((*address, key), child, inside) for key, child in reversed(children(value))]
 
 
-def objects(tree: Any, address: Address = (), above: tuple[int, ...] = ()) -> list[tuple[Address, Any]]:
+def objects(tree: Any) -> list[tuple[Address, Any]]:
     """Like :func:`leaves`, but faster, since it passes over the numbers and text in the containers."""
     if isinstance(tree, Tensor) or not is_container(tree):
-        return [(address, tree)]
-    found = []
-    if not is_row(tree) and id(tree) not in above:
-        above = (*above, id(tree))
-        for key, child in children(tree):
-            if type(child) not in SCALARS:
-                found += objects(child, (*address, key), above)
+        return [((), tree)]
+    found: list[tuple[Address, Any]] = []
+    _add_objects(tree, (), {id(tree)}, found)
     return found
+
+
+def _add_objects(container: Any, address: Address, above: set[int], found: list[tuple[Address, Any]]) -> None:
+    if len(container) > _SHORT and is_row(container):
+        return
+    for key, child in container.items() if type(container) is dict else children(container):
+        if type(child) in SCALARS:
+            continue
+        if type(child) is Tensor or not is_container(child):
+            found.append(((*address, key), child))
+        elif id(child) not in above:
+            above.add(id(child))
+            _add_objects(child, (*address, key), above, found)
+            above.remove(id(child))
 
 
 def tensors(tree: Any) -> Iterator[tuple[Address, Tensor]]:

@@ -17,7 +17,7 @@ from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.folders import clear_leftovers
 from brain_core.checkpoints.frozen import Base, Omissions, left_out, weights_of
 from brain_core.checkpoints.hooks import LoadHook, SaveHook, find_load_hook, find_save_hook
-from brain_core.checkpoints.manifest import BRAIN, Checkpoint, Manifest, plain_meta, stated_checkpoint
+from brain_core.checkpoints.manifest import Checkpoint, Manifest, plain_meta, stated_checkpoint
 from brain_core.checkpoints.optimizers import names_in
 from brain_core.checkpoints.origins import Origins
 from brain_core.checkpoints.recoverable import Recoverable
@@ -157,8 +157,7 @@ class Checkpointer:
         item = self._describe(name, obj, {})
         self.recoverables[name] = obj
         self.optional_recoverables[name] = optional_load
-        # Brain's own entry holds no tensor that could be non-finite, and may ask a loader for its state.
-        if not item.is_loader and name != BRAIN:
+        if item.is_checked and not item.is_loader:
             # An object may have no state to give yet. If it never has, the first save says so.
             with working_alone(), contextlib.suppress(Exception):
                 item.baseline.accept(item.state())
@@ -447,8 +446,7 @@ class Checkpointer:
 
             def acquire() -> None:
                 folder = Path(os.path.realpath(self.checkpoints_dir))
-                stack.callback(when_idle, lock.acquire(folder, on_locked=clear_leftovers))
-                show_to_speechbrain(folder)
+                stack.callback(when_idle, lock.acquire(folder, on_locked=_tidy))
                 if needs_remote and self.mirror is not None:
                     self.mirror.probe()
 
@@ -549,6 +547,11 @@ class Checkpointer:
         self._forecast = [each for each in everything if each not in doomed]
         is_only_one_left = len(self._forecast) == 1 and self.client.wants_fallback
         return Cull(self._store, doomed, rivals, max(doomed, key=recency) if doomed and is_only_one_left else None)
+
+
+def _tidy(folder: Path) -> None:
+    clear_leftovers(folder)
+    show_to_speechbrain(folder)
 
 
 def place_of(checkpointer: Any) -> str:

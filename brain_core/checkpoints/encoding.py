@@ -6,7 +6,6 @@ when saving, rather than on the day that the checkpoint is needed.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import inspect
@@ -87,7 +86,7 @@ def decode(value: Any, current: Any = None) -> Any:
     """Undo ``encode``. Functions are code, not state, so they come from the object's ``current`` state."""
     kind = type(value)
     if kind in (list, tuple):
-        return kind(decode(item, _child(current, index)) for index, item in enumerate(value))
+        return kind(value) if is_row(value) else kind(decode(item, _child(current, index)) for index, item in enumerate(value))
     if kind not in (dict, OrderedDict):
         return value
     if TAG not in value:
@@ -159,9 +158,8 @@ def _loads_safely(value: object) -> bool:
 def _child(container: Any, key: Any) -> Any:
     if isinstance(container, dict):
         return container.get(key)
-    with contextlib.suppress(LookupError, TypeError):
-        return container[key] if isinstance(container, list | tuple | deque) else None
-    return None
+    is_there = isinstance(container, list | tuple | deque) and isinstance(key, int) and 0 <= key < len(container)
+    return container[key] if is_there else None
 
 
 def _with_metadata(new: Any, old: Any) -> Any:

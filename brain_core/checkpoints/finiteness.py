@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import itertools
 import math
 from typing import Any
@@ -60,10 +61,10 @@ def _kinds_by_address(state: Any) -> dict[Address, list[str]]:
     sums: dict[torch.device, dict[Address, Tensor]] = {}
     for address, values in found.items():
         if values.element_size() > 1:
-            sums.setdefault(values.device, {})[address] = values.sum().isfinite()
+            sums.setdefault(values.device, {})[address] = values.sum()
     finite: set[Address] = set()
     for own in sums.values():
-        finite.update(itertools.compress(own, torch.stack([*own.values()]).tolist()))
+        finite.update(itertools.compress(own, map(cmath.isfinite, torch.stack([*own.values()]).tolist())))
     return {address: [] if address in finite else kinds_in(values) for address, values in found.items()}
 
 
@@ -71,7 +72,7 @@ def numbers_of(tensor: Any) -> Tensor | None:
     """This rank's floating-point values of a tensor, as a plain dense one; ``None`` if it has none."""
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
-    values = local_part(tensor)
+    values = tensor if type(tensor) is Tensor and not tensor.requires_grad else local_part(tensor)
     if values.is_nested or values.layout != torch.strided:
         values = (values.coalesce() if values.is_sparse else values).values()
     has_numbers = (values.is_floating_point() or values.is_complex()) and values.numel()

@@ -46,8 +46,7 @@ def find_load_hook(obj: object) -> LoadHook | None:
 def _find(obj: object, mark: str | None, registry_name: str) -> Callable[..., object] | None:
     registry = imported("speechbrain.utils.checkpoints", registry_name) or {}
     for cls in type(obj).__mro__:
-        marked = (item for item in vars(cls).values() if mark and inspect.isfunction(item) and hasattr(item, mark))
-        hook: Callable[..., object] | None = registry.get(cls) or next(marked, None)
+        hook: Callable[..., object] | None = registry.get(cls) or _marked_in(cls, mark)
         if hook is None:
             continue
         # SpeechBrain's rank-0-only decorator communicates, so it would hang the others if the hook raised.
@@ -56,6 +55,12 @@ def _find(obj: object, mark: str | None, registry_name: str) -> Callable[..., ob
         # Its stock hooks only call state_dict, which the Checkpointer does with more care.
         return None if _defined_in(hook, "checkpoints.py") or _defined_in(hook, "_workarounds.py") else hook
     return None
+
+
+def _marked_in(cls: type, mark: str | None) -> Callable[..., object] | None:
+    if mark is None or cls.__module__.startswith(("torch.", "builtins")):  # These have hundreds of members to search.
+        return None
+    return next((item for item in vars(cls).values() if inspect.isfunction(item) and hasattr(item, mark)), None)
 
 
 def _defined_in(function: object, filename: str) -> bool:

@@ -173,7 +173,8 @@ class _StateLoad:
         self._base.before_load()
         self.item.load(self._base.completed(state))
         self._base.after_load()
-        self.item.baseline.accept(state)
+        if self.item.is_checked:
+            self.item.baseline.accept(state)
         if self.item.is_module:
             _unmap_parameters(self.item.obj, self._state)
 

@@ -96,8 +96,7 @@ class Manifest:
         return cls(path, 0, path.name.removeprefix(PREFIX), meta, entries, {})
 
     def write(self) -> None:
-        content = dataclasses.asdict(self)
-        del content["path"]
+        content = {name: value for name, value in vars(self).items() if name != "path"}
         (self.path / MANIFEST).write_text(json.dumps({**content, "crc32": _crc32(content)}, indent=1) + "\n")
 
     def verify(self, names: Iterable[str] | None = None) -> None:

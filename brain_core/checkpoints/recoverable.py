@@ -10,6 +10,7 @@ import torch
 
 from brain_core.checkpoints.finiteness import Baseline
 from brain_core.checkpoints.hooks import LoadHook, SaveHook
+from brain_core.checkpoints.manifest import BRAIN, REFERENCE
 from brain_core.checkpoints.nesting import flat_state, load_flat_state
 from brain_core.checkpoints.optimizers import load_optimizer, own_state, whole_state
 from brain_core.checkpoints.wrappers import load_plain_state, plain_state
@@ -43,6 +44,11 @@ class Recoverable:
     def is_loader(self) -> bool:
         """Asking a data loader for its state may start its workers and draw random numbers."""
         return isinstance(self.obj, torch.utils.data.DataLoader)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether NaN in it refuses a save. The Brain's own entries are copies, in which a mask has lost its excuse."""
+        return self.name not in (BRAIN, REFERENCE)
 
     def state(self) -> Any:
         """This rank's state. Of an object with a save hook, it is a guess at the tensors that will be saved."""

@@ -22,7 +22,7 @@ from brain_core.checkpoints.encoding import encode, write_state
 from brain_core.checkpoints.errors import folder_error
 from brain_core.checkpoints.frozen import Omissions
 from brain_core.checkpoints.hooks import SaveHook, find_inherited_save_hook, find_save_hook
-from brain_core.checkpoints.manifest import BRAIN, FORMAT, Checkpoint, Manifest
+from brain_core.checkpoints.manifest import FORMAT, Checkpoint, Manifest
 from brain_core.checkpoints.modes import modes_of
 from brain_core.checkpoints.recoverable import Recoverable
 from brain_core.checkpoints.store import Store, file_name, next_time
@@ -142,7 +142,7 @@ def _writes() -> bool:
 
 def _capture(item: Recoverable, state: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """The encoded state without its shards, the shards, and what the manifest must say of the state."""
-    if item.name != BRAIN:  # Its tensors are copies of the user's, where a mask has lost its excuse.
+    if item.is_checked:
         item.baseline.check(item.name, state)
     if item.save_hook is not None:
         return None, {}, {}

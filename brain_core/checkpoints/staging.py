@@ -37,25 +37,28 @@ class Staging:
         copies: dict[Hashable, Tensor] = {}
 
         def fill(tensor: Tensor) -> Tensor:
-            form = tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type
+            device = tensor.device
+            form = tensor.shape, tensor.stride(), tensor.dtype, device
             buffer = spare[form].pop() if spare.get(form) else _allocate(tensor)
             self._held[form].append(buffer)
-            devices.add(tensor.device)
+            devices.add(device)
             return buffer.copy_(tensor, non_blocking=True)
 
         def convert(value: Any) -> Any:
             if type(value) in _CONSTANTS:
                 return value
-            if is_row(value):
+            if type(value) in _CONTAINERS:  # It is a row, since any other container is entered.
                 return type(value)(value)
             if not _is_ordinary(value):
                 return _through_a_file(value)
-            if (identity := _identity(value)) not in copies:  # Tied weights stay one tensor.
-                copies[identity] = fill(value.detach())
-            copy = copies[identity].detach().requires_grad_(value.requires_grad)
-            return nn.Parameter(copy, value.requires_grad) if type(value) is nn.Parameter else copy
+            if (copy := copies.get(identity := _identity(value))) is None:  # Tied weights stay one tensor.
+                copy = copies[identity] = fill(value)
+            if type(value) is nn.Parameter:
+                return nn.Parameter(copy, value.requires_grad)
+            return copy.detach().requires_grad_() if value.requires_grad else copy
 
-        with torch.inference_mode(False):  # A buffer that was made in that mode could not be filled outside it.
+        # A buffer that was made in inference mode could not be filled outside it.
+        with torch.inference_mode(False), torch.no_grad():
             staged = mapped(state, convert, lambda value: type(value) in _CONTAINERS and not is_row(value))
         for device in devices - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)  # Until then a non-blocking copy to the host may not be read.

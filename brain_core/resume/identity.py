@@ -217,13 +217,9 @@ class Identity:
             kind = type(module).__name__.removeprefix("FSDP")
             yield name, "BatchNorm" if "BatchNorm" in kind else kind
             for attribute, value in vars(module).items():
-                is_plain = isinstance(value, int | float | str | tuple) or _name_of(value) is not None
-                if (
-                    is_plain
-                    and attribute != "training"
-                    and attribute[0] != "_"
-                    and not hasattr(type(module), attribute)
-                ):
+                if attribute[0] == "_" or attribute == "training" or hasattr(type(module), attribute):
+                    continue
+                if isinstance(value, int | float | str | tuple) or _name_of(value) is not None:
                     yield f"{name}.{attribute}", self._plain(attribute, value)
 
     def _plain(self, name: str, value: Any) -> str | None:

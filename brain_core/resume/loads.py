@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -75,6 +76,7 @@ class Loads:
         self._marks_after_fit: object = None
         self._end_of_fit: Mapping[str, Any] | None = None  # The loop's state after the last fit, if it has finished.
         self._folder_of_fits: Path | None = None
+        self._last_read: dict[tuple[Path, float], dict[str, Any]] = {}
         saves.around_load = weakref.WeakMethod(self._loading)
 
     @property
@@ -350,10 +352,16 @@ class Loads:
         def read() -> dict[str, Any]:
             with contextlib.suppress(CheckpointError, OSError, LookupError):  # The load will say what is wrong.
                 for found in self._saves.checkpointer.find_checkpoints(None, max_key, min_key, choice, 1):
-                    path = own_file(Path(found.paramfiles[BRAIN]))
-                    state = read_text_state(None, path, found.meta.get("end-of-epoch", True)) or read_state(path)
-                    saved = migrated_brain(state, self._context.mesh)
-                    return {key: decode(saved.get(key)) for key in _READ_AHEAD} | {"meta": found.meta}
+                    return self._read_ahead(found)
             return {}
 
         return run_on_main(read)
+
+    def _read_ahead(self, found: Any) -> dict[str, Any]:
+        """A resume asks more than once, and the file is slow to unpickle, so the last answer is kept."""
+        path = own_file(Path(found.paramfiles[BRAIN]))
+        if (identity := (path, found.meta["unixtime"])) not in self._last_read:
+            state = read_text_state(None, path, found.meta.get("end-of-epoch", True)) or read_state(path)
+            saved = migrated_brain(state, self._context.mesh)
+            self._last_read = {identity: {key: decode(saved.get(key)) for key in _READ_AHEAD}}
+        return copy.deepcopy(self._last_read[identity]) | {"meta": found.meta}

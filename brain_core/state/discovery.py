@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
+import itertools
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -88,8 +89,8 @@ class Holder:
 
     def _visible(self, table: Mapping[str, Any]) -> list[tuple[str, Any]]:
         hidden = "_" if self.is_torch_layer or self.address == "hparams" else "_Brain__"
-        items = ((name, value) for name, value in table.items() if name not in self.ignored)
-        return [(name, value) for name, value in items if isinstance(name, str) and not name.startswith(hidden)]
+        names = itertools.filterfalse(self.ignored.__contains__, table)
+        return [(name, table[name]) for name in names if isinstance(name, str) and not name.startswith(hidden)]
 
 
 @dataclasses.dataclass
