@@ -86,7 +86,11 @@ def decode(value: Any, current: Any = None) -> Any:
     """Undo ``encode``. Functions are code, not state, so they come from the object's ``current`` state."""
     kind = type(value)
     if kind in (list, tuple):
-        return kind(value) if is_row(value) else kind(decode(item, _child(current, index)) for index, item in enumerate(value))
+        return (
+            kind(value)
+            if is_row(value)
+            else kind(decode(item, _child(current, index)) for index, item in enumerate(value))
+        )
     if kind not in (dict, OrderedDict):
         return value
     if TAG not in value:

@@ -51,7 +51,9 @@ class Staging:
                 return type(value)(value)
             if not _is_ordinary(value):
                 return _through_a_file(value)
-            if (copy := copies.get(identity := _identity(value))) is None:  # Tied weights stay one tensor.
+            if (identity := _identity(value)) in copies:
+                copy = copies[identity].detach()  # Tied weights still share their memory.
+            else:
                 copy = copies[identity] = fill(value)
             if type(value) is nn.Parameter:
                 return nn.Parameter(copy, value.requires_grad)

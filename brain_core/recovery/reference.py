@@ -40,22 +40,23 @@ class Reference:
 
     def take(self) -> None:
         """Copy the weights that train. Every rank must call this."""
+        weights = self._named()
         earlier = self.copies
         self.copies = {}
-        for name, weight in self._named().items():
+        for name, weight in weights.items():
             if weight.requires_grad or name in earlier:
-                earlier.pop(name, None)  # Freed first, so that there is never a second copy.
-                self.copies[name] = weight.detach().to("cpu", copy=True)
-        self._note_frozen()
-        self.sizes = self.present_sizes()
+                self.copies[name] = _copied(weight, earlier.pop(name, None))
+        self._note_frozen(weights)
+        self.sizes = self._sizes_of(weights)
 
     def follow_thawing(self) -> None:
         """Before an update, copy the weights that have been unfrozen. They still have their old values."""
         if any(weight.requires_grad for weight in self.frozen):
-            for name, weight in self._named().items():
+            weights = self._named()
+            for name, weight in weights.items():
                 if weight.requires_grad and name not in self.copies:
-                    self.copies[name] = weight.detach().to("cpu", copy=True)
-            self._note_frozen()
+                    self.copies[name] = _copied(weight)
+            self._note_frozen(weights)
 
     def clear(self) -> None:
         self.copies = {}
@@ -81,16 +82,19 @@ class Reference:
 
     def of_matrices(self, sizes: Mapping[str, float]) -> dict[str, float]:
         """The sizes of the matrices and kernels among these."""
-        return {name: sizes[name] for name, weight in self._named().items() if name in sizes and weight.ndim > 1}
+        return {name: sizes[name] for name, copy in self.copies.items() if name in sizes and copy.ndim > 1}
 
     def present_sizes(self) -> dict[str, float]:
         """Each copied weight's root mean square, where 1 is that of a matrix with torch's default initialisation.
 
         Every rank must call this, and all get the same answer.
         """
-        copied = {name: each for name, each in self._named().items() if name in self.copies}
+        return self._sizes_of(self._named())
+
+    def _sizes_of(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
+        copied = {name: each for name, each in weights.items() if name in self.copies}
         parts = [local_part(each) for each in copied.values()]
-        norms = to_host([norm.float() if norm.dtype is not torch.float64 else norm for norm in tensor_norms(parts)])
+        norms = to_host(tensor_norms(parts))
         own = {name: (norm * norm, part.numel()) for name, norm, part in zip(copied, norms, parts, strict=True)}
         ranks = gather_from_ranks(own)
         sizes = {}
@@ -105,11 +109,12 @@ class Reference:
         names = plain_names(self._modules)
         for name, optimizer in self._optimizers.items():
             for index, weight in enumerate(model_parameters_of(optimizer)):
-                names.setdefault(weight, f"optimizer {name}.{index}")
+                if weight not in names:
+                    names[weight] = f"optimizer {name}.{index}"
         return {names[weight]: weight for weight in _with_values(names)}
 
-    def _note_frozen(self) -> None:
-        self.frozen = [weight for name, weight in self._named().items() if name not in self.copies]
+    def _note_frozen(self, weights: Mapping[str, Tensor]) -> None:
+        self.frozen = [weight for name, weight in weights.items() if name not in self.copies]
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.copies, "sizes": self.sizes}
@@ -120,8 +125,16 @@ class Reference:
         self.copies = {}
         for name, saved in state["weights"].items():
             self.copies[name] = _laid_out(saved, weights.get(name))
-        self._note_frozen()
+        self._note_frozen(weights)
         self.sizes = dict(state["sizes"])
+
+
+def _copied(weight: Tensor, earlier: Tensor | None = None) -> Tensor:
+    """The weight in main memory. The ``earlier`` copy's memory is used again: new pages take thrice as long to fill."""
+    values = weight.detach()
+    if type(earlier) is type(values) is Tensor and (earlier.shape, earlier.dtype) == (values.shape, values.dtype):
+        return earlier.copy_(values)
+    return values.to("cpu", copy=True)
 
 
 def _with_values(weights: Iterable[Tensor]) -> list[Tensor]:

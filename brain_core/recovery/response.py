@@ -92,6 +92,7 @@ class AlarmResponse(BuiltIn):
         if error is not None:
             return
         self._inspect_modules()
+        self._refuse_idle_run()
         has_other_weights = self._conclude()
         if self._rewinder is not None and (loss := self._rewinder.fatal_loss()):
             self._context.damage.blame(0, 0)
@@ -178,6 +179,17 @@ class AlarmResponse(BuiltIn):
 
     def _stop(self, cause: str, details: str = "") -> NoReturn:
         raise TrainingDiverged("\n".join(filter(None, [cause, self._saves.retreat()])) + details) from None
+
+    def _refuse_idle_run(self) -> None:
+        """A guard of the user's may skip without limit, but a run in which it lets no update through has failed."""
+        counters = self._context.counters
+        refused = sum(record.is_finite for record in self._context.guards.recent)
+        has_skipped_all = counters.skipped_steps >= counters.global_step and not counters.optimizer_step
+        if has_skipped_all and refused > self._context.options.nonfinite_patience:
+            raise TrainingDiverged(
+                f"Training has failed: the guards have skipped all {counters.skipped_steps} updates, so nothing was "
+                "learnt. Mend the cause that their warnings name, or loosen the guard."
+            )
 
     def _inspect_modules(self) -> None:
         """Finite losses and gradients can still leave a weight or a buffer that is not."""

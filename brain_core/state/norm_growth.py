@@ -43,7 +43,7 @@ def statistics_in(table: Any, saved: Mapping[str, Any]) -> list[Statistics]:
 
 def is_normalizer(module: object) -> bool:
     """Whether the module keeps running statistics in attributes that it saves through hooks, as SpeechBrain's do."""
-    return any(map(_SPREAD.search, vars(module))) and find_save_hook(module) is not None
+    return find_save_hook(module) is not None and any(map(_SPREAD.search, vars(module)))
 
 
 class Growth:

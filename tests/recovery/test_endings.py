@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import Checkpointer, DivergenceGuard, Rollback, SpikeGuard, Stage, TrainingDiverged
+from brain_core import Checkpointer, DivergenceGuard, Guard, Rollback, SpikeGuard, Stage, TrainingDiverged, Verdict
 from tests.recovery.test_rollback import AlarmAt
 from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, saved_errors, toy
 from tests.tasks import INF, NAN, assert_same, warnings_in
@@ -35,6 +35,24 @@ def test_rollbacks_that_leave_nothing_learnt_are_a_failure_again_when_the_comman
 def test_a_run_that_has_lost_most_of_its_updates_says_so(caplog):
     fit(toy(guards=[AlarmAt({250: 90})], recovery=Rollback(keep=20)))
     assert warnings_in(caplog)[-2].startswith("The model may be undertrained: 1 rollback(s) have undone 169 of")
+
+
+class AppliesOnlyAt(Guard):
+    def __init__(self, step):
+        self.step = step
+
+    def check(self, record):
+        return Verdict.apply() if record.step == self.step else Verdict.skip("it is not wanted")
+
+
+def test_a_run_whose_guard_skips_every_update_is_a_failure():
+    with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates"):
+        fit(toy(guards=[AppliesOnlyAt(None)]))
+
+
+@pytest.mark.parametrize("step", [1, 300])
+def test_a_guard_may_skip_all_but_one_update(step):
+    assert fit(toy(guards=[AppliesOnlyAt(step)])).optimizer_step == 1
 
 
 def with_dead_unit():
