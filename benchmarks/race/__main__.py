@@ -1,11 +1,14 @@
 """Print the time to a trained model: python -m benchmarks.race [--faults kills all] [--contenders brain_core]"""
 
 import argparse
-import dataclasses
+import collections
+import itertools
 import math
 import statistics
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from benchmarks import processes, tables
 from benchmarks.race.supervisor import Result, supervise
@@ -15,63 +18,75 @@ from benchmarks.race.trainers import TRAINERS
 ROWS = {"none": "none, but with saves", **FAULTS, "all": "all five"}
 
 
+class Entry(NamedTuple):
+    """One run of the job."""
+
+    row: str
+    trainer: str
+    seed: int
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     contenders = [name for name in TRAINERS if name != "plain"]
     parser.add_argument("--faults", nargs="+", choices=list(ROWS), default=list(ROWS))
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
-    parser.add_argument("--controls", type=int, default=3, help="runs of the plain loop, spread among the others")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; each needs a core")
-    parser.add_argument("--seed", type=int, default=0, help="of the model, the data's order and the faults' places")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the model, the data and the faults")
     arguments = parser.parse_args()
-    if min(arguments.controls, arguments.jobs) < 1:
-        parser.error("--controls and --jobs must be 1 or more")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be 1 or more")
     return arguments
+
+
+def run(entry: Entry) -> Result:
+    faults = tuple(fault for fault in FAULTS if entry.row in (fault, "all"))
+    result = supervise(entry.trainer, Job(faults, seed=entry.seed))
+    print(f"{entry}: {result.duration:,.0f} units, {result}", file=sys.stderr, flush=True)
+    spare = result.starts - 1 - 5 * ("kills" in faults) - ("hang" in faults)
+    restarts_at_spikes = entry.trainer == "lightning" and "burst" in faults
+    if spare < 0 or (spare and not restarts_at_spikes):
+        print("  That is not one start for each kill and hang: the cell is void.", file=sys.stderr)
+        result.seconds = math.nan
+    return result
+
+
+def cell(results: Sequence[Result], baselines: Sequence[Result]) -> str:
+    """The mean and the range over the seeds of the time, as a multiple of the plain loop's with the same seed."""
+    pairs = zip(results, baselines, strict=True)
+    ratios = [ours.duration / plain.duration for ours, plain in pairs if ours.loss <= Job.target]
+    if not ratios:
+        return "not reached"
+    reached = f", reached with {len(ratios)} of {len(results)}" if len(ratios) < len(results) else ""
+    return f"{statistics.fmean(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){reached}"
 
 
 def main() -> None:
     arguments = parse_arguments()
-    rows, contenders = list(dict.fromkeys(arguments.faults)), list(dict.fromkeys(arguments.contenders))
+    rows, contenders, seeds = (
+        [*dict.fromkeys(each)] for each in (arguments.faults, arguments.contenders, arguments.seeds)
+    )
     processes.prepare(contenders)
-    healthy = Job(seed=arguments.seed)
-
-    def run(entry: tuple[str, str]) -> Result:
-        row, name = entry
-        faults = tuple(fault for fault in FAULTS if row in (fault, "all"))
-        result = supervise(name, dataclasses.replace(healthy, faults=faults))
-        print(f"{row}, {name}: {result.duration:,.0f} units, {result}", file=sys.stderr, flush=True)
-        spare = result.starts - 1 - 5 * ("kills" in faults) - ("hang" in faults)
-        if spare < 0 or (spare and not (name == "lightning" and "burst" in faults)):  # That restarts at each spike.
-            print("  That is not one start for each kill and hang: the cell is void.", file=sys.stderr)
-            result.seconds = math.nan
-        return result
-
-    def cell(result: Result) -> str:
-        if result.loss > healthy.target:
-            return f"never: {result.loss:.2f} after {result.duration / baseline:.2f}x"
-        return f"{result.duration / baseline:.2f}x ({result.furthest:,})"
-
-    entries = [(row, name) for row in rows for name in contenders]
-    for number in reversed(range(arguments.controls)):
-        entries.insert(len(rows) * len(contenders) * number // arguments.controls, (f"control {number}", "plain"))
+    cells = [("none", "plain"), *itertools.product(rows, contenders)]
+    entries = [Entry(row, name, seed) for seed in seeds for row, name in cells]
+    results: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = dict(zip(entries, pool.map(run, entries), strict=True))
+        for entry, result in zip(entries, pool.map(run, entries), strict=True):
+            results[entry.row, entry.trainer].append(result)
 
-    controls = [result for (_, name), result in results.items() if name == "plain"]
-    if any(result.loss > healthy.target for result in controls):
-        raise SystemExit(f"The plain loop did not reach a loss of {healthy.target} on this Python's source.")
-    baseline = statistics.median(result.duration for result in controls)
-    times = ", ".join(f"{result.seconds:.1f}" for result in controls)
-    errors = ", ".join(f"{result.duration / baseline:.3f}x" for result in controls)
+    baselines = results["none", "plain"]
+    if any(result.loss > Job.target for result in baselines):
+        raise SystemExit(f"The plain loop did not reach a loss of {Job.target} on this Python's source.")
     print(f"\n{tables.versions(contenders)}")
-    print(f"The plain loop reaches {healthy.target} at batch {controls[0].furthest:,}, in {times} s: {errors}.")
-    print("Wall time at an even pace of the machine, against their median, and the batch that reached the target:\n")
-    lines = [[ROWS[row], *(cell(results[row, name]) for name in contenders)] for row in rows]
-    own = [[results[row, name] for row in rows] for name in contenders]
-    startups = [f"{statistics.median(each.startup / each.starts for each in runs):.1f} s" for runs in own]
-    starts = [str(runs[-1].starts) for runs in own]
-    lines += [["starts, in that last row", *starts], ["start-up, for each start", *startups]]
-    print(tables.markdown(["faults", *contenders], lines))
+    for seed, result in zip(seeds, baselines, strict=True):
+        print(f"With seed {seed}, the plain loop takes {result.furthest:,} batches and {result.seconds:.0f} s.")
+    lines = [[ROWS[row], *(cell(results[row, name], baselines) for name in contenders)] for row in rows]
+    restarts = [
+        [each for row in rows for result in results[row, name] for each in result.restarts] for name in contenders
+    ]
+    if all(restarts):
+        lines.append(["a restart, median", *(f"{statistics.median(each):.2f} s" for each in restarts)])
+    print(f"\n{tables.markdown(['faults', *contenders], lines)}")
 
 
 if __name__ == "__main__":

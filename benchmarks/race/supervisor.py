@@ -24,14 +24,15 @@ class Result:
 
     Attributes:
         seconds: Wall time, without start-up and without measuring the held-out loss.
-        startup: Seconds in which a new process imported its libraries, and built the model and the data.
+        restarts: For each start but the first, the seconds that the trainer took to be imported and to reach its first
+            batch. Importing torch, and building the model and the data, are left out.
         furthest: The number of the last batch that it came to.
         loss: The lowest held-out loss that was seen.
         paces: The seconds that a fixed piece of work took, all through the job.
     """
 
     seconds: float = 0.0
-    startup: float = 0.0
+    restarts: list[float] = dataclasses.field(default_factory=list)
     starts: int = 0
     furthest: int = -1
     loss: float = math.inf
@@ -48,11 +49,15 @@ def supervise(trainer: str, job: Job, *, fresh: bool = True) -> Result:
     result = Result()
     with tempfile.TemporaryDirectory() as folder:
         while True:
-            launched = time.monotonic()
             with started(_train, 1, trainer, job, result.furthest, Path(folder), fresh=fresh) as (rank,):
-                receive(rank)
+                importing = receive(rank)
+                start = time.monotonic()
+                rank.pipe.poll(LONGEST_SILENCE)
+                preparing = time.monotonic() - start
+                result.seconds += preparing
+                if result.starts:
+                    result.restarts.append(importing + preparing)
                 result.starts += 1
-                result.startup += time.monotonic() - launched
                 if _follow(rank, job, result, LONGEST_SILENCE if TRAINERS[trainer].ends_hangs else job.timeout):
                     return result
                 if result.starts == MOST_STARTS:
@@ -61,11 +66,11 @@ def supervise(trainer: str, job: Job, *, fresh: bool = True) -> Result:
 
 def _follow(rank: Rank, job: Job, result: Result, timeout: float) -> bool:
     """Time one process to its end, and return whether the job is over."""
-    start, silence = time.monotonic(), LONGEST_SILENCE
+    start = time.monotonic()
     try:
-        while result.loss > job.target and rank.pipe.poll(silence):
+        while result.loss > job.target and rank.pipe.poll(timeout):
             number, loss, pace, measuring = rank.pipe.recv()
-            result.furthest, silence = max(result.furthest, number), timeout
+            result.furthest = max(result.furthest, number)
             result.seconds -= measuring
             if pace is not None:
                 result.paces.append(pace)
@@ -79,8 +84,10 @@ def _follow(rank: Rank, job: Job, result: Result, timeout: float) -> bool:
 
 def _train(pipe: Connection, trainer: str, job: Job, furthest: int, folder: Path) -> None:
     fix_allocator(keep_freed=True)
-    for name in ("torch._dynamo", *TRAINERS[trainer].imports):  # Any optimizer imports the first.
-        importlib.import_module(name)
+    importlib.import_module("torch._dynamo")  # Any optimizer imports it.
     task = Task(job, furthest, pipe.send)
-    pipe.send(None)
+    start = time.monotonic()
+    for name in TRAINERS[trainer].imports:
+        importlib.import_module(name)
+    pipe.send(time.monotonic() - start)
     TRAINERS[trainer].train(task, folder)

@@ -4,7 +4,6 @@ All save every ``SAVE_INTERVAL`` steps, and resume from their folder at the batc
 cannot split a batch that is too big, so where memory is short they accumulate two halves in every step.
 """
 
-import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -44,23 +43,20 @@ def learner(base: Any, task: Task) -> Any:
     return Learner
 
 
-def brain_core(task: Task, folder: Path, *, lean: bool = False) -> None:
-    """One configuration, whatever the faults. If ``lean``, it has only what the job's faults call for, like a peer."""
+def brain_core(task: Task, folder: Path) -> None:
+    """One configuration, whatever the faults. A peer has only what the job's faults call for."""
     from brain_core import Brain, Checkpointer, DivergenceGuard, Rollback, Watchdog
 
-    answers: dict[str, dict[str, Any]] = {
-        "hang": {"callbacks": [Watchdog(timeout=task.job.timeout)]},
-        "burst": {"guards": [DivergenceGuard(tolerance=0.05)], "recovery": Rollback()},
-    }
     hparams = {
         "device": "cpu",
         "noprogressbar": True,
         "output_folder": folder,
         "max_grad_norm": MAX_GRAD_NORM,
         "ckpt_interval_steps": SAVE_INTERVAL,
+        "callbacks": [Watchdog(timeout=task.job.timeout)],
+        "guards": [DivergenceGuard(tolerance=0.05)],
+        "recovery": Rollback(),
     }
-    for fault in task.job.faults if lean else answers:
-        hparams |= answers.get(fault, {})
     checkpointer = Checkpointer(folder / "checkpoints", background=True)
     brain = learner(Brain, task)({"model": task.model}, task.make_optimizer, hparams, checkpointer=checkpointer)
     brain.fit(range(1), task.train, train_loader_kwargs={"batch_size": BATCH_SIZE})
@@ -168,7 +164,6 @@ class Trainer(NamedTuple):
 TRAINERS = {
     "plain": Trainer(plain),
     "brain_core": Trainer(brain_core, ("brain_core.brain",), ends_hangs=True),
-    "lean": Trainer(functools.partial(brain_core, lean=True), ("brain_core.brain",), ends_hangs=True),
     "speechbrain": Trainer(speechbrain, ("speechbrain",)),
     "lightning": Trainer(lightning, ("lightning.pytorch", "torchdata.stateful_dataloader")),
     "accelerate": Trainer(accelerate, ("accelerate",)),

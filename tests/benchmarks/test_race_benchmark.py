@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks import processes
+from benchmarks.race.__main__ import cell
 from benchmarks.race.supervisor import Result, supervise
 from benchmarks.race.task import BATCH_SIZE, BURST_BATCHES, BURST_FACTOR, FAULTS, Job, Task
 
@@ -58,6 +59,14 @@ def test_a_slow_spell_of_the_machine_does_not_count():
     assert Result(seconds=30, paces=[1, 1]).duration == Result(seconds=45, paces=[1, 2]).duration == 30
 
 
+def test_a_cell_compares_each_seed_with_its_own_plain_loop_and_says_how_many_reached_the_target():
+    plain = [Result(seconds=seconds, loss=1.5, paces=[1]) for seconds in (10, 20, 30)]
+    ours = [Result(seconds=seconds, loss=loss, paces=[1]) for seconds, loss in ((11, 1.5), (26, 1.4), (90, 1.6))]
+    assert cell(ours, plain) == "1.20x (1.10-1.30), reached with 2 of 3"
+    assert cell(ours[:2], plain[:2]) == "1.20x (1.10-1.30)"
+    assert cell(ours[2:], plain[2:]) == "not reached"
+
+
 def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
     job = Job(("kills", "hang"), target=0.0, batches=20, timeout=4.0)
     with mock.patch.dict(os.environ):
@@ -67,6 +76,7 @@ def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_wh
         ours = supervise("brain_core", job, fresh=False)
     stops = {*job.places("kills", 5, range(2, 16)), *job.places("hang", 1, range(2, 16))}
     assert (plain.starts, ours.starts) == (1, 1 + len(stops))
+    assert (len(plain.restarts), len(ours.restarts)) == (0, len(stops))
     assert len(plain.paces) == (plain.furthest + 1) // 5
     assert early.furthest < plain.furthest and plain.loss < early.loss <= 4.3
     assert (ours.furthest, ours.loss) == (plain.furthest, pytest.approx(plain.loss, rel=1e-4))
