@@ -37,8 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write the page")
     report.set_defaults(run=_report)
 
-    inspect = commands.add_parser("inspect", help="show a run's state and its checkpoints")
-    inspect.add_argument("folder", type=Path, metavar="RUN", help="a run's output folder, or its checkpoints' folder")
+    inspect = commands.add_parser("inspect", help="show the state and the checkpoints of one or more runs")
+    inspect.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's output or checkpoint folder")
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write one module's best weights, for a program without brain_core")
@@ -77,7 +77,7 @@ def _report(arguments: argparse.Namespace) -> int:
 def _inspect(arguments: argparse.Namespace) -> int:
     from brain_core.shipping.inspection import describe_run
 
-    print(describe_run(arguments.folder))
+    print("\n\n".join(map(describe_run, arguments.runs)))
     return 0
 
 

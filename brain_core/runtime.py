@@ -13,9 +13,11 @@ from typing import Any
 
 from torch import nn
 
+from brain_core import withdrawal
 from brain_core.callback import Callback, Callbacks, built_in, in_order
 from brain_core.callbacks.early_stopping import is_stop_lifted
 from brain_core.callbacks.modes import Modes
+from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checks.settings import Checks
 from brain_core.context import RunContext
 from brain_core.data.feed import Feed, length_of
@@ -275,6 +277,7 @@ class Runtime:
         note_choices_between_calls(context.modules)
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
+            enter(withdrawal.on_error(CheckpointError))
             enter(self.autosave.standing_by())
             stack.callback(setattr, fit, "plan", fit.plan)
             fit.plan = Plan(epochs, length_of(train), context.options)
@@ -289,6 +292,7 @@ class Runtime:
             if self.fits.is_passed_over:
                 yield None
                 return
+            withdrawal.cancel()
             ours = [context.driver.updater.skips, *self._watchers(bar)]
             ours += [*enter(self.meters.measuring()), *self._checks, *self.recovery, self.autosave]
             enter(context.driver.fitting())

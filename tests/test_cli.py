@@ -41,6 +41,45 @@ def test_a_new_project_drops_a_bad_example_resumes_and_tests_its_trained_weights
     assert [each.index for each in read_bad_examples(tmp_path / "results/1/bad_examples.jsonl")] == [2000]
 
 
+def test_only_a_start_that_may_train_replaces_the_runs_record(tmp_path):
+    def start(*flags):
+        arguments = ["train.py", "hparams.yaml", "--device", "cpu", "--epochs", "1", *flags]
+        return run_script(*arguments, cwd=tmp_path)
+
+    def record(folder):
+        return [(tmp_path / folder / name).read_text() for name in ("hyperparams.yaml", "command.txt")]
+
+    main(["new", str(tmp_path)])
+    start()
+    trained = record("results/1")
+    with pytest.raises(AssertionError, match="would have no effect"):
+        start("--lr", "0.003")
+    start("--test_only")
+    start("--debug")
+    assert record("results/1") == trained
+    for number, flag in enumerate(["--lr 0.003", "--test_only", "--debug"], 1):
+        assert flag in record(f"results/1/history/{number}")[1]
+    start("--lr", "0.003", "--epochs", "2")
+    assert "lr: 0.003" in record("results/1")[0] and record("results/1/history/4") == trained
+
+
+def test_a_sweeps_runs_are_inspected_together_and_compared_by_the_hparams_that_differ(tmp_path, capsys):
+    main(["new", str(tmp_path)])
+    runs = {"a": ["--lr", "0.02"], "b": ["--opt_class.weight_decay", "0.5"]}
+    for name, flags in runs.items():
+        run_script("train.py", "hparams.yaml", "--epochs", "1", "--output_folder", name, *flags, cwd=tmp_path)
+    with (tmp_path / "a" / "hyperparams.yaml").open("a") as record:
+        record.write("db_password: swordfish99\nnote: <b>\n")
+    folders = [str(tmp_path / name) for name in runs]
+    assert main(["inspect", *folders]) == main(["report", *folders]) == 0
+    assert [f"{folder}: " in out for out in [capsys.readouterr().out] for folder in folders] == [True, True]
+    page = (tmp_path / "a" / "report.html").read_text("utf-8")
+    table = re.search(r'<table class="figures">(.*?)</table>', page, re.DOTALL)[1]
+    rows = [re.findall(r"<t[hd]>(.*?)</t[hd]>", row)[1:5] for row in table.split("</tr>")[:3]]
+    assert [row[:3] for row in rows[1:]] == [["0.02", "&lt;b&gt;", ""], ["0.01", "", "0.5"]]
+    assert rows[0] == ["lr", "note", "opt_class.weight_decay", "Steps"] and "swordfish" not in page
+
+
 @pytest.mark.parametrize("file", [*sorted(ROOT.glob("hparams/*")), ROOT / "brain_core/config/template/hparams.yaml"])
 def test_every_recipe_and_a_new_project_come_protected(file):
     keys = {key.value: node for key, node in yaml.compose(file.read_text("utf-8")).value}

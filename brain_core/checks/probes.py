@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import textwrap
@@ -41,7 +42,8 @@ class Probes:
     def keep(self, batch: Any) -> None:
         if self._frame is None and type(batch) is not Gap:
             frame = self._context.loop.frame
-            self._frame = dataclasses.replace(frame, step=1)
+            self._frame = dataclasses.replace(frame, step=1, counter=copy.copy(frame.counter))
+            self._frame.counter.warns = False  # A probe's batches are not the sizes that the loader makes.
             self._modes = [(module, module.training) for module in self._context.modules.modules()]
             self._kept = BatchView(batch).copy(), _examples_in(batch, frame)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
@@ -13,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from brain_core import withdrawal
 from brain_core.checkpoints.lock import METRICS_LOCK, exclusively, is_held
 from brain_core.config.errors import HparamsError
 from brain_core.config.nodes import Node
@@ -51,11 +53,14 @@ def write_record(
     argv: Sequence[str],
     open_log: Callable[[Path], None],
     held: contextlib.ExitStack,
+    *,
+    trains: bool,
 ) -> None:
     """Write the record, and keep the one that it replaces under ``history``.
 
     Args:
         held: Gets the lock on the record, which the caller holds for as long as the run lives.
+        trains: False for a start that only tests or debugs. Its record replaces none, and goes to ``history`` itself.
     """
     script = Path(sys.argv[0])
     root = withholding.record()
@@ -69,18 +74,32 @@ def write_record(
     open_log(folder / _LOG)
     if is_live:
         logger.warning("Another run is live in this output folder. This start's record and log go to %s.", folder)
+    elif not trains and (folder / HPARAMS).exists():
+        folder = new_numbered_folder(folder / "history")
     elif earlier := [folder / name for name in files if (folder / name).exists()]:
         entry = new_numbered_folder(folder / "history")
         keys = {place.parent.child_key(place.key) for place in withholding.withheld}
         for path in earlier:  # The hparams come first, and show which other texts are secrets.
             _archive(path, entry / path.name, keys)
         logger.info("The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root))
+        withdrawal.offer(functools.partial(_swap, folder, entry, [path.name for path in earlier]))
+        held.callback(withdrawal.cancel)
     for name, content in files.items():
         path = folder / name
         draft = folder / f".{name}.{os.getpid()}"
         if not (path.exists() and path.read_bytes() == content):
             draft.write_bytes(content)
             draft.replace(path)
+
+
+def _swap(folder: Path, entry: Path, names: Sequence[str]) -> None:
+    """Bring the earlier record back from its entry in ``history``, and leave this start's there."""
+    for name in names:
+        own = (folder / name).read_bytes()
+        if own != (entry / name).read_bytes():
+            (entry / name).replace(folder / name)
+            (entry / name).write_bytes(own)
+    logger.info("The command is refused, so the earlier record is back in place. This start's is in %s.", entry)
 
 
 def _archive(path: Path, target: Path, secret_keys: set[str]) -> None:

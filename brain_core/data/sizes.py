@@ -30,7 +30,7 @@ class ExampleCounter:
 
     def __init__(self, loader: Any = None, *, warns: bool = False) -> None:
         self._loader = loader
-        self._warns = warns
+        self.warns = warns
         self.has_warned = False
         self.batch_size: int | None = getattr(loader, "batch_size", None)
         self._inspections = _INSPECTED
@@ -80,7 +80,7 @@ class ExampleCounter:
         return count
 
     def _warn(self, doubt: str) -> None:
-        if self._warns and not self.has_warned:
+        if self.warns and not self.has_warned:
             self.has_warned = True
             logger.warning(doubt)
 

@@ -262,8 +262,9 @@ class DivergenceGuard(Guard):
         else:
             size = "The present ones are no better than untrained weights"
         suspicion.lost = lost if evidence.is_unanimous(probes) else 0.0
+        loss = "an absolute loss" if self.history.is_surrogate else "a loss"
         suspicion.finding = (
-            f"on the same batches the present weights have a loss of {present:.4g}, and those from before step "
+            f"on the same batches the present weights have {loss} of {present:.4g}, and those from before step "
             f"{suspicion.onset} have {old:.4g}. {size}"
         )
 

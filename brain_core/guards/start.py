@@ -21,6 +21,8 @@ _ERRATIC = 30.0
 _UNTRAINED = 0.95
 # A loss that has fallen to this share of an untrained model's shows that something was learnt.
 _LEARNT = 0.8
+# A first window whose loss leaps by this factor is hard to explain by the data alone.
+_HUGE_LEAP = 100.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -91,13 +93,34 @@ class Start:
         elif self.has_leapt and grown > 1 + (bar - 1) / 4 and spread <= _ERRATIC and self.spike > bar * spread:
             self.signs = f"the loss leapt from {first:.4g} to {self.spike * first:.4g} at once, and {growth}"
 
-    def has_relapsed(self, history: LossHistory, sizes: Mapping[str, float], bar: float) -> bool:
-        """At the end, whether the weights have grown while the loss gave back its little progress, or exploded.
+    def has_grown(self, sizes: Mapping[str, float], bar: float) -> bool:
+        """Whether the weight matrices have grown ``bar`` times since the start."""
+        return _growth(self.sizes, sizes) > bar
 
-        They may have been poor at every moment when a reference was taken, so no ordinary trial shows that.
+    def is_untrained(self, history: LossHistory, present: float, blank: float) -> bool:
+        """Whether a trial backs :meth:`looks_failed`, with these losses of the present weights and of blank ones."""
+        if self._has_only_come_back(history):
+            bar = _UNTRAINED * blank
+        elif not _has_lost_its_little(history):
+            bar = EXPLOSION * blank
+        elif history.lowest < _LEARNT * blank:
+            bar = history.lowest + GROSS * (blank - history.lowest)
+        else:
+            bar = (1 + GROSS) * blank
+        return min(present, history.level) > bar
+
+    def looks_failed(self, history: LossHistory) -> bool:
+        """Whether the loss has given back its little progress, has exploded, or has only come back from a leap.
+
+        The weights may then have been poor whenever a reference was taken, so no ordinary trial shows the failure.
         """
-        has_lost = _has_lost_its_little(history) or history.level > EXPLOSION * history.first
-        return has_lost and not history.is_surrogate and _growth(self.sizes, sizes) > bar
+        has_risen = history.level > history.lowest
+        has_lost = has_risen and (_has_lost_its_little(history) or history.level > EXPLOSION * history.first)
+        return not history.is_surrogate and (has_lost or self._has_only_come_back(history))
+
+    def _has_only_come_back(self, history: LossHistory) -> bool:
+        """After a huge leap in the first window, the loss falls for so long that no later window looks stalled."""
+        return self.spike > _HUGE_LEAP and history.lowest > FALLEN * history.first
 
     def confirm(self, present: float, blank: float, *, is_eager: bool) -> str:
         """Take in a probe of the ``signs``. After the last, return them if the weights have indeed learnt little."""
@@ -111,13 +134,6 @@ class Start:
         # A few small batches may be hard by chance, so the window's median must agree.
         has_learnt = min(present, self.median) <= (FALLEN if is_eager else _UNTRAINED) * blank
         return signs if self.has_leapt or not has_learnt else ""
-
-
-def is_untrained(history: LossHistory, present: float, blank: float) -> bool:
-    """Whether a trial backs a relapse: the loss is nearer to that of blank weights than to its lowest, or far above."""
-    lowest = history.lowest
-    bar = lowest + GROSS * (blank - lowest) if lowest < _LEARNT * blank else (1 + GROSS) * blank
-    return min(present, history.level) > (bar if _has_lost_its_little(history) else EXPLOSION * blank)
 
 
 def _has_lost_its_little(history: LossHistory) -> bool:

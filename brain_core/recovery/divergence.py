@@ -12,7 +12,6 @@ from brain_core.context import RunContext
 from brain_core.guards import evidence
 from brain_core.guards.evidence import GROSS
 from brain_core.guards.guard import Alarm
-from brain_core.guards.start import is_untrained
 from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.records import Step, Update
@@ -164,16 +163,16 @@ class Trials(BuiltIn):
     def _try_relapse(self) -> None:
         guard = self._guard
         history = guard.history
-        if history.count < guard.patience * guard.window or history.level <= history.lowest:
+        if history.count < guard.patience * guard.window or not guard.start.looks_failed(history):
             return
-        if not guard.start.has_relapsed(history, self._matrix_sizes(), self._growth_bar()):
+        if not guard.start.has_grown(self._matrix_sizes(), self._growth_bar()):
             return
         probes = self._prober.probe_recent(self._reference.values(), needs_blank=True)
         if not probes or not all(each.is_comparable and math.isfinite(each.blank) for each in probes):
             return
         present = fmean(each.present for each in probes)
         blank = evidence.mean_blank(probes, history.first)
-        if is_untrained(history, present, blank):
+        if guard.start.is_untrained(history, present, blank):
             guard.suspect(history.lowest_at).finding = (
                 f"the loss was lowest by step {history.lowest_at}, at {history.lowest:.4g}. On the last batches the "
                 f"present weights have {present:.4g}, and untrained ones have {blank:.4g}"

@@ -442,7 +442,7 @@ class Rewinder(BuiltIn):
             return "The run has ended before Rollback could show that a lower learning rate works. Train for longer."
         return (
             f"The learning rate that worked is {self._listed(limited(ledger.highest, ledger.caps))}. "
-            "Put it in the hparams in place of the one that failed, as the peak if there is a schedule."
+            "Use it for your next run, in a new output folder, as the peak if there is a schedule."
         )
 
     def _listed(self, rates: Rates) -> str:

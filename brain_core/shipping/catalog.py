@@ -21,7 +21,6 @@ from brain_core.guards.divergence import DivergenceGuard
 from brain_core.logs import some_of
 from brain_core.migrations import migrated_brain
 from brain_core.paths import URL_ADVICE, is_url
-from brain_core.redaction import redact
 from brain_core.resume.fits import Fits
 from brain_core.resume.good import AUTOMATIC, BEST_BY, check_direction
 
@@ -141,7 +140,7 @@ def is_checkpoint(path: Path) -> bool:
 def find_checkpoints_dir(run: Path) -> Path | None:
     """The folder itself if it holds checkpoints, or else the one folder a level or two below that does."""
     if is_url(run):
-        raise CheckpointError(f"The run must be in {URL_ADVICE}, but is {redact(str(run))!r}.")
+        raise CheckpointError(f"The run must be in {URL_ADVICE}. To read a remote, resume the run from it first.")
     if not run.is_dir():
         raise CheckpointError(f"{run} is not a folder. Name a run's output folder, or its folder of checkpoints.")
     for below in ("", "*/", "*/*/"):

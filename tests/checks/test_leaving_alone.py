@@ -37,6 +37,21 @@ def test_watching_makes_no_pass_even_where_reading_a_saved_tensor_would_make_one
     assert passes() == passes(checks=False) == {Stage.TRAIN: 48, Stage.VALID: 6}
 
 
+def test_a_debug_runs_probes_do_not_warn_of_the_sizes_of_their_own_batches(caplog):
+    class Shrinking:
+        size = 20
+
+        def __iter__(self):
+            self.size -= 2
+            return iter(torch.arange(36).split(self.size))
+
+    inputs, targets = map(torch.cat, zip(*make_batches(12), strict=True))
+    examples = [(inputs[at], targets[at], at) for at in range(36)]
+    brain = make_brain(mlp(norm=False), debug=True)
+    brain.fit(range(2), examples, train_loader_kwargs={"batch_sampler": Shrinking()})
+    assert brain.global_step == 4 and "rows" not in caplog.text
+
+
 def test_later_steps_run_none_of_the_checks_code():
     folder = str(Path(brain_core.checks.__file__).parent)
     touched = set()

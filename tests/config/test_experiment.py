@@ -73,12 +73,12 @@ def test_a_second_start_keeps_the_record_and_says_what_changed(start, caplog):
     start("--output_folder=out")
     print("from the first")
     first = files_in("out")
-    start("--output_folder=out", "--lr=0.5", "--model.dropout=0.2", "--debug")
+    start("--output_folder=out", "--lr=0.5", "--model.dropout=0.2", "--compile")
     assert files_in("out/history/1") == {name: first[name] for name in first.keys() - {"log.txt", ".record.lock"}}
     assert load_hparams("out/hyperparams.yaml")["lr"] == 0.5
     assert Path("out/log.txt").read_text().count("from the first") == 1
     changes = ["lr: 0.001 -> 0.5", "model.dropout: 0.1 -> 0.2", "opt_class.lr: 0.001 -> 0.5"]
-    assert caplog.messages[-1].split("\n  ")[1:] == [*changes, "debug: (not set) -> true"]
+    assert caplog.messages[-1].split("\n  ")[1:] == [*changes, "compile: (not set) -> true"]
     start_experiment(["out/hyperparams.yaml"])
     assert "history/2. No value changed." in caplog.messages[-1]
 

@@ -9,7 +9,7 @@ from torch import nn
 from brain_core import Checkpointer, DivergenceGuard, Guard, Rollback, SpikeGuard, Stage, TrainingDiverged, Verdict
 from tests.recovery.test_rollback import AlarmAt
 from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, saved_errors, toy
-from tests.tasks import INF, NAN, assert_same, warnings_in
+from tests.tasks import INF, NAN, Regressor, assert_same, loader, make_brain, warnings_in
 
 
 @pytest.mark.parametrize("value", [-9999.0, 1e20])
@@ -35,6 +35,49 @@ def test_rollbacks_that_leave_nothing_learnt_are_a_failure_again_when_the_comman
 def test_a_run_that_has_lost_most_of_its_updates_says_so(caplog):
     fit(toy(guards=[AlarmAt({250: 90})], recovery=Rollback(keep=20)))
     assert warnings_in(caplog)[-2].startswith("The model may be undertrained: 1 rollback(s) have undone 169 of")
+
+
+class Autoencoder(Regressor):
+    """A VAE, whose exponential makes the loss leap by many orders of magnitude when the rate is too high."""
+
+    def compute_forward(self, batch, stage):
+        mean, log_variance = self.modules.model[0](batch[0]).chunk(2, 1)
+        decoded = self.modules.model[1](mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        return decoded, (mean**2 + log_variance.exp() - 1 - log_variance).sum(1).mean() / 2
+
+    def compute_objectives(self, predictions, batch, stage):
+        return 5 * (predictions[0] - batch[0]).square().sum(1).mean() + predictions[1]
+
+
+def fit_autoencoder(lr, folder=None):
+    torch.manual_seed(0)
+    angles = torch.randint(8, (2048,)) * torch.pi / 4
+    points = 2 * torch.stack([angles.cos(), angles.sin()], 1) + 0.1 * torch.randn(2048, 2)
+    net = nn.ModuleList(nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, size)) for size in (4, 2))
+    schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=320)
+    optimizer = partial(torch.optim.Adam, lr=lr)
+    brain = make_brain(net, optimizer, Autoencoder, scheduler_factory=schedule, output_folder=folder)
+    brain.fit(range(10), loader([(each,) for each in points.split(64)]))
+    return brain
+
+
+@pytest.mark.parametrize("lr", [1.0, 3.0])
+def test_a_run_that_only_comes_back_to_chance_after_a_leap_is_a_failure(lr, tmp_path, caplog):
+    with pytest.raises(TrainingDiverged, match="learning rate"):
+        fit_autoencoder(lr, tmp_path)
+    assert (tmp_path / "bad_examples.jsonl").exists() or "are listed in" not in caplog.text
+
+
+@pytest.mark.parametrize("lr", [0.01, 0.3])
+def test_the_same_run_is_a_success_if_it_learns(lr):
+    assert fit_autoencoder(lr).avg_train_loss < 5  # Predicting the mean gives 20.
+
+
+@pytest.mark.parametrize("scale", [30.0, 1e4])
+def test_a_run_that_can_learn_nothing_and_meets_a_huge_early_target_is_left_alone(scale):
+    data = Data(lambda index, inputs, target: target.mul_(scale if index == 5 * BATCH else 1))
+    data.targets = torch.randn(data.targets.shape, generator=torch.Generator().manual_seed(3))
+    assert fit(toy(), epochs=6, data=data).optimizer_step == 600
 
 
 class AppliesOnlyAt(Guard):

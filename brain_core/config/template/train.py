@@ -1,7 +1,7 @@
 """Fit a small network to a noisy curve. Put your own data, model and loss in their place.
 
 python train.py hparams.yaml --debug
-python train.py hparams.yaml --lr 0.003
+python train.py hparams.yaml --lr 0.003 --output_folder results/slow
 python train.py hparams.yaml --test_only
 python train.py hparams.yaml --help
 """

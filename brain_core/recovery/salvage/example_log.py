@@ -124,6 +124,8 @@ class BadExampleLog:
             logger.warning(f"This run dropped a bad example from a batch {self._dropped} time(s).{self._where()}")
 
     def _where(self) -> str:
+        if not (self._known or self._resumed_at < math.inf or (self._path and self._path.exists())):
+            return " None is listed, since they failed while the loss was rising. That points to the learning rate."
         return f" The examples are listed in {self._path}." if self._path else " Set output_folder to get their list."
 
     def _append(self, new: Sequence[BadExample]) -> None:

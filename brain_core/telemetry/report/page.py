@@ -12,6 +12,7 @@ from brain_core.bad_examples import FILE, BadExample
 from brain_core.telemetry.report.charts import Chart, color, plan_charts
 from brain_core.telemetry.report.drawing import MARKS, draw
 from brain_core.telemetry.report.runs import Event, Run
+from brain_core.telemetry.report.settings import differing_hparams
 from brain_core.telemetry.report.summary import Summary, duration, plural, summarize
 
 # Shared out among all the curves, so that the page's size does not grow with their number.
@@ -32,7 +33,7 @@ def render_page(runs: Sequence[Run]) -> str:
     tags = [""] if len(runs) == 1 else [_tag(run, index) for index, run in enumerate(runs)]
     parts = [
         *map(_verdict, runs, tags, summaries),
-        _tiles(summaries[0]) if len(runs) == 1 else _comparison(tags, summaries),
+        _tiles(summaries[0]) if len(runs) == 1 else _comparison(runs, tags, summaries),
         _section("Possible mistakes", *map(_findings, runs, tags)),
         _section("Curves", _charts(standard, runs, tags, columns)),
         _section("Events", *map(_events, runs, tags)),
@@ -79,13 +80,14 @@ def _tiles(summary: Summary) -> str:
     return f'<dl class="card tiles">{"".join(tiles)}</dl>'
 
 
-def _comparison(tags: Sequence[str], summaries: Sequence[Summary]) -> str:
+def _comparison(runs: Sequence[Run], tags: Sequence[str], summaries: Sequence[Summary]) -> str:
+    hparams = differing_hparams([run.file.parent for run in runs])
     fullest_first = sorted(summaries, key=lambda summary: -len(summary.figures))
     names = list(dict.fromkeys(name for summary in fullest_first for name in summary.figures))
-    rows = (
-        [tag, *(summary.figures.get(name, "") for name in names)] for tag, summary in zip(tags, summaries, strict=True)
-    )
-    return _table("figures", ["Run", *map(escape, names)], rows)
+    columns = [tags]
+    columns += [[escape(_cut(value)) for value in values] for values in hparams.values()]
+    columns += [[summary.figures.get(name, "") for summary in summaries] for name in names]
+    return _table("figures", ["Run", *map(escape, [*hparams, *names])], zip(*columns, strict=True))
 
 
 def _charts(charts: Sequence[Chart], runs: Sequence[Run], tags: Sequence[str], columns: int) -> str:
