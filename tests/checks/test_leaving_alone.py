@@ -38,6 +38,10 @@ def test_watching_makes_no_pass_even_where_reading_a_saved_tensor_would_make_one
 
 
 def test_a_debug_runs_probes_do_not_warn_of_the_sizes_of_their_own_batches(caplog):
+    class Indexed(Regressor):
+        def compute_objectives(self, predictions, batch, stage):
+            return super().compute_objectives(predictions, batch[:2], stage)
+
     class Shrinking:
         size = 20
 
@@ -47,7 +51,7 @@ def test_a_debug_runs_probes_do_not_warn_of_the_sizes_of_their_own_batches(caplo
 
     inputs, targets = map(torch.cat, zip(*make_batches(12), strict=True))
     examples = [(inputs[at], targets[at], at) for at in range(36)]
-    brain = make_brain(mlp(norm=False), debug=True)
+    brain = make_brain(mlp(norm=False), cls=Indexed, debug=True)
     brain.fit(range(2), examples, train_loader_kwargs={"batch_sampler": Shrinking()})
     assert brain.global_step == 4 and "rows" not in caplog.text
 
