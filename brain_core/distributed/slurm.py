@@ -1,10 +1,27 @@
-"""What srun tells its tasks, in torchrun's terms."""
+"""What SLURM tells a process: its job, and its place among srun's tasks in torchrun's terms."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Attempt(NamedTuple):
+    """One start of a SLURM job. The first has the number 1, and a requeue keeps the job and raises the number."""
+
+    job: str
+    number: int
+
+
+def job_attempt() -> Attempt | None:
+    """The attempt that this process belongs to, if it runs under SLURM."""
+    given = os.environ
+    if "SLURM_JOB_ID" not in given:
+        return None
+    job = f"job {given['SLURM_JOB_ID']} on {given.get('SLURM_CLUSTER_NAME', 'SLURM')}"
+    return Attempt(job, int(given.get("SLURM_RESTART_COUNT") or 0) + 1)
 
 
 def srun_variables() -> dict[str, str]:

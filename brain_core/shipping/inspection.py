@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ def describe_run(run: Path) -> str:
         raise CheckpointError(f"{run} holds neither checkpoints nor a metrics.jsonl. Name a run's output folder.")
     folder = folder or run
     # First, so that a run which ends meanwhile is not taken for one that was killed.
-    is_live = _is_locked(run / METRICS_LOCK) or _is_locked(folder / ".lock")
+    is_live = is_held(run / METRICS_LOCK) or is_held(folder / ".lock")
     last_row, validations = _read_metrics(metrics)
     catalog = Catalog(folder, verify=True)
     lines = [f"{run}: {_status(catalog, last_row, is_live)}", ""]
@@ -56,20 +55,6 @@ def _status(catalog: Catalog, last_row: Row, is_live: bool) -> str:
         return f"{'finished' if catalog.has_finished else 'stopped'} at step {step}."
     state = "finished" if events[-1]["kind"] == "end" else "stopped"
     return f"{state} at step {step}.\nLast event: {redact(events[-1]['message'])}"
-
-
-def _is_locked(file: Path) -> bool:
-    """Unlike ``is_held``, this opens the file only to read, and so works on another user's run too."""
-    if sys.platform == "win32":
-        return is_held(file)
-    import fcntl
-
-    try:
-        with file.open("rb") as opened:
-            fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def _read_metrics(file: Path) -> tuple[Row, dict[int | None, Row]]:
