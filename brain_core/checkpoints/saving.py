@@ -181,7 +181,7 @@ def _collect_rank_files(staging: Path) -> None:
             if file.is_file() and not (target := staging / file.relative_to(folder)).exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
                 folders.move_file(file, target)
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # On a mounted bucket it has vanished with its last file.
 
 
 def _os_error(error: BaseException) -> OSError | None:
