@@ -2,6 +2,9 @@
 
 There a folder is filled or emptied where it stands, with a mark beside it. Its manifest is written last and deleted
 first, and so says whether it is whole. The mark tells one that is unfinished from one that is damaged.
+
+A bucket has no real folders. One vanishes with its last file, so a failure to delete it means nothing, and a folder
+that has been emptied is made again before it is used.
 """
 
 from __future__ import annotations
@@ -47,8 +50,9 @@ def move(source: Path, target: Path) -> None:
             raise
         _mark_of(target).unlink()
         _erase(source)
-    for parent in {source.parent, target.parent}:
-        sync(parent)
+    sync(target.parent)
+    if source.parent != target.parent and source.parent.exists():
+        sync(source.parent)
 
 
 def remove(path: Path) -> None:
@@ -127,7 +131,7 @@ def _erase(path: Path) -> None:
     for name in reversed(_LAST):
         (path / name).unlink(missing_ok=True)
     shutil.rmtree(path, ignore_errors=True)
-    if not path.exists():
+    if path.name not in os.listdir(path.parent):  # A mount caches whether a path exists, but not a listing.
         _mark_of(path).unlink()
 
 
@@ -141,7 +145,7 @@ def _is_whole(path: Path) -> bool:
 
 def _mark(path: Path) -> Path:
     if not is_marked(path):
-        _mark_of(path).write_bytes(b"")
+        _mark_of(path).write_bytes(b"\n")  # A mount may upload an empty file later, and cannot delete it until then.
         sync(path.parent)
     return path
 

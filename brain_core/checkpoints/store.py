@@ -8,7 +8,6 @@ import itertools
 import math
 import os
 import re
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -60,7 +59,8 @@ def probe(folder: Path) -> None:
         (first / "file").write_bytes(b"0")  # gcsfuse renames a folder only while that is empty.
         seal(first / "file")
         folders.move(first, second)
-        shutil.rmtree(second)
+        (second / "file").unlink()
+        folders.abandon(second)
     except OSError as error:
         for path in (first, second):
             folders.abandon(path)
@@ -178,10 +178,10 @@ class Store:
         folder = self.folder / FALLBACK
         if path.parent == folder:
             return
-        folder.mkdir(exist_ok=True)
         folders.clear_leftovers(folder)
         for earlier in self._folders(folder):
             self.remove(earlier)
+        folder.mkdir(exist_ok=True)
         with self.changing(None):
             folders.move(path, folder / path.name)
         self._verdicts.pop(path, None)

@@ -15,7 +15,7 @@ from brain_core import Checkpointer, CheckpointError, DivergenceGuard, TrainingD
 from tests.checkpoints.parts import Box
 from tests.ranks import run_ranks
 from tests.recovery import toy
-from tests.tasks import assert_same, make_batches, train, warnings_in
+from tests.tasks import Regressor, assert_same, make_batches, train, warnings_in
 
 BATCHES = make_batches(4)
 
@@ -33,6 +33,43 @@ def bucket(kind="no renames"):
         return Path(target)
 
     with mock.patch("os.rename", renamed), mock.patch.object(Path, "rename", renamed):
+        yield
+
+
+@contextlib.contextmanager
+def mountpoint(root):
+    """Mountpoint for S3 below ``root``, with deletes allowed. Use it inside ``bucket``, since it renames nothing.
+
+    A folder is only a prefix of its files' keys: it vanishes with the last of them, and ``rmdir`` then fails. A file
+    cannot be touched once it exists, nor deleted while it is empty, since it is then uploaded after its close.
+    """
+    unlink, rmdir, touch = os.unlink, os.rmdir, Path.touch
+    refusal = PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    def located(path, dir_fd):
+        return Path(path) if dir_fd is None else Path(os.readlink(f"/proc/self/fd/{dir_fd}"), path)
+
+    def unlinked(path, *, dir_fd=None):
+        path = located(path, dir_fd)
+        if path.is_relative_to(root) and not path.stat().st_size:
+            raise refusal
+        unlink(path)
+        while (path := path.parent) != root and path.is_relative_to(root) and not os.listdir(path):
+            rmdir(path)
+
+    def removed(path, *, dir_fd=None):
+        if not located(path, dir_fd).exists():
+            raise refusal
+        rmdir(path, dir_fd=dir_fd)
+
+    def touched(path):
+        if path.is_relative_to(root) and path.exists():
+            raise refusal
+        touch(path)
+
+    if not os.path.isdir("/proc/self/fd"):
+        pytest.skip("needs Linux, as Mountpoint does")
+    with mock.patch("os.unlink", unlinked), mock.patch("os.rmdir", removed), mock.patch.object(Path, "touch", touched):
         yield
 
 
@@ -56,6 +93,19 @@ def test_a_run_saves_prunes_and_resumes_without_a_copy(tmp_path, caplog):
     kept = resumed.checkpointer.list_checkpoints()
     assert [each.meta["step"] for each in kept] == [8, 12] and "damaged" not in caplog.text
     assert names_in(tmp_path) == sorted([".lock", *(each.path.name for each in kept)])
+
+
+def test_a_run_on_mountpoint_resumes_and_keeps_its_best_and_a_fallback(tmp_path):
+    class KeepsOne(Regressor):
+        def on_stage_end(self, stage, stage_loss, epoch=None):
+            self.checkpointer.save_and_keep_only(name="best" if epoch > 2 else None)
+
+    with mountpoint(tmp_path):
+        train(BATCHES, cls=KeepsOne, checkpointer=Checkpointer(tmp_path), epochs=3)
+        resumed = train(BATCHES, cls=KeepsOne, checkpointer=Checkpointer(tmp_path), epochs=5)
+    assert_same(resumed.modules, train(BATCHES, epochs=5).modules)
+    assert (tmp_path / "CKPT+best").is_dir() and not list(tmp_path.glob("**/.incomplete-*"))
+    assert len(names_in(tmp_path / "fallback")) == 1
 
 
 def test_a_name_used_again_keeps_its_path(tmp_path):
@@ -168,7 +218,7 @@ def save_shards_and_rank_files(rank, folder):
     torch.manual_seed(0)
     checkpointer = Checkpointer(folder, {"model": fully_shard(nn.Linear(4, 4))})
     checkpointer.add_recoverable("notes", Box(), None, lambda _, path: path.with_name(f"note{rank}").write_text("x"))
-    with bucket():
+    with bucket(), mountpoint(folder):
         for _ in range(2):
             checkpointer.save_and_keep_only()
 
