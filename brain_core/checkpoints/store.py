@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from brain_core.checkpoints import folders, speechbrain
-from brain_core.checkpoints.checksums import seal, sync
-from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint, folder_error
+from brain_core.checkpoints.checksums import sync
+from brain_core.checkpoints.errors import CheckpointError, DamagedCheckpoint
 from brain_core.checkpoints.manifest import MANIFEST, PREFIX, Checkpoint, Manifest
 from brain_core.logs import logger
 
@@ -48,23 +48,6 @@ def show_to_speechbrain(folder: Path) -> None:
             meta = path / speechbrain.META
             if not (path.is_symlink() or (meta.exists() and meta.stat().st_size)):
                 speechbrain.write_meta(path, Manifest.read(path).meta)
-
-
-def probe(folder: Path) -> None:
-    """Do what a save and a deletion do to the folder, so that a run fails at its start and not hours later."""
-    first = folders.temporary(folder)
-    second = folders.temporary(folder)
-    try:
-        first.mkdir()
-        (first / "file").write_bytes(b"0")  # gcsfuse renames a folder only while that is empty.
-        seal(first / "file")
-        folders.move(first, second)
-        (second / "file").unlink()
-        folders.abandon(second)
-    except OSError as error:
-        for path in (first, second):
-            folders.abandon(path)
-        raise folder_error(folder, error) from error
 
 
 class Store:

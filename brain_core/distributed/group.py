@@ -18,8 +18,8 @@ from brain_core.extras import imported
 from brain_core.logs import logger
 from brain_core.options import OptionError, read_option, without_defaults
 
-# Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
-_TIMEOUT = datetime.timedelta(hours=2)
+#: Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
+TIMEOUT = datetime.timedelta(hours=2)
 _working_alone = _has_device = _has_joined_tasks = False
 
 
@@ -66,6 +66,12 @@ def side_store(name: str) -> Store | None:
         return None
     world: Any = dist.group.WORLD
     return under(name, world.get_group_store().clone())
+
+
+def set_timeout(group: Any, timeout: datetime.timedelta) -> None:
+    """Change how long the group's collectives wait, if its backend has a timeout."""
+    with contextlib.suppress(RuntimeError):
+        group.set_timeout(timeout)
 
 
 # Every rank reaches the same decisions, so one of them tells.
@@ -139,9 +145,9 @@ def _join(options: Mapping[str, Any]) -> None:
     backend = read_option("distributed_backend", options.get("distributed_backend"))
     # Its functions take the group as a default argument. Imported later, they would keep its threads alive at exit.
     importlib.import_module("torch.distributed.nn.functional")
-    store, own, ranks = meet(_TIMEOUT)
+    store, own, ranks = meet(TIMEOUT)
     backend = backend or dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=own, world_size=ranks)
+    dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=own, world_size=ranks)
     Parting(store, own, ranks)
     _has_joined_tasks = bool(from_srun)
 

@@ -446,6 +446,15 @@ def test_a_subfolder_that_cannot_be_listed_is_an_error(folder, tmp_path, monkeyp
         numbers_on(folder, tmp_path / "look")
 
 
+def test_a_remote_that_could_not_be_resumed_from_is_an_error_before_the_first_step(folder, tmp_path, monkeypatch):
+    def deny(*_):
+        raise PermissionError("Access Denied")
+
+    monkeypatch.setattr(LocalFileSystem, "cat_file", deny)
+    with pytest.raises(CheckpointError, match="Access Denied"):
+        fit(tmp_path / "disk", folder, {1: crash})
+
+
 def test_a_remote_that_lists_nothing_is_an_error_before_the_first_step(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(Remote, "sizes", lambda remote: {})
     with pytest.raises(CheckpointError, match="listing lacks a file"):

@@ -95,7 +95,7 @@ class Mirror:
 
     def probe(self) -> None:
         """Do what an upload does, so that a run fails at its start and not hours later."""
-        with self.remote.required("write to"):
+        with self.remote.required("write to and read from"):
             self._upload.probe()
 
     def paused(self) -> contextlib.AbstractContextManager[object]:

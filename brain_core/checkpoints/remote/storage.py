@@ -63,11 +63,12 @@ class Remote:
         return self._url.startswith(_LOCAL) and os.path.realpath(self._storage[1]) == os.path.realpath(folder)
 
     def probe(self) -> dict[str, int]:
-        """Write, list and delete a file, and return that listing, which is thus known to work."""
+        """Write, list, read and delete a file, and return that listing, which is thus known to work."""
         self.sizes()  # To write is to make the folders, also those of a disk that is not mounted.
         self.write(name := f".probe-{uuid.uuid4().hex}", b"0")
         try:
             listing = self.sizes()
+            self.read(name)  # A key that may only write would fail at the resume.
         finally:
             self.delete([name])
         if name not in listing:
