@@ -17,8 +17,9 @@ from brain_core.checkpoints.checkpointer import Checkpointer, Client, expected_o
 from brain_core.checkpoints.errors import CheckpointError
 from brain_core.checkpoints.hooks import find_load_hook
 from brain_core.checkpoints.manifest import BRAIN, REFERENCE
+from brain_core.checkpoints.preflight import try_checkpoint_folder
 from brain_core.checkpoints.remote.mirror import Mirror
-from brain_core.checkpoints.store import SET_ASIDE, probe
+from brain_core.checkpoints.store import SET_ASIDE
 from brain_core.context import RunContext
 from brain_core.distributed.collectives import broadcast, in_step, run_on_main
 from brain_core.distributed.group import is_main
@@ -37,6 +38,7 @@ from brain_core.state.run import is_address
 # One more than the latest, to fall back on if that is damaged.
 _KEPT = 2
 _BYTES_PER_WEIGHT = 12  # In fp32, with Adam's two moments.
+_SCRATCH = "brain_core_debug_"
 
 
 class Saves(Client):
@@ -143,7 +145,9 @@ class Saves(Client):
         self._settings.shared = vars(checkpointer).setdefault("_built_for_brain", {})
         self._take_over()
         if self._context.options.is_throwaway:  # It must neither resume a real run nor push out its checkpoints.
-            self._scratch = tempfile.TemporaryDirectory(prefix="brain_core_debug_")
+            # Ranks on other nodes see the real folder's file system, and not this node's temporary files.
+            shared = _nearest_folder(checkpointer.checkpoints_dir) if self._context.mesh.ranks > 1 else None
+            self._scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=shared if is_main() else None)
             checkpointer.checkpoints_dir = Path(broadcast(self._scratch.name))
         if self._mirror is not None:
             self._mirror.follow(self._context.folder)
@@ -187,7 +191,7 @@ class Saves(Client):
         try:
             with self.checkpointer.claimed(needs_remote=True) if is_ours else contextlib.nullcontext():
                 if is_ours:
-                    run_on_main(probe, [self.checkpointer.checkpoints_dir])
+                    try_checkpoint_folder(self.checkpointer.checkpoints_dir)
                 yield
         finally:
             self._has_changed_since_save = bool
@@ -356,3 +360,9 @@ class Saves(Client):
     def _add(self, name: str, part: Any, *, optional: bool) -> None:
         self._own.add(name)
         self._store.add_recoverable(name, part, optional_load=optional)
+
+
+def _nearest_folder(path: Path) -> Path:
+    """The path or the first of its parents that exists, and that an earlier debug run will not delete."""
+    path = Path(path).absolute()
+    return next(each for each in (path, *path.parents) if each.is_dir() and not each.name.startswith(_SCRATCH))

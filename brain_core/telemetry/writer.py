@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from brain_core.checkpoints.lock import METRICS_LOCK, exclusively
+from brain_core.checkpoints.preflight import try_output_folder
 from brain_core.counters import Counters
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.group import is_main
@@ -89,6 +90,7 @@ class MetricsWriter:
                 may_write = not is_main() or self._open_file(self.folder, checkpoints_dir, stack, training, fresh)
                 if training:  # Every rank writes snapshots and incidents.
                     self.folder = gather_from_ranks(self.folder)[0]
+                    try_output_folder(self.folder)
                 stack.enter_context(diverting(self._output_folder, self.folder if may_write else None))
                 if not may_write:
                     yield
