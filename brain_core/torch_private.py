@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import datetime
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -264,6 +265,23 @@ def forget_fsdp_pass(module: Any) -> None:
 def abort_process_groups() -> None:
     """Leave every process group without waiting for the other ranks, as ``destroy_process_group`` would."""
     torch.distributed.distributed_c10d._abort_process_group()
+
+
+def timeout_of(group: Any, device: torch.device) -> datetime.timedelta | None:
+    """How long the group's collectives on that device wait, if its backend says. torch can only set that in public."""
+    try:
+        timeout: datetime.timedelta = group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):
+        return None
+    return timeout
+
+
+def keep_seeds_from_dtensor(mesh: Any) -> None:
+    """Make DTensor's random tracker now. Made at the first random operator, it gives all ranks the state of rank 0."""
+    from torch.distributed.tensor import _random
+
+    if mesh.device_type != "cpu" and _random._rng_tracker is None and _random.is_rng_supported_mesh(mesh):
+        _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
 
 
 def collectives_begun() -> int:
