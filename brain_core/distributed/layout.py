@@ -184,19 +184,24 @@ class Layout:
         agreed = self.mesh.largest(*marks)
         groups: dict[torch.dtype, list[Tensor]] = {}
         for parameter, mark in dict(zip(parameters, agreed, strict=True)).items():
-            if mark:
-                grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                if mark == 2:
-                    mean = self.mesh.sum_(grad.to_dense().to(self.mesh.device) / self.mesh.ranks)
-                    parameter.grad = mean.to(grad.device).to_sparse(1)
-                else:
-                    parameter.grad = grad
-                    groups.setdefault(grad.dtype, []).append(grad)
+            if mark == 2:
+                parameter.grad = self._sparse_mean(parameter)
+            elif mark:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                groups.setdefault(parameter.grad.dtype, []).append(parameter.grad)
         for grads in groups.values():
             flat = torch.cat([grad.flatten().to(self.mesh.device) for grad in grads])
             self.mesh.sum_(flat.div_(self.mesh.ranks))
             for grad, part in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
                 grad.copy_(part.view(grad.shape))
+
+    def _sparse_mean(self, parameter: Tensor) -> Tensor:
+        """The mean of the ranks' gradients. Only the rows that they have touched are sent, as dense tensors."""
+        grad = parameter[:0] if parameter.grad is None else parameter.grad
+        own = (grad if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)).coalesce()
+        rows, values = self.mesh.concatenate(own.indices()[0], own.values())
+        mean = torch.sparse_coo_tensor(rows[None], values / self.mesh.ranks, parameter.shape, check_invariants=False)
+        return mean.coalesce()
 
     def own_buffers(self) -> dict[str, Tensor]:
         """The buffers that DDP does not keep equal to those of rank 0, whose values a checkpoint holds."""

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from brain_core.distributed.collectives import broadcast
-from brain_core.distributed.group import world_size
+from brain_core.distributed.group import TIMEOUT, set_timeout, world_size
 from brain_core.distributed.shards import is_sharded
 from brain_core.rng import capture_rng, derive_seed, restore_rng, seed_everything
 from brain_core.stage import Stage
+from brain_core.torch_private import keep_seeds_from_dtensor, timeout_of
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -79,24 +80,30 @@ class Mesh:
 
     def device_mesh(self) -> Any:
         """A ``DeviceMesh`` of all ranks in a row. Snapshots on disk know it as having no names."""
-        from torch.distributed.device_mesh import init_device_mesh
-
-        return init_device_mesh(self.device.type, (self.ranks,))
+        return self._new_device_mesh((self.ranks,), None)
 
     def device_meshes(self, shards: int | None = None) -> tuple[Any, Any]:
         """The ``DeviceMesh`` of the ranks with other batches, in groups of ``shards``, and that of those with the same.
 
         Ranks are numbered by replica, then by shard, then by slice of a layer: neighbours have the most traffic.
         """
-        from torch.distributed.device_mesh import init_device_mesh
-
         shards = shards or self.data_ranks
         sizes = {"replicas": self.data_ranks // shards, "shards": shards, "slices": self.ranks_per_batch}
         if sizes["replicas"] == sizes["slices"] == 1:
             return self.device_mesh(), None
         sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shards"}
-        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = self._new_device_mesh(tuple(sizes.values()), tuple(sizes))
         return (mesh[tuple(sizes)[:-1]], mesh["slices"]) if "slices" in sizes else (mesh, None)
+
+    def _new_device_mesh(self, shape: tuple[int, ...], names: tuple[str, ...] | None) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        # torch gives a subgroup its backend's default timeout, which is ten minutes on NCCL.
+        for group in mesh.get_all_groups():
+            set_timeout(group, timeout_of(dist.group.WORLD, self.device) or TIMEOUT)
+        keep_seeds_from_dtensor(mesh)
+        return mesh
 
     def share_of(self, tensor: Any) -> float:
         """One over the number of ranks that hold this rank's part of a DTensor."""
@@ -112,6 +119,19 @@ class Mesh:
         """Replace the tensor by its sum over the ranks."""
         dist.all_reduce(tensor)
         return tensor
+
+    def concatenate(self, *tensors: Tensor) -> list[Tensor]:
+        """Each tensor's rows from all ranks, in rank order. The ranks may have unequal numbers of rows."""
+        counts = self.largest(*(len(tensors[0]) if each == self.rank else 0 for each in range(self.ranks)))
+        results = []
+        for tensor in tensors:
+            padded = tensor.new_zeros((max(*counts, 1), *tensor.shape[1:]), device=self.device)
+            padded[: len(tensor)] = tensor
+            parts = [torch.empty_like(padded) for _ in counts]
+            dist.all_gather(parts, padded)
+            whole = torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+            results.append(whole.to(tensor.device))
+        return results
 
     def largest(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks."""

@@ -9,13 +9,14 @@ from fnmatch import fnmatch
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from brain_core.distributed.batch_norm import synchronise
 from brain_core.distributed.group import rank, world_size
 from brain_core.distributed.mesh import Mesh
-from brain_core.distributed.replica import Replica
+from brain_core.distributed.replica import Replica, sparse_weights
 from brain_core.distributed.shards import is_sharded
 
 # The devices that SyncBatchNorm has kernels for.
@@ -71,8 +72,9 @@ class DataParallel(Plan):
                 synchronise(module)
             if isinstance(module, DistributedDataParallel | Replica) or not any(each.requires_grad for each in weights):
                 continue
-            # DDP needs a forward to watch, and one kind of device. The update averages the gradients of the others.
-            if module in callable_modules(module) and kinds == {mesh.device.type}:
+            # DDP needs a forward to watch, one kind of device, and gradients that the backend can reduce. The update
+            # averages the gradients of any other module.
+            if module in callable_modules(module) and kinds == {mesh.device.type} and _is_reducible(module):
                 if any(map(is_sharded, weights)):
                     raise ValueError(
                         f"The module {name!r} is sharded already, which DDP cannot take. Set parallel to "
@@ -252,6 +254,11 @@ def callable_modules(module: nn.Module) -> list[nn.Module]:
     if type(module).forward is not nn.Module.forward:
         return [module]
     return [found for child in module.children() for found in callable_modules(child)]
+
+
+def _is_reducible(module: nn.Module) -> bool:
+    """NCCL has no all-reduce for sparse tensors. A frozen embedding counts too, since it may be thawed."""
+    return not sparse_weights(module) or dist.get_backend() == "gloo"
 
 
 def _tie_again(modules: nn.Module, first: str, other: str) -> None:

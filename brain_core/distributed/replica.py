@@ -71,6 +71,12 @@ def averager_of(replica: Replica) -> Averager:
     return averager
 
 
+def sparse_weights(module: nn.Module) -> set[Tensor]:
+    """The weights whose gradients are sparse."""
+    embeddings = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    return {embedding.weight for embedding in embeddings if embedding.sparse}
+
+
 class Averager:
     """One module's DDP, which is built anew when other weights come to train.
 
@@ -139,8 +145,7 @@ class Averager:
         The layout decides the order of the sums over ranks. If the first real step ran on the provisional
         layout, a resumed run would round differently from an uninterrupted one.
         """
-        embeddings = (m for m in self._module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
+        sparse = sparse_weights(self._module)
         parameters = [parameter for parameter in self._module.parameters() if parameter.requires_grad]
 
         def touch(parameter: Tensor) -> Tensor:

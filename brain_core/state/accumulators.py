@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,6 @@ from brain_core.checkpoints.wrappers import plain_key
 from brain_core.data.transfer import to_device
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
-from brain_core.extras import imported
 from brain_core.protocols import Run
 from brain_core.stage import Stage
 from brain_core.state.discovery import is_accumulator
@@ -51,6 +51,7 @@ class Accumulators:
             for name, module in root.named_modules()
             if is_accumulator(module)
         }
+        _sync_through_us(self._held, self._mesh)  # A hook may compute them itself.
         if stage is not Stage.TRAIN:
             return
         waiting = self._waiting
@@ -124,7 +125,8 @@ class Accumulators:
         places = {name: at for own in gather_from_ranks(_places(logged, self._held)) for name, at in own.items()}
         for name, at in places.items():
             metric = self._computed[stage][name] = logged[name] if name in logged else self._held[at]
-            with _once_for_each_batch(metric, self._mesh) if self._mesh.splits(stage) else _unsynced(metric):
+            _sync_through_us({name: metric}, self._mesh)
+            with contextlib.nullcontext() if self._mesh.splits(stage) else _unsynced(metric):
                 values |= _numbers(name, metric.compute())
         return values
 
@@ -189,16 +191,25 @@ def _unsynced(metric: Any) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _once_for_each_batch(metric: Any, mesh: Mesh) -> Iterator[None]:
-    """Gather from one rank of each tensor-parallel group, whose ranks have all seen the same examples."""
-    gather = imported("torchmetrics.utilities.distributed", "gather_all_tensors")
-    with contextlib.ExitStack() as stack:
-        for each in _members({"": metric}) if mesh.ranks_per_batch > 1 else ():
-            if each.dist_sync_fn is None and each.process_group is None:
-                stack.callback(setattr, each, "dist_sync_fn", None)
-                each.dist_sync_fn = lambda sums, group: gather(sums, group)[:: mesh.ranks_per_batch]
-        yield
+def _sync_through_us(metrics: Mapping[str, Any], mesh: Mesh) -> None:
+    """Have the metrics gather with :class:`_Gather` from now on, unless the user has said how they are to."""
+    for each in _members(metrics) if mesh.ranks > 1 else ():
+        if isinstance(each.dist_sync_fn, _Gather | None) and each.process_group is None:
+            each.dist_sync_fn = _Gather(mesh.ranks_per_batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gather:
+    """Gathers a metric's state from one rank of each tensor-parallel group, whose ranks have seen the same examples.
+
+    torchmetrics' own function sends the state from the device that it is on. NCCL refuses that for a metric that has
+    stayed on the host, as one of text does.
+    """
+
+    ranks_per_batch: int
+
+    def __call__(self, state: Tensor, group: object = None) -> list[Tensor]:
+        return gather_from_ranks(state.detach().clone())[:: self.ranks_per_batch]  # A view would pickle its base.
 
 
 def _numbers(name: str, value: Any) -> dict[str, float]:
