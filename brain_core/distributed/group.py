@@ -95,6 +95,10 @@ def select_device(requested: str | None) -> torch.device:
     global _has_device
     _has_device = True
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if device.type == "mps" and _ranks_started() > 1:  # No backend serves it.
+        if requested:
+            raise OptionError("device is mps, which cannot serve several ranks. Set it to cpu, or start one process.")
+        device = torch.device("cpu")
     if device.type in ("cpu", "mps"):
         return device
     local_rank = _variable("LOCAL_RANK")
@@ -113,6 +117,12 @@ def select_device(requested: str | None) -> torch.device:
         device = torch.device(read_option("device", f"{device.type}:{index}"))
     torch.accelerator.set_device_index(device)
     return device
+
+
+def _ranks_started() -> int:
+    if _joined():
+        return dist.get_world_size()
+    return int(_variable("WORLD_SIZE") or 1) if launched() else 1
 
 
 def _is_in_use(device: torch.device) -> bool:

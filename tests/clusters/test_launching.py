@@ -16,6 +16,7 @@ from brain_core import Checkpointer, ddp_init_group, gather_from_ranks
 from brain_core.distributed import group
 from brain_core.distributed.group import launched, rank, select_device
 from brain_core.distributed.slurm import first_host, srun_variables
+from brain_core.options import OptionError
 from tests.clusters.job import finish, start, start_ranks
 from tests.clusters.mock_slurm import batch_variables, step_variables
 from tests.ranks import free_port
@@ -179,3 +180,15 @@ def test_the_ranks_of_a_users_own_group_get_a_device_each(tmp_path):
         "srun": (1, 2),
         "second call": (3, 3),
     }
+
+
+@pytest.mark.parametrize(("ranks", "expected"), [(None, "mps"), ("1", "mps"), ("2", "cpu")])
+def test_ranks_on_a_mac_take_the_cpu_since_gloo_does_not_serve_its_gpu(ranks, expected, export, monkeypatch):
+    assert "mps" not in dist.Backend.backend_capability["gloo"]
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: torch.device("mps"))
+    monkeypatch.setattr(group, "_has_device", False)
+    export({"RANK": "0", "WORLD_SIZE": ranks} if ranks else {})
+    assert select_device(None).type == expected
+    if expected == "cpu":
+        with pytest.raises(OptionError, match="Set it to cpu, or start one process"):
+            select_device("mps")
