@@ -1,5 +1,6 @@
-"""srun and scontrol on one machine, as their manuals describe them. It is started under either name."""
+"""srun, scontrol and scancel on one machine, as their manuals describe them. It is started under each name."""
 
+import itertools
 import os
 import re
 import signal
@@ -14,18 +15,42 @@ def scontrol(*arguments):
         print(*arguments, file=log)
 
 
+def scancel(*arguments):
+    """Signal the batch shell, whose process id is the job's id here, and unless ``--batch`` is given the tasks too.
+
+    On a cluster that signals the children of processes, as with ``SignalChildrenProcesses=yes``, srun is one of them.
+    """
+    options = options_in(arguments)
+    shell = int(arguments[-1])
+    srun, *tasks = map(int, Path("processes").read_text().split())
+    children = [srun] if os.environ["SIGNAL_CHILDREN"] == "yes" else []
+    for process in [shell] if "--batch" in options else [*children, *tasks, shell]:
+        os.kill(process, signal.Signals["SIG" + options.get("--signal", "TERM")])
+
+
+def options_in(arguments):
+    return dict(each.partition("=")[::2] for each in itertools.takewhile(lambda each: each.startswith("--"), arguments))
+
+
 def srun(*arguments):
-    """Pass SIGUSR1 on, and return the highest status, which for a signal is 128 plus its number."""
-    kills_on_bad_exit = arguments[0] == "--kill-on-bad-exit"
+    """Pass SIGUSR1 on, answer SIGTERM by killing the tasks, and return the highest status, or 128 plus a signal's.
+
+    As in SLURM 22.05 and 23.02, a task gets one CPU unless srun itself is asked for more.
+    """
+    options = options_in(arguments)
+    kills_on_bad_exit = "--kill-on-bad-exit" in options
     count, steps = int(os.environ["SLURM_NTASKS"]), Path("steps.log")
     with steps.open("a") as log:
         print(*arguments, file=log)
     step = step_variables(count, len(steps.read_text().splitlines()) - 1)
+    step["SLURM_CPUS_PER_TASK"] = options.get("--cpus-per-task", "1")
     tasks = [
-        subprocess.Popen(arguments[kills_on_bad_exit:], env={**os.environ, **step, "SLURM_PROCID": str(task)})
+        subprocess.Popen(arguments[len(options) :], env={**os.environ, **step, "SLURM_PROCID": str(task)})
         for task in range(count)
     ]
     signal.signal(signal.SIGUSR1, lambda number, _: [task.send_signal(number) for task in tasks])
+    signal.signal(signal.SIGTERM, lambda *_: [task.kill() for task in tasks])
+    Path("processes").write_text(" ".join(map(str, [os.getpid(), *(task.pid for task in tasks)])))
     while None in (statuses := [task.poll() for task in tasks]):
         if kills_on_bad_exit and any(statuses):
             for task in tasks:
@@ -56,7 +81,7 @@ def warning_signal(script):
 
 def install(folder):
     folder.mkdir()
-    for name in ("srun", "scontrol"):
+    for name in ("srun", "scontrol", "scancel"):
         (folder / name).write_text(f"#!/usr/bin/env python\n{Path(__file__).read_text()}")
         (folder / name).chmod(0o755)
 

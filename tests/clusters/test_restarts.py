@@ -15,7 +15,8 @@ from tests.clusters.job import ROOT, finish, project, start_ranks, train
 from tests.ranks import free_port
 from tests.tasks import assert_same
 
-_, TWO_MACHINES, BATCH_SCRIPT = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+PAGE = (ROOT / "docs/clusters.md").read_text()
+_, TWO_MACHINES, BATCH_SCRIPT = re.findall(r"```bash\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,8 @@ def test_two_launchers_restart_after_a_kill_and_after_a_hang(uninterrupted, tmp_
 def allocation(tmp_path):
     mock_slurm.install(tmp_path / "bin")
     faults = [[1, 5, "crash"], [0, 10, "run_out_of_time"]]
-    return project(tmp_path, faults, timeout=900) | mock_slurm.batch_variables(tasks=2)
+    cpus = {"SLURM_CPUS_PER_TASK": re.search(r"^#SBATCH .*--cpus-per-task=(\d+)", BATCH_SCRIPT, re.MULTILINE)[1]}
+    return project(tmp_path, faults, timeout=900) | mock_slurm.batch_variables(tasks=2) | cpus
 
 
 def test_the_batch_script_outlives_a_crash_and_requeues_itself_after_a_save(uninterrupted, allocation, tmp_path):
@@ -86,4 +88,40 @@ def test_the_batch_script_gives_up_on_an_error_that_stays(allocation, tmp_path):
     with shell(BATCH_SCRIPT, tmp_path, allocation) as job:
         assert job.wait(120) == 1
     assert len((tmp_path / "steps.log").read_text().splitlines()) == 3
+    assert not (tmp_path / "scontrol.log").exists()
+
+
+def test_the_batch_script_gives_each_task_its_cpus(allocation, tmp_path):
+    (tmp_path / "train.py").write_text("import os\nos.write(1, os.environb[b'SLURM_CPUS_PER_TASK'] + b' ')")
+    with shell(BATCH_SCRIPT, tmp_path, allocation) as job:
+        assert job.wait(120) == 0
+    assert (tmp_path / "output").read_text().split() == ["8", "8"]
+
+
+# A rank without the wait for torch's import: a signal has it save, which takes a while, and exit.
+SLOW_SAVER = """
+import os, pathlib, signal, time
+asked = {signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, asked)
+pathlib.Path("started" + os.environ["SLURM_PROCID"]).touch()
+number = signal.sigwait(asked)
+time.sleep(0.5)
+pathlib.Path("saved" + os.environ["SLURM_PROCID"]).touch()
+raise SystemExit(128 + number)
+"""
+
+
+@pytest.mark.parametrize(("is_as_advised", "signals_children"), [(True, "yes"), (False, "no")])
+def test_a_cancelled_job_ends_for_good_after_its_save(is_as_advised, signals_children, allocation, tmp_path):
+    (tmp_path / "train.py").write_text(SLOW_SAVER)
+    command = re.search(r"`(scancel .*?) JOB`", PAGE)[1].split() if is_as_advised else ["scancel"]
+    with shell(BATCH_SCRIPT, tmp_path, allocation) as job:
+        while not all((tmp_path / name).exists() for name in ("started0", "started1", "processes")):
+            assert job.poll() is None
+            time.sleep(0.02)
+        cluster = allocation | {"SIGNAL_CHILDREN": signals_children}
+        subprocess.run([*command, str(job.pid)], cwd=tmp_path, env=cluster, timeout=60, check=True)
+        job.wait(60)
+        assert len(list(tmp_path.glob("saved*"))) == 2
+    assert len((tmp_path / "steps.log").read_text().splitlines()) == 1
     assert not (tmp_path / "scontrol.log").exists()
