@@ -18,8 +18,8 @@ from brain_core.extras import imported
 from brain_core.logs import logger
 from brain_core.options import OptionError, read_option, without_defaults
 
-# Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
-_TIMEOUT = datetime.timedelta(hours=2)
+#: Ranks wait in a collective while run_on_main prepares data, and NCCL would give up after ten minutes.
+TIMEOUT = datetime.timedelta(hours=2)
 _working_alone = _has_device = _has_joined_tasks = False
 
 
@@ -68,6 +68,12 @@ def side_store(name: str) -> Store | None:
     return under(name, world.get_group_store().clone())
 
 
+def set_timeout(group: Any, timeout: datetime.timedelta) -> None:
+    """Change how long the group's collectives wait, if its backend has a timeout."""
+    with contextlib.suppress(RuntimeError):
+        group.set_timeout(timeout)
+
+
 # Every rank reaches the same decisions, so one of them tells.
 logger.addFilter(lambda record: is_main())
 
@@ -89,6 +95,10 @@ def select_device(requested: str | None) -> torch.device:
     global _has_device
     _has_device = True
     device = torch.device(requested or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if device.type == "mps" and _ranks_started() > 1:  # No backend serves it.
+        if requested:
+            raise OptionError("device is mps, which cannot serve several ranks. Set it to cpu, or start one process.")
+        device = torch.device("cpu")
     if device.type in ("cpu", "mps"):
         return device
     local_rank = _variable("LOCAL_RANK")
@@ -107,6 +117,12 @@ def select_device(requested: str | None) -> torch.device:
         device = torch.device(read_option("device", f"{device.type}:{index}"))
     torch.accelerator.set_device_index(device)
     return device
+
+
+def _ranks_started() -> int:
+    if _joined():
+        return dist.get_world_size()
+    return int(_variable("WORLD_SIZE") or 1) if launched() else 1
 
 
 def _is_in_use(device: torch.device) -> bool:
@@ -139,9 +155,9 @@ def _join(options: Mapping[str, Any]) -> None:
     backend = read_option("distributed_backend", options.get("distributed_backend"))
     # Its functions take the group as a default argument. Imported later, they would keep its threads alive at exit.
     importlib.import_module("torch.distributed.nn.functional")
-    store, own, ranks = meet(_TIMEOUT)
+    store, own, ranks = meet(TIMEOUT)
     backend = backend or dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, timeout=_TIMEOUT, store=store, rank=own, world_size=ranks)
+    dist.init_process_group(backend, timeout=TIMEOUT, store=store, rank=own, world_size=ranks)
     Parting(store, own, ranks)
     _has_joined_tasks = bool(from_srun)
 
