@@ -1,12 +1,22 @@
-"""Reading numbers from the device with a single wait for it."""
+"""Copies between the host and the device, with as few waits for the device as can be."""
 
 from __future__ import annotations
 
 import itertools
 
+import torch
 from torch import Tensor
 
 from brain_core.torch_private import flattened
+
+#: The types of device on which non-blocking copies are safe. Others may go on reading host memory after it is freed.
+NON_BLOCKING = {"cuda"}
+_CHUNK_BYTES = 2**26
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on the device, ready for use there. A copy to the host blocks, or it could be read too early."""
+    return tensor.to(device, non_blocking=device.type in NON_BLOCKING)
 
 
 def to_host(tensors: list[Tensor]) -> list[float]:
@@ -26,3 +36,46 @@ def stacked(scalars: list[Tensor]) -> Tensor:
     except RuntimeError:  # The model spans devices.
         device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
         return flattened([scalar.to(device, non_blocking=True) for scalar in scalars])
+
+
+class HostCopier:
+    """Copies tensors to pageable main memory, with one device sync for each chunk of them and not for each tensor.
+
+    Use it in a ``with`` block. The copies hold their values once the block has ended.
+    """
+
+    def __init__(self) -> None:
+        self._in_flight: list[tuple[Tensor, Tensor]] = []
+        self._devices: set[torch.device] = set()
+        self._size = 0
+
+    def __enter__(self) -> HostCopier:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._finish()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A detached copy. The tensor itself may be changed at once."""
+        tensor = tensor.detach()
+        is_special = tensor.is_quantized or tensor.is_nested
+        is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not is_special
+        if not (is_plain and tensor.device.type in NON_BLOCKING and tensor.nbytes <= _CHUNK_BYTES):
+            return tensor.to("cpu", copy=True)
+        if self._size + tensor.nbytes > _CHUNK_BYTES:
+            self._finish()
+        # A non-blocking copy goes to pinned memory, which torch never gives back. So only one chunk at a time is there.
+        pinned = tensor.to("cpu", non_blocking=True)
+        copy = torch.empty_like(pinned)
+        self._in_flight.append((pinned, copy))
+        self._devices.add(tensor.device)
+        self._size += tensor.nbytes
+        return copy
+
+    def _finish(self) -> None:
+        while self._devices:
+            torch.accelerator.synchronize(self._devices.pop())
+        for pinned, copy in self._in_flight:
+            copy.copy_(pinned)
+        self._in_flight = []
+        self._size = 0

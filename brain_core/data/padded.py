@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from brain_core.host import NON_BLOCKING
 from brain_core.trees import mapped
 
 
@@ -84,7 +85,7 @@ class PaddedBatch:
     def to(self, device: torch.device | str | int, non_blocking: bool | None = None) -> PaddedBatch:
         """Return the batch on ``device``, and leave this one as it is. By default a copy to CUDA does not block."""
         target = torch.device(device)
-        asynchronous = target.type == "cuda" if non_blocking is None else non_blocking
+        asynchronous = target.type in NON_BLOCKING if non_blocking is None else non_blocking
         return self._map(lambda tensor: tensor.to(target, non_blocking=asynchronous))
 
     def pin_memory(self) -> PaddedBatch:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from brain_core.host import NON_BLOCKING, sent
 from brain_core.trees import is_container, is_record, mapped
 
 
@@ -24,10 +26,16 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 def _moved(leaf: Any, device: torch.device) -> Any:
     if isinstance(leaf, Tensor):
-        # On other devices a non-blocking copy may still be reading memory that the loader has reused.
-        return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
-    moved = leaf.to(device) if _moves_itself(leaf) else None
+        return leaf if leaf.device == device else sent(leaf, device)
+    moved = _call_to(leaf, device) if _moves_itself(leaf) else None
     return leaf if moved is None else moved
+
+
+def _call_to(leaf: Any, device: torch.device) -> Any:
+    if device.type in NON_BLOCKING:
+        with contextlib.suppress(TypeError):  # Its method may take only a device.
+            return leaf.to(device, non_blocking=True)
+    return leaf.to(device)
 
 
 def _moves_itself(value: object) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from brain_core.distributed.mesh import Mesh
 from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.host import sent
 from brain_core.torch_private import flattened, foreach_mul_, foreach_norm
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -89,7 +90,7 @@ def spoil_gradients(parameters: Sequence[Tensor], condition: Tensor) -> None:
     """If the flag is set, make one of the gradients infinite, so that their next scan fails. Nothing is read back."""
     for parameter in reversed(parameters):
         if parameter.grad is not None and not parameter.grad.is_sparse and (grad := local_part(parameter.grad)).numel():
-            grad.detach().masked_fill_(condition.to(grad.device, non_blocking=True), math.inf)
+            grad.detach().masked_fill_(sent(condition, grad.device), math.inf)
             return
 
 
