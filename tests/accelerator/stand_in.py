@@ -1,8 +1,9 @@
 """An accelerator in pure Python, which shows without a GPU the faults that a CPU hides.
 
 Its tensors lie in main memory and use the CPU's kernels, but torch takes them for another device's. As on CUDA,
-mixing devices is an error, memory can run out, and random numbers come from the device's own generator. Every
-kernel, transfer and host read is recorded.
+mixing devices is an error, memory can run out, and random numbers come from the device's own generator. A non-blocking
+copy to the host arrives only when the host next waits, and recurrent layers follow cuDNN's rules. Every kernel,
+transfer and host read is recorded.
 
 A process cannot get rid of it again, so it lives in a worker: ``call(function, *arguments)`` runs a function there,
 which may then use the device ``NAME``. It has no sparse tensors and no collectives, and torch aborts the worker if a
@@ -14,6 +15,7 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import itertools
 import multiprocessing
 import sys
 import time
@@ -23,12 +25,15 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
+from brain_core import host
+
 NAME = "standin"
 _WIDE, _AUTOCAST = ("mse_loss", "cross_entropy_loss", "layer_norm"), ("linear", "matmul", "conv1d", "conv2d")
 # These only describe memory anew, so the CPU's code serves as it is.
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
 # The host must wait for these, to learn a value or the size of the result.
 _READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive"}
+_RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # These take indices or lengths from the host.
 _MIXERS = {"index", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"}
 _HOST, _CPU_KERNELS = torch.device("cpu"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -84,14 +89,16 @@ def recording():
         _records.remove(record)
 
 
-def _note(kind, operator, times=1):
+def _note(kind, operator):
+    if kind in ("reads", "blocking_uploads"):
+        _deliver()
     if _records:
         frame = sys._getframe()
         while frame and not frame.f_globals.get("__name__", "").startswith("brain_core."):
             frame = frame.f_back
         line = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "the test"
         for record in _records:
-            getattr(record, kind).extend([f"{operator} at {line}"] * times)
+            getattr(record, kind).append(f"{operator} at {line}")
 
 
 class _Memory:
@@ -186,10 +193,11 @@ def _launch(operator, *arguments, **keywords):
     is_foreach = name.startswith("_foreach_")
     if is_foreach and not _is_one_kernel(name, arguments):
         return operator.redispatch(_CPU_KERNELS, *arguments, **keywords)  # A loop over the tensors, as on CUDA.
-    if name.endswith("_") and isinstance(arguments[0], torch.Tensor) and not _is_ours(arguments[0]):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} writes to the cpu.")
+    _refuse_as_cuda_does(name, arguments, keywords)
     is_masking = name == "index" and any(_is_ours(each) and each.dtype is torch.bool for each in arguments[1])
-    if name in _READS or is_masking:
+    if name in _MIXERS and name.lstrip("_").startswith("index") and not all(map(_is_placed, arguments[1])):
+        _note("blocking_uploads", name)
+    if name in _READS or is_masking or (name == "repeat_interleave" and keywords.get("output_size") is None):
         _note("reads", name)
     elif not name.startswith(("empty", "resize")):
         _note("kernels", name)
@@ -207,6 +215,22 @@ def _launch(operator, *arguments, **keywords):
     return _each(lift, result)
 
 
+def _refuse_as_cuda_does(name, arguments, keywords):
+    is_on_host = bool(arguments) and isinstance(arguments[0], torch.Tensor) and not _is_ours(arguments[0])
+    if is_on_host and (name.endswith("_") or name == "index"):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {name} is applied to one on the cpu.")
+    if any(isinstance(each, torch.Generator) for each in (*arguments, *keywords.values())):
+        raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'.")
+    if name in ("mm", "bmm", "addmm", "mv", "dot") and not (
+        arguments[0].is_floating_point() or arguments[0].is_complex()
+    ):
+        raise NotImplementedError(f"{name} is not implemented for {arguments[0].dtype}.")
+
+
+def _is_placed(index):
+    return index is None or _is_ours(index)
+
+
 def _is_one_kernel(name, arguments):
     """A foreach call needs one device and one dtype. Only a copy may go from one dtype to another."""
     lists = [each for each in arguments if isinstance(each, list) and isinstance(each[0], torch.Tensor)]
@@ -214,16 +238,80 @@ def _is_one_kernel(name, arguments):
     return all(all(map(_is_ours, group)) and len({tensor.dtype for tensor in group}) == 1 for group in groups)
 
 
+# Copies
+
+_pinned = weakref.WeakSet()
+_in_flight = []
+
+
+def _pin(tensor):
+    _pinned.add(tensor.untyped_storage())
+    return tensor
+
+
 def _copy(source, target, non_blocking=False):
     if not _is_ours(target):
-        _note("reads", "copy")
-    elif _is_ours(source):
-        _note("kernels", "copy")
-    else:
-        _note("uploads", "copy")
-        _note("blocking_uploads", "copy", times=not non_blocking)
-    (_lowered(target) if _is_ours(target) else target).copy_(_lowered(source) if _is_ours(source) else source)
+        return _download(source, target, non_blocking)
+    _note("kernels" if _is_ours(source) else "uploads", "copy")
+    if not (_is_ours(source) or non_blocking):
+        _note("blocking_uploads", "copy")
+    _lowered(target).copy_(_lowered(source) if _is_ours(source) else source)
     return target
+
+
+def _download(source, target, non_blocking):
+    """A copy to pageable memory always blocks. Until one to pinned memory has arrived, each value there is wrong."""
+    values = _lowered(source)
+    if not (non_blocking and target.untyped_storage() in _pinned):
+        _note("reads", "copy")
+        return target.copy_(values)
+    _in_flight.append((target.data, values.clone()))
+    return target.fill_(torch.nan) if target.is_floating_point() else target.copy_(values == 0)
+
+
+def _deliver():
+    while _in_flight:
+        target, values = _in_flight.pop(0)
+        target.copy_(values)
+
+
+def _to_copy(tensor, *, non_blocking=False, **settings):
+    """For a non-blocking copy to the host, torch allocates pinned memory."""
+    settings["device"] = settings.get("device") or tensor.device
+    target = torch.empty_like(tensor, **settings)
+    return (_pin(target) if non_blocking and target.is_cpu else target).copy_(tensor, non_blocking)
+
+
+# Recurrent layers
+
+
+class _Crossing(torch.autograd.Function):
+    """Takes a tensor to the host or back, and its gradient the other way, with no transfer on the record."""
+
+    @staticmethod
+    def forward(ctx, tensor, has_backward):
+        ctx.has_backward = has_backward
+        return _lowered(tensor).clone() if _is_ours(tensor) else _raised(tensor.clone())
+
+    @staticmethod
+    def backward(ctx, grad):
+        if not ctx.has_backward:
+            raise RuntimeError("cudnn RNN backward can only be called in training mode")
+        return _Crossing.forward(ctx, grad, True), None
+
+
+def _rnn(operator, *arguments):
+    """cuDNN has a backward pass only for a forward pass in training mode, and a generator of its own for dropout."""
+    named = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=True))
+    uses_cudnn = torch.backends.cudnn.enabled
+    has_backward = named["train"] or not uses_cudnn
+    _note("kernels", "rnn")
+    lowered = _each(lambda it: _Crossing.apply(it, has_backward) if _is_ours(it) else it, arguments)
+    with _backend.drawing(for_cudnn=uses_cudnn and named["train"] and named["dropout"] > 0):
+        return _each(lambda it: _Crossing.apply(it, True), operator(*lowered))
+
+
+# All operators
 
 
 def _autocast(operator, is_wide, *arguments, **keywords):
@@ -247,6 +335,7 @@ def _kernels():
                 *((operator.redispatch, _CPU_KERNELS) if is_view else (_launch, operator))
             )
     kernels["_copy_from"] = _copy
+    kernels["_to_copy"] = _to_copy
     kernels["set_.source_Storage_storage_offset"] = _point
     kernels["set_.source_Storage"] = lambda it, storage: _point(it, storage, 0, [storage.nbytes() // it.element_size()])
     return kernels
@@ -256,15 +345,11 @@ def _kernels():
 
 
 class _Backend(backend_registration._DummyBackendModule):
-    """What ``torch.cuda`` is to CUDA.
-
-    Attributes:
-        rnn_generator: As in cuDNN, dropout inside an RNN has a state of its own that cannot be read. It is seeded from
-            the device's generator at its first use after that was set. See :func:`rnn_dropout`.
-    """
+    """What ``torch.cuda`` is to CUDA."""
 
     def __init__(self):
-        self._generator, self.rnn_generator = torch.Generator(), None
+        self._generator = torch.Generator()
+        self._cudnn_generator = None
 
     def manual_seed_all(self, seed):
         self.set_rng_state(torch.Generator().manual_seed(seed + 1).get_state())  # Not the numbers of the host.
@@ -274,17 +359,24 @@ class _Backend(backend_registration._DummyBackendModule):
 
     def set_rng_state(self, state, device=None):
         self._generator.set_state(state)
-        self.rnn_generator = None
+        self._cudnn_generator = None
 
     @contextlib.contextmanager
-    def drawing(self):
-        """Have the CPU's kernels draw from the device's generator."""
+    def drawing(self, for_cudnn=False):
+        """Have the CPU's kernels draw from the device's generator, or from cuDNN's.
+
+        The state of cuDNN's cannot be read. It is seeded from the device's at its first use after that was set.
+        """
+        if for_cudnn and self._cudnn_generator is None:
+            seed = int(torch.randint(2**31, (), generator=self._generator))
+            self._cudnn_generator = torch.Generator().manual_seed(seed)
+        generator = self._cudnn_generator if for_cudnn else self._generator
         hosts = torch.get_rng_state()
-        torch.set_rng_state(self._generator.get_state())
+        torch.set_rng_state(generator.get_state())
         try:
             yield
         finally:
-            self._generator.set_state(torch.get_rng_state())
+            generator.set_state(torch.get_rng_state())
             torch.set_rng_state(hosts)
 
     def get_amp_supported_dtype(self):
@@ -298,13 +390,6 @@ class _Backend(backend_registration._DummyBackendModule):
 
 
 _backend = _Backend()
-
-
-def rnn_dropout(inputs, share):
-    """The dropout that cuDNN applies between the layers of an RNN."""
-    if _backend.rnn_generator is None:
-        _backend.rnn_generator = torch.Generator().manual_seed(int(torch.randint(2**31, (), device=NAME)))
-    return inputs * _raised((torch.rand(inputs.shape, generator=_backend.rnn_generator) >= share) / (1 - share))
 
 
 class _Event:
@@ -342,6 +427,8 @@ def _replace_what_needs_an_allocator():
     torch.accelerator.empty_cache = lambda: None
     torch.accelerator.synchronize = _backend.synchronize
     torch.Event = _Event
+    torch.Tensor.pin_memory = lambda self: _pin(self.clone())
+    torch.Tensor.is_pinned = lambda self: self.untyped_storage() in _pinned
 
 
 @functools.cache
@@ -362,5 +449,9 @@ def install():
     for name in (*_WIDE, *_AUTOCAST):
         cast = functools.partial(_autocast, getattr(aten, name).default, name in _WIDE)
         operators.impl(name, cast, "AutocastPrivateUse1")
+    for name, overload in itertools.product(_RNNS, ("input", "data")):
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            operators.impl(f"{name}.{overload}", functools.partial(_rnn, getattr(getattr(aten, name), overload)), key)
     _replace_what_needs_an_allocator()
+    host.NON_BLOCKING.add(NAME)
     return operators, others

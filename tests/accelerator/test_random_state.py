@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from brain_core import Checkpointer, EpochCounter
-from tests.accelerator import stand_in
 from tests.tasks import assert_same, loader, make_batches, make_brain
 
 
@@ -21,9 +20,7 @@ class Recurrent(nn.Module):
 
     def forward(self, inputs):
         hidden = nn.functional.dropout(self.first(inputs), 0.2, self.training)
-        if hidden.is_cuda:
-            return self.last(self.rnn(hidden)[0])
-        return self.last(stand_in.rnn_dropout(hidden, 0.5) if self.training else hidden)
+        return self.last(self.rnn(hidden)[0])
 
 
 class Logger:

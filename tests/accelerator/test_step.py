@@ -48,8 +48,7 @@ def waits_for(device):
     """Yield a function that lists the times that the host has waited for the device."""
     if device == stand_in.NAME:
         with stand_in.recording() as record:
-            # Only on CUDA is it safe not to wait for a batch's transfer.
-            yield lambda: record.reads + [each for each in record.blocking_uploads if "transfer.py" not in each]
+            yield lambda: record.reads + record.blocking_uploads
         return
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("ignore")
