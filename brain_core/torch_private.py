@@ -261,6 +261,14 @@ def forget_fsdp_pass(module: Any) -> None:
     root._state_ctx.post_backward_final_callback_queued = False
 
 
+def dtensor_of(local: Tensor, mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+    """A DTensor that stays on the device of its ``local`` values. ``from_local`` would move an offloaded one."""
+    from torch.distributed.tensor import DTensor
+
+    blank = DTensor.from_local(local.to("meta"), mesh, placements, shape=shape, stride=stride)
+    return DTensor(local, blank._spec, requires_grad=False)
+
+
 def abort_process_groups() -> None:
     """Leave every process group without waiting for the other ranks, as ``destroy_process_group`` would."""
     torch.distributed.distributed_c10d._abort_process_group()

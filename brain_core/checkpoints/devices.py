@@ -14,18 +14,23 @@ from brain_core.optim import is_optimizer
 from brain_core.trees import Address, replaced, spell, tensors
 
 
-def devices_in(part: Any, state: Any) -> dict[str, str]:
-    """By its address, the accelerator of each tensor in the part's state that a load would not put there itself."""
+def devices_in(part: Any, state: Any, *, with_shards: bool = False) -> dict[str, str]:
+    """By its address, the accelerator of each tensor in the part's state that a load would not put there itself.
+
+    A checkpoint may give a sharded tensor back whole, and so too large for the device. Only a snapshot lists shards.
+    """
     return {
         spell(address): str(tensor.device)
         for address, tensor in tensors(state)
-        if _is_on_accelerator(tensor) and not is_sharded(tensor) and not _is_placed_by_torch(part, state, address)
+        if _is_on_accelerator(tensor)
+        and (with_shards or not is_sharded(tensor))
+        and not _is_placed_by_torch(part, state, address)
     }
 
 
 def placed(state: Any, devices: Mapping[str, str]) -> Any:
     """The state with the tensors at those addresses on those devices."""
-    found = ((at, tensor) for at, tensor in tensors(state) if spell(at) in devices and not is_sharded(tensor))
+    found = ((at, tensor) for at, tensor in tensors(state) if spell(at) in devices)
     return replaced(state, {at: tensor.to(devices[spell(at)]) for at, tensor in found}) if devices else state
 
 

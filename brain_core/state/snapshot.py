@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from brain_core.checkpoints.encoding import decode, encode, read_state, write_st
 from brain_core.checkpoints.modes import in_modes, modes_of
 from brain_core.checkpoints.origins import Origins
 from brain_core.distributed.shards import is_sharded, local_part
+from brain_core.host import HostCopier
 from brain_core.spans import Context, all_of
 from brain_core.state.adapters import HookAdapter, adapter_for
 from brain_core.state.frozen import frozen_values, without_frozen
+from brain_core.torch_private import dtensor_of
 from brain_core.trees import is_row, mapped, tensors
 
 _SHARD = "__brain_core_shard__"
@@ -58,8 +61,10 @@ class Snapshot:
         """
         states = {name: adapter_for(part).state_dict() for name, part in parts.items()}
         states = without_frozen(parts, states, origins) if origins else states
-        copies = {name: mapped(state, _lent if lend else _to_host, _is_state) for name, state in states.items()}
-        devices = {name: found for name, state in states.items() if (found := devices_in(parts[name], state))}
+        with HostCopier() as copier:
+            kept = functools.partial(_kept, copier=copier, lend=lend)
+            copies = {name: mapped(state, kept, _is_state) for name, state in states.items()}
+        devices = {name: found for name in parts if (found := devices_in(parts[name], states[name], with_shards=True))}
         modes = {name: own for name, part in parts.items() if (own := modes_of(part))}
         return cls(copies | {key: notes for key, notes in ((_DEVICES, devices), (_MODES, modes)) if notes})
 
@@ -129,9 +134,10 @@ class Snapshot:
         adapter = adapter_for(part)
         state = self.states[name]
         if not isinstance(adapter, HookAdapter):
-            devices = self.states.get(_DEVICES, {}).get(name, {}) | devices_in(part, adapter.state_dict())
+            present = devices_in(part, adapter.state_dict(), with_shards=True)
+            devices = self.states.get(_DEVICES, {}).get(name, {}) | present
             adapter.make_room(state)
-            state = placed(mapped(state, _from_host, _is_state), devices)
+            state = placed(mapped(state, _copied, _is_state), devices)
         if left_out:
             state.update(left_out)
         adapter.load_state_dict(state)
@@ -147,12 +153,12 @@ def _is_state(value: object) -> bool:
     return is_plain and not is_row(value)
 
 
-def _to_host(value: Any) -> Any:
-    if type(value) in (float, int, str) or is_row(value):
-        return copy.copy(value)
+def _kept(value: Any, copier: HostCopier, *, lend: bool) -> Any:
     if not isinstance(value, Tensor):
-        return value if callable(value) else copy.deepcopy(value)
-    local = local_part(value).to("cpu", copy=True)
+        return _copied(value)
+    local = local_part(value)
+    if not (lend and (type(value) is Tensor or is_sharded(value))):
+        local = copier.copy(local)
     return _as_shard(local, value) if is_sharded(value) else local
 
 
@@ -160,16 +166,11 @@ def _as_shard(local: Tensor, whole: Any) -> _Shard:
     return _Shard(local, whole.device_mesh, whole.placements, whole.shape, whole.stride())
 
 
-def _lent(value: Any) -> Any:
-    if is_sharded(value):
-        return _as_shard(local_part(value), value)
-    return value.detach() if type(value) is Tensor else _to_host(value)
-
-
-def _from_host(value: Any) -> Any:
+def _copied(value: Any) -> Any:
+    if type(value) in (float, int, str) or is_row(value):
+        return copy.copy(value)
     if isinstance(value, _Shard):
-        from torch.distributed.tensor import DTensor
-
-        local = value.local.to(value.mesh.device_type, copy=True)
-        return DTensor.from_local(local, value.mesh, value.placements, shape=value.shape, stride=value.stride)
-    return _to_host(value)
+        return dtensor_of(value.local.clone(), value.mesh, value.placements, value.shape, value.stride)
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value if callable(value) else copy.deepcopy(value)
