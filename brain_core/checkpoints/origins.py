@@ -14,7 +14,7 @@ from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import masters_of, parameters_of
-from brain_core.torch_private import version_of
+from brain_core.torch_private import dtensor_of, version_of
 
 
 class Origin:
@@ -72,12 +72,7 @@ class Origin:
             return shared
         if self._copy is None or not is_sharded(weight):
             return self._copy
-        from torch.distributed.tensor import DTensor
-
-        local = self._copy.to(weight.device)
-        return DTensor.from_local(
-            local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-        )
+        return dtensor_of(self._copy, weight.device_mesh, weight.placements, weight.shape, weight.stride())
 
     def _on_gradient(self, weight: Tensor) -> None:
         if not self._has_had_gradient:

@@ -107,11 +107,12 @@ class ShardReader:
 
 
 def shard_like(tensor: torch.Tensor, template: Any) -> torch.Tensor:
-    """This rank's copy of its share of a whole tensor."""
+    """This rank's copy of its share of a whole tensor, on the template's device, which is the CPU if offloaded."""
     from torch.distributed.tensor import distribute_tensor
 
     placements = _placements(tensor, template)
-    return distribute_tensor(tensor.detach(), template.device_mesh, placements, src_data_rank=None).clone()
+    shard = distribute_tensor(tensor.detach(), template.device_mesh, placements, src_data_rank=None)
+    return shard.to(template.device, copy=True)
 
 
 def _allocate(blank: torch.Tensor, template: Any) -> torch.Tensor:
