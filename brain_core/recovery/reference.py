@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from brain_core.checkpoints.wrappers import plain_names
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import is_sharded, local_part, own_part
-from brain_core.host import to_host
+from brain_core.host import HostCopier, to_host
 from brain_core.optim import model_parameters_of
 from brain_core.update.gradients import tensor_norms
 
@@ -42,10 +42,11 @@ class Reference:
         """Copy the weights that train. Every rank must call this."""
         earlier = self.copies
         self.copies = {}
-        for name, weight in self._named().items():
-            if weight.requires_grad or name in earlier:
-                earlier.pop(name, None)  # Freed first, so that there is never a second copy.
-                self.copies[name] = weight.detach().to("cpu", copy=True)
+        with HostCopier() as copier:
+            for name, weight in self._named().items():
+                if weight.requires_grad or name in earlier:
+                    earlier.pop(name, None)  # Freed first, so that there is never a second copy.
+                    self.copies[name] = copier.copy(weight)
         self._note_frozen()
         self.sizes = self.present_sizes()
 
