@@ -16,8 +16,13 @@ from brain_core.distributed.plans import DataParallel, Plan, callable_modules
 from brain_core.distributed.replica import Averager, Replica, averager_of
 from brain_core.distributed.shards import is_sharded
 from brain_core.interception import intercepting
+from brain_core.optim import model_weight
 from brain_core.spans import NOTHING, Context, all_of
 from brain_core.torch_private import buffer_slots, share_buffers
+
+# What a rank has of a gradient. If the ranks differ, the larger holds for all.
+_SPARSE = 1
+_DENSE = 2
 
 
 class Layout:
@@ -128,7 +133,10 @@ class Layout:
 
     def average_late(self, stepped: Sequence[Tensor]) -> None:
         """Do what DDP would in a window's last backward pass. A hook may step more than these parameters."""
-        parameters = [*stepped, *self._averagers]
+        # Weights that can have no gradient are left out: frozen ones, and those whose masters have taken theirs.
+        covered = set(map(model_weight, stepped))
+        parameters = [each for each in stepped if each.requires_grad or each in self._averagers]
+        parameters += [each for each in self._averagers if each not in covered]
         self.average_gradients(parameters, [True] * len(parameters))
 
     @contextlib.contextmanager
@@ -178,20 +186,20 @@ class Layout:
     def average_gradients(self, parameters: Sequence[Tensor], wanted: Sequence[bool]) -> None:
         """Average over ranks each whole gradient that any rank wants averaged. Doing so twice is harmless."""
         marks = [
-            0 if not want or p.grad is None or is_sharded(p) else 2 if p.grad.is_sparse else 1
+            0 if not want or p.grad is None or is_sharded(p) else _SPARSE if p.grad.is_sparse else _DENSE
             for p, want in zip(parameters, wanted, strict=True)
         ]
-        agreed = self.mesh.largest(*marks)
+        agreed = self.mesh.largest(*marks, ceiling=_DENSE)
         groups: dict[torch.dtype, list[Tensor]] = {}
         for parameter, mark in dict(zip(parameters, agreed, strict=True)).items():
             if mark:
                 grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                if mark == 2:
+                if mark == _SPARSE:
                     mean = self.mesh.sum_(grad.to_dense().to(self.mesh.device) / self.mesh.ranks)
                     parameter.grad = mean.to(grad.device).to_sparse(1)
                 else:
-                    parameter.grad = grad
-                    groups.setdefault(grad.dtype, []).append(grad)
+                    parameter.grad = grad.to_dense()
+                    groups.setdefault(grad.dtype, []).append(parameter.grad)
         for grads in groups.values():
             flat = torch.cat([grad.flatten().to(self.mesh.device) for grad in grads])
             self.mesh.sum_(flat.div_(self.mesh.ranks))

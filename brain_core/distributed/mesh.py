@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from brain_core.distributed.collectives import broadcast
 from brain_core.distributed.group import world_size
 from brain_core.distributed.shards import is_sharded
+from brain_core.host import sent
 from brain_core.rng import capture_rng, derive_seed, restore_rng, seed_everything
 from brain_core.stage import Stage
 
@@ -113,13 +114,16 @@ class Mesh:
         dist.all_reduce(tensor)
         return tensor
 
-    def largest(self, *numbers: int) -> list[int]:
-        """The maximum of each number over the ranks."""
+    def largest(self, *numbers: int, ceiling: int | None = None) -> list[int]:
+        """The maximum of each number over the ranks.
+
+        A rank whose numbers are all at the ``ceiling`` knows the result, and so does not wait for its device.
+        """
         if world_size() == 1:
             return list(numbers)
-        carrier = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        carrier = sent(torch.tensor(numbers, dtype=torch.int64), self.device)
         dist.all_reduce(carrier, dist.ReduceOp.MAX)
-        return carrier.tolist()
+        return list(numbers) if set(numbers) == {ceiling} else carrier.tolist()
 
     def align_(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the values that rank 0 has in each tensor that has some, and is not sharded."""
