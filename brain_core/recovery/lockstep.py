@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from brain_core.distributed.mesh import Mesh
@@ -44,7 +43,7 @@ def in_lockstep(mesh: Mesh) -> Iterator[None]:
 @contextlib.contextmanager
 def without_collectives() -> Iterator[None]:
     """Raise :class:`Abandoned` from any collective in the block, which only this rank is running."""
-    with _RollCall(None), torch.compiler.set_stance("force_eager"):
+    with _RollCall(None):
         yield
 
 
@@ -57,6 +56,11 @@ class _RollCall(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._mesh = mesh
         self._over = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code stays compiled. Its collectives are still dispatched, and so are seen."""
+        return True
 
     def answer(self, *, leaving: bool) -> None:
         if not self._over:
