@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.modes import set_modes
 from brain_core.context import RunContext
 from brain_core.distributed.shards import is_fsdp_unit, local_part
-from brain_core.host import to_host
+from brain_core.host import HostCopier, to_host
 from brain_core.interception import attribute_restorer, intercept, intercepting, is_users
 from brain_core.recovery.step_tracer import StepTracer
 from brain_core.rng import preserved_rng, restore_rng
@@ -76,6 +76,7 @@ def rerun(
     loss_scale: float | None,
     to_update: bool = True,
     in_fp32: bool = False,
+    eager: bool = True,
     tracer: StepTracer | None = None,
     weights: Mapping[Tensor, Tensor] | None = None,
     around: Context = NOTHING,
@@ -85,6 +86,7 @@ def rerun(
     Args:
         loss_scale: The loss scale for the pass, or ``None`` for no scaling.
         to_update: If false, the batches run as early ones of a window, with all their hooks.
+        eager: If false, compiled code runs as it does in training, and may have to compile for new shapes.
         tracer: Follows non-finite values through the pass. Every rank must then make the call.
         weights: This rank's values for some of the weights, to use in place of theirs.
         around: A context for the user's code to run in.
@@ -97,7 +99,7 @@ def rerun(
     with (
         holding(weights or {}),
         sparing_weights(context) if tracer else NOTHING,
-        traceless(context) as frame,
+        traceless(context, eager=eager) as frame,
         driver.running_dry(window),
         _disarmed(context, dry_run, ends_hooks=to_update),
     ):
@@ -123,8 +125,8 @@ def rerun(
 
 
 @contextlib.contextmanager
-def traceless(context: RunContext) -> Iterator[Frame]:
-    """Let the block make eager passes on this rank's own gradients that log nothing, save nothing, and are undone."""
+def traceless(context: RunContext, *, eager: bool = True) -> Iterator[Frame]:
+    """Let the block make passes on this rank's own gradients that log nothing, save nothing, and are undone."""
     brain = context.brain
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
@@ -136,7 +138,7 @@ def traceless(context: RunContext) -> Iterator[Frame]:
         enter(context.layout.apart())
         enter(frame.ignoring_logs())
         enter(torch.enable_grad())
-        enter(torch.compiler.set_stance("force_eager"))
+        enter(torch.compiler.set_stance("force_eager") if eager else NOTHING)
         yield frame
 
 
@@ -160,9 +162,11 @@ def _measure(context: RunContext, losses: list[Tensor], checked: list[Tensor], p
 @contextlib.contextmanager
 def holding(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Give the weights these values inside the block. Their own wait in main memory."""
+    with HostCopier() as copier:
+        own = {weight: copier.copy(local_part(weight)) for weight in weights}
     with contextlib.ExitStack() as stack:
         for weight, values in weights.items():
-            stack.callback(_fill, weight, local_part(weight).to("cpu", copy=True))
+            stack.callback(_fill, weight, own[weight])
             _fill(weight, values)
         yield
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
-# Only some of torch's allocators raise its OutOfMemoryError.
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
+# Only some of torch's allocators raise its OutOfMemoryError. cuBLAS and cuDNN allocate too, and report a status.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC(ATION)?_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

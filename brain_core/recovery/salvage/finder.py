@@ -123,7 +123,7 @@ class BadExampleFinder:
             if kept.count > 1:
                 self._window.check_sizes(kept)
             suspects = self.filter.suspects(kept)
-            trial = self._poison_trial(kept) if self._is_poisoned else self._window.trial(kept, to_update=True)
+            trial = self._poison_trial(kept) if self._is_poisoned else self._window.trial(kept, for_memory=False)
             faults = find_culprits(kept.rows, suspects, trial, allowed)
             findings[kept] = {row: suspects.get(row, fault.value) for row, fault in faults.items()}
             if (allowed := allowed - len(faults)) < 0:

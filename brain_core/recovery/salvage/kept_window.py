@@ -151,9 +151,12 @@ class KeptWindow:
         self._context.driver.restart()  # Both cover the learning rates, and only this one began before the pass.
         del self._loop.frame.logged[self._logged :]
 
-    def trial(self, kept: KeptBatch, *, to_update: bool) -> Trial:
-        """A function that tries some of the batch's rows."""
-        return functools.partial(self._try, kept, to_update)
+    def trial(self, kept: KeptBatch, *, for_memory: bool) -> Trial:
+        """A function that tries some of the batch's rows.
+
+        A trial ``for_memory`` runs compiled code as training does, since an eager pass may take far more memory.
+        """
+        return functools.partial(self._try, kept, for_memory)
 
     def growth(self, kept: KeptBatch, rows: Rows) -> float:
         """What these rows do to the statistics of the normalisation layers."""
@@ -243,16 +246,19 @@ class KeptWindow:
     def _part(self, kept: KeptBatch, rows: Rows) -> Any:
         return self.cutter.part(kept, rows * 2 if self.refuses_singles and len(rows) == 1 else rows)
 
-    def _try(self, kept: KeptBatch, to_update: bool, rows: Rows) -> Fault | None:
+    def _try(self, kept: KeptBatch, for_memory: bool, rows: Rows) -> Fault | None:
         # By its share of the whole batch, each example's gradient is as large as it was there.
-        result = self._rerun(kept, self._part(kept, rows), share=len(rows) / kept.count, to_update=to_update)
+        share = len(rows) / kept.count
+        result = self._rerun(kept, self._part(kept, rows), share=share, to_update=not for_memory, eager=not for_memory)
         if result is None:
             return Fault.MEMORY
         if not result.is_loss_finite:
             return Fault.LOSS
         return None if math.isfinite(result.grad_norm) else Fault.GRADIENT
 
-    def _rerun(self, kept: KeptBatch, *parts: Any, share: float, to_update: bool) -> PassResult | None:
+    def _rerun(
+        self, kept: KeptBatch, *parts: Any, share: float, to_update: bool, eager: bool = True
+    ) -> PassResult | None:
         """Run the parts on this rank alone. Return ``None`` if that runs out of memory.
 
         Raises:
@@ -266,7 +272,7 @@ class KeptWindow:
                 if context.mesh.ranks > 1:
                     stack.enter_context(without_collectives())
                     stack.enter_context(unsynchronised(context.modules))
-                return rerun(context, saved, loss_scale=loss_scale, to_update=to_update)
+                return rerun(context, saved, loss_scale=loss_scale, to_update=to_update, eager=eager)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -135,7 +135,7 @@ class TrainingShortage(_Shortage):
                 self._trial(stand_in[0])(stand_in[1])  # It shows that no rank is left waiting inside the pass.
 
     def _trial(self, kept: KeptBatch) -> Callable[[Rows], Fault | None]:
-        trial = self._window.trial(kept, to_update=False)
+        trial = self._window.trial(kept, for_memory=True)
 
         def fits(rows: Rows) -> Fault | None:
             try:

@@ -1,5 +1,7 @@
 """A batch that runs out of memory gives the whole batch's update."""
 
+import contextlib
+import functools
 import gc
 import subprocess
 import sys
@@ -130,6 +132,57 @@ def test_a_model_for_which_nothing_fits_stops_the_run(count, words):
     assert "CUDA out of memory" in str(caught.value.__cause__)
     with pytest.raises(torch.OutOfMemoryError, match="index 0 of test does not fit alone"):
         speller(net(0)).evaluate(examples(count)[0], test_loader_kwargs={"batch_size": 8})
+
+
+class Fused(nn.Module):
+    """Compiled, it has room for four examples. Eager, its temporaries leave room for none."""
+
+    def __init__(self):
+        super().__init__()
+        self.compile(backend=lambda graph, inputs: functools.partial(self.run, graph), dynamic=True)
+
+    def run(self, graph, *inputs):
+        Ceiling(4).check(len(inputs[-1]))
+        return graph(*inputs)
+
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return x * 1
+
+
+def fused_net():
+    model = net()
+    model[3] = Fused()
+    return model
+
+
+def test_examples_that_fit_only_when_compiled_are_kept(tmp_path):
+    data, _ = examples(32)
+    brain = fit(speller(fused_net(), output_folder=tmp_path), data, 16)
+    assert_same(brain.modules.model, plain_loop(data, filtered(data, {}, 16), net()), tolerance=1e-6)
+    assert not (tmp_path / "bad_examples.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("status", "is_memory"),
+    [
+        ("CUBLAS_STATUS_ALLOC_FAILED", True),
+        ("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", True),
+        ("CUDNN_STATUS_INTERNAL_ERROR_COMPILATION_FAILED", False),
+    ],
+)
+def test_a_librarys_own_failure_to_allocate_is_answered_too(status, is_memory):
+    class Library(Ceiling):
+        def check(self, size):
+            if size > self.most:
+                raise RuntimeError(f"CUDA error: {status}")
+
+    model = net()
+    model[3] = Library(8)
+    with contextlib.nullcontext() if is_memory else pytest.raises(RuntimeError, match=status):
+        assert fit(speller(model), examples(16)[0], 16).optimizer_step == 1
 
 
 def test_the_failed_passes_memory_is_freed_first():

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from brain_core import Checkpointer, DataParallel, FullyShard, Salvage, Stage
+from brain_core.recovery.lockstep import Abandoned, without_collectives
 from tests.ranks import run_ranks
-from tests.recovery.salvage.test_memory import Sized, net, with_long
+from tests.recovery.salvage.test_memory import Sized, fused_net, net, with_long
 from tests.recovery.salvage.text import Speller, examples, filtered, fit, listed, loss_of, network, plain_loop, speller
 from tests.tasks import assert_same, state_of
 
@@ -133,6 +134,26 @@ def test_one_rank_runs_out_of_memory():
         expected = plain_loop(data, filtered(data, {37}, 2 * size), net(), accumulation=accumulation)
         assert_same(state, expected, tolerance=1e-5)
         assert updates == 96 // (2 * size * accumulation)
+        assert loss == pytest.approx(loss_of(expected(data[:][0]), data[:]).item(), rel=1e-4)
+
+
+def summed(values):
+    dist.all_reduce(values)
+    return values * 2
+
+
+def compiled(rank):
+    brain = fit(speller(fused_net(), parallel=DataParallel(shard_evaluation=True)), examples(32)[0], 8)
+    with pytest.raises(Abandoned), without_collectives():  # Compiled code still may not wait for the other ranks.
+        torch.compile(summed, backend="aot_eager", fullgraph=True)(torch.ones(1))
+    return weights(brain), brain.evaluate(examples(32)[0], test_loader_kwargs={"batch_size": 8})
+
+
+def test_examples_that_fit_only_when_compiled_are_trained_on_and_scored():
+    data, _ = examples(32)
+    expected = plain_loop(data, filtered(data, {}, 16), net())
+    for state, loss in run_ranks(compiled, 2):
+        assert_same(state, expected, tolerance=1e-5)
         assert loss == pytest.approx(loss_of(expected(data[:][0]), data[:]).item(), rel=1e-4)
 
 
