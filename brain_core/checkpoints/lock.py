@@ -82,6 +82,8 @@ def is_held(file: Path) -> bool:
 
 
 def _lock_for(file: Path, on_acquired: Callable[[int], None] | None = None) -> filelock.BaseFileLock:
+    if tuple(map(int, filelock.__version__.split(".")[:2])) < (3, 32):
+        return filelock.FileLock(file, thread_local=False)  # A clone that is not installed may have torch's old one.
     # A background save releases its lock from another thread. A soft lock would outlive a killed run.
     return filelock.FileLock(
         file, thread_local=False, fallback_to_soft=False, preserve_lock_file=True, on_acquired=on_acquired
