@@ -6,6 +6,7 @@ Where it could not read our form of one, that file has its form, and ours is in 
 
 from __future__ import annotations
 
+import json
 import os
 import zipfile
 from collections.abc import Mapping
@@ -25,9 +26,13 @@ _POINTER = "# brain_core reads brain.pt.\n"
 
 def write_meta(folder: Path, meta: Mapping[str, Any]) -> None:
     """Have SpeechBrain find the checkpoint."""
-    import yaml
+    try:
+        import yaml
 
-    (folder / META).write_bytes(_OUR_HEADING + yaml.safe_dump(dict(meta)).encode())
+        text = yaml.safe_dump(dict(meta))
+    except ImportError:  # PyYAML comes with HyperPyYAML, which a Brain does not need. YAML parsers read JSON too.
+        text = json.dumps(dict(meta))
+    (folder / META).write_bytes(_OUR_HEADING + text.encode())
 
 
 def wrote(folder: Path, manifest: Path) -> bool:
