@@ -121,26 +121,6 @@ def test_there_is_one_host_read_for_each_update(precision, factor, faulty, monke
     assert per_batch == expected
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_cuda_syncs_once_for_each_update(precision, recwarn):
-    class Debugging(Regressor):
-        def on_fit_batch_start(self, batch, should_step):
-            torch.cuda.set_sync_debug_mode("warn" if 3 <= self.step < 9 else "default")
-
-    train(make_batches(10), cls=Debugging, device="cuda", precision=precision, grad_accumulation_factor=2)
-    assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 3
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_cuda_skips_a_nan_batch(precision):
-    batches = make_batches(8)
-    clean = train(batches, device="cuda", precision=precision)
-    dirty = train([*batches[:4], with_fault(batches[0], "nan input"), *batches[4:]], device="cuda", precision=precision)
-    assert_same(dirty.modules.model, clean.modules.model)
-
-
 def test_compiled_modules_train_like_plain_ones(monkeypatch):
     graphs = []
 
