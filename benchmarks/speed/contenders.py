@@ -34,16 +34,19 @@ def unbatched_loader(data: Dataset[Batch]) -> DataLoader[Any]:
     return DataLoader(data, batch_size=None)
 
 
-def plain(task: Task, data: Dataset[Batch], device: str, clips: bool = True) -> None:
+def plain(task: Task, data: Dataset[Batch], device: str, clips: bool = True, reads: bool = False) -> None:
+    """It never waits for an accelerator, unless it ``reads`` the gradients' norm before each update, as guards do."""
     model = task.model.to(device)
     if place()[1] > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = task.optimizer(model.parameters())
     for inputs, targets in loader(data):
-        loss = task.loss(model(inputs.to(device)), targets.to(device))
+        loss = task.loss(model(inputs.to(device, non_blocking=True)), targets.to(device, non_blocking=True))
         loss.backward()
         if clips:
-            nn.utils.clip_grad_norm_(model.parameters(), task.max_grad_norm)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), task.max_grad_norm)
+            if reads:
+                norm.item()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -158,6 +161,7 @@ CONTENDERS: dict[str, Trainer] = {
     "plain": plain,
     "control": plain,  # Its ratio to the first is the method's own error.
     "limit": functools.partial(plain, clips=False),  # No trainer that looks at the gradients can be quicker.
+    "one_read": functools.partial(plain, reads=True),  # On an accelerator, what the wait for a verdict costs alone.
     "brain_core": brain_core,
     FULL: brain_core_full,
     "speechbrain": speechbrain,

@@ -32,7 +32,7 @@ def _time_target(what: str, limit: float, spread: Spread) -> Target:
 
 def step_time(results: dict[str, Timings]) -> Iterator[Target]:
     for name, timings in results.items():
-        if "brain_core" in timings:
+        if name in WORKLOADS and "brain_core" in timings:
             limit = 0.90 if name == "tiny" else 1.00
             yield _time_target(f"step time, {WORKLOADS[name].title}", limit, ratio(timings, "brain_core"))
 

@@ -101,7 +101,7 @@ def _train_in_turns(pipe: Connection, workload: Workload, train: Trainer, device
         pipe.recv()
         start = time.perf_counter()
 
-    task = workload.task()
+    task = workload.task(device)
     steps = untimed_steps(workload) + workload.rounds * workload.turns * workload.turn
     train(task, MarkedBatches(task.batches, steps + 1, workload.turn, end_turn), device)
     pipe.send(0.0)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
-import yaml
 from torch import Tensor, nn
 
 from recipes.language_model import corpus
@@ -44,9 +43,13 @@ class Workload:
     rounds: int
     ranks: int = 1
 
-    def task(self) -> Task:
+    def task(self, device: str = "cpu") -> Task:
+        """For an accelerator the batches are pinned, so that the host need not wait for their transfer."""
         torch.manual_seed(0)
-        return self.build()
+        task = self.build()
+        if device != "cpu":
+            task.batches = [(inputs.pin_memory(), targets.pin_memory()) for inputs, targets in task.batches]
+        return task
 
 
 def regression(width: int, *layers: nn.Module) -> Task:
@@ -80,12 +83,13 @@ def next_byte_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def language_model() -> Task:
+def language_model(**overrides: float) -> Task:
     """The recipe's model, batch and text, at a constant learning rate: its schedule's value a quarter into warm-up."""
-    # BaseLoader leaves tags alone, so that no contender has to import brain_core to read the sizes.
-    hparams: dict[str, Any] = yaml.load(HPARAMS.read_text(), yaml.BaseLoader)
-    context, size = int(hparams["context"]), int(hparams["batch_size"])
-    model = ByteTransformer(context, *(int(hparams["model"][name]) for name in ("width", "layers", "heads")))
+    # Only the file's plain numbers are needed, and a machine with a GPU may have no YAML parser.
+    hparams = dict(re.findall(r"^ *(\w+): ([\d.]+)$", HPARAMS.read_text(), re.MULTILINE)) | overrides
+    context = int(hparams["context"])
+    size = int(hparams["batch_size"])
+    model = ByteTransformer(context, *(int(hparams[name]) for name in ("width", "layers", "heads")))
     text = torch.frombuffer(bytearray(corpus.read_text(None)), dtype=torch.uint8).unfold(0, context + 1, 1)
     windows = [text[torch.randint(len(text), (size,))].long() for _ in range(DISTINCT_BATCHES)]
     batches = [(window[:, :-1].contiguous(), window[:, 1:].contiguous()) for window in windows]
@@ -121,4 +125,15 @@ WORKLOADS = {
     "language": Workload("language model", language_model, turn=2, turns=10, rounds=2),
     "ddp": Workload("language model, two DDP ranks", language_model, turn=2, turns=10, rounds=2, ranks=2),
 }
+# The recipe's model leaves a GPU mostly idle. A wait costs most where the host and the device are about equally busy.
+larger_model = functools.partial(language_model, context=256, width=512, layers=6, heads=8, lr=0.001)
+LARGER = Workload("language model of 19M weights, fused AdamW", functools.partial(fused, larger_model), 2, 10, 2)
 IMAGES = Workload("image MLP at batch size 256", image_classifier, turn=2, turns=150, rounds=1)
+
+
+def workloads_for(device: str) -> dict[str, Workload]:
+    """A turn ends with a wait for the device. So turns on an accelerator are long, or every contender would wait."""
+    if device == "cpu":
+        return WORKLOADS
+    alone = {name: each for name, each in WORKLOADS.items() if each.ranks == 1} | {"larger": LARGER}
+    return {name: dataclasses.replace(each, turn=25, turns=1, rounds=7) for name, each in alone.items()}
