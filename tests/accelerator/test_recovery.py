@@ -1,6 +1,7 @@
 """Guards, rollback, salvage and the diagnosis, on an accelerator."""
 
 import contextlib
+import gc
 from functools import partial
 
 import pytest
@@ -109,6 +110,7 @@ def little_memory(device, room):
         with stand_in.memory.limited(room):
             yield
         return
+    gc.collect()  # What is freed later would add to the room.
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / torch.cuda.mem_get_info()[1])
     try:

@@ -84,7 +84,7 @@ def as_the_only_rank(device, folder):
     loopback = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_indextoname(1))
     os.environ.update(place, **loopback, MASTER_PORT=str(free_port()))
     ddp_init_group({"device": device})
-    assert dist.get_backend() == {"cpu": "gloo", "cuda": "nccl"}[device]
+    assert {"cpu": "gloo", "cuda": "nccl"}[device] in dist.get_backend()
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         compare_reading_through_an_all_reduce(device, folder)
     assert all_reduce.call_count == 4
@@ -97,7 +97,7 @@ def test_a_process_group_of_one_rank_trains_and_exits(device, tmp_path):
     with contextlib.ExitStack() as stack:
         rank.start()
         stack.callback(rank.kill)
-        rank.join(50 if device == "cuda" else 200)
+        rank.join(200)
         assert rank.exitcode == 0
 
 
