@@ -127,6 +127,8 @@ def _create(file: Path) -> None:
 
 
 def _lock_for(file: Path) -> filelock.BaseFileLock:
+    if tuple(map(int, filelock.__version__.split(".")[:2])) < (3, 32):
+        return filelock.FileLock(file, thread_local=False)  # A clone that is not installed may have torch's old one.
     # A background save releases its lock from another thread. A soft lock would outlive a killed run.
     return filelock.FileLock(
         file, thread_local=False, fallback_to_soft=False, preserve_lock_file=True, on_acquired=_write_holder

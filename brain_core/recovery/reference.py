@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from brain_core.checkpoints.wrappers import plain_names
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import is_sharded, local_part, own_part
-from brain_core.host import to_host
+from brain_core.host import HostCopier, to_host
 from brain_core.optim import model_parameters_of
 from brain_core.update.gradients import tensor_norms
 
@@ -43,9 +43,10 @@ class Reference:
         weights = self._named()
         earlier = self.copies
         self.copies = {}
-        for name, weight in weights.items():
-            if weight.requires_grad or name in earlier:
-                self.copies[name] = _copied(weight, earlier.pop(name, None))
+        with HostCopier() as copier:
+            for name, weight in weights.items():
+                if weight.requires_grad or name in earlier:
+                    self.copies[name] = copier.copy(weight, reused=earlier.pop(name, None))
         self._note_frozen(weights)
         self.sizes = self._sizes_of(weights)
 
@@ -53,9 +54,10 @@ class Reference:
         """Before an update, copy the weights that have been unfrozen. They still have their old values."""
         if any(weight.requires_grad for weight in self.frozen):
             weights = self._named()
-            for name, weight in weights.items():
-                if weight.requires_grad and name not in self.copies:
-                    self.copies[name] = _copied(weight)
+            with HostCopier() as copier:
+                for name, weight in weights.items():
+                    if weight.requires_grad and name not in self.copies:
+                        self.copies[name] = copier.copy(weight)
             self._note_frozen(weights)
 
     def clear(self) -> None:
@@ -127,14 +129,6 @@ class Reference:
             self.copies[name] = _laid_out(saved, weights.get(name))
         self._note_frozen(weights)
         self.sizes = dict(state["sizes"])
-
-
-def _copied(weight: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """The weight in main memory. The ``earlier`` copy's memory is used again: new pages take thrice as long to fill."""
-    values = weight.detach()
-    if type(earlier) is type(values) is Tensor and (earlier.shape, earlier.dtype) == (values.shape, values.dtype):
-        return earlier.copy_(values)
-    return values.to("cpu", copy=True)
 
 
 def _with_values(weights: Iterable[Tensor]) -> list[Tensor]:

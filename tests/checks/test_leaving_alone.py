@@ -47,7 +47,7 @@ def test_a_debug_runs_probes_do_not_warn_of_the_sizes_of_their_own_batches(caplo
 
         def __iter__(self):
             self.size -= 2
-            return iter(torch.arange(36).split(self.size))
+            return (part.tolist() for part in torch.arange(36).split(self.size))
 
     inputs, targets = map(torch.cat, zip(*make_batches(12), strict=True))
     examples = [(inputs[at], targets[at], at) for at in range(36)]
