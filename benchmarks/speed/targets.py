@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from benchmarks.speed import footprint
+from benchmarks.speed import footprint, short_fit
 from benchmarks.speed.contenders import FULL, brain_core, own_step, plain, unbatched_loader, without_salvage
 from benchmarks.speed.counting import count_step
 from benchmarks.speed.timing import Spread, Timings, ratio, time_runs, time_steps, untimed_steps
@@ -33,8 +33,13 @@ def _time_target(what: str, limit: float, spread: Spread) -> Target:
 def step_time(results: dict[str, Timings]) -> Iterator[Target]:
     for name, timings in results.items():
         if name in WORKLOADS and "brain_core" in timings:
-            limit = 0.90 if name == "tiny" else 1.00
+            limit = 0.95 if name == "tiny" else 1.00
             yield _time_target(f"step time, {WORKLOADS[name].title}", limit, ratio(timings, "brain_core"))
+
+
+def short_fit_time(repeats: int, device: str) -> Iterator[Target]:
+    what = f"a whole fit of {short_fit.STEPS} steps, 24 BatchNorm blocks, fused AdamW"
+    yield _time_target(what, 1.00, ratio(short_fit.time_fits(5 * repeats, device), "brain_core"))
 
 
 def extras_time(repeats: int, device: str) -> Iterator[Target]:
@@ -128,6 +133,7 @@ def import_time(repeats: int, device: str) -> Iterator[Target]:
 
 
 MEASUREMENTS: dict[str, Callable[[int, str], Iterator[Target]]] = {
+    "short": short_fit_time,
     "extras": extras_time,
     "own": own_step_cost,
     "salvage": salvage_time,

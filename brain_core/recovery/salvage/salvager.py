@@ -26,7 +26,7 @@ from brain_core.recovery.salvage.finder import BadExampleFinder, Findings
 from brain_core.recovery.salvage.kept_window import KeptWindow
 from brain_core.recovery.salvage.limits import Limits, find_limits
 from brain_core.recovery.salvage.memory import EvaluationShortage, PredictionShortage, TrainingShortage
-from brain_core.recovery.salvage.validation import ValidationSearch
+from brain_core.recovery.salvage.validation import SuspectsInTest, ValidationSearch
 from brain_core.resume.registry import OptimizerRegistry
 from brain_core.runner import Runner, Score
 from brain_core.stage import Stage
@@ -88,6 +88,7 @@ class Salvager(Runner):
         self._window = KeptWindow(context, plain)
         self._finder = BadExampleFinder(context, self._window, log.filter, is_quiet=not was_asked_for)
         self._validation = ValidationSearch(context, plain.weigh, log.filter)
+        self._suspects = SuspectsInTest(context, plain.weigh, log.filter)
         self._training = TrainingShortage(context, plain.weigh, self._window)
         self._evaluation = EvaluationShortage(context, plain.weigh)
         self._prediction = PredictionShortage(context)
@@ -123,6 +124,8 @@ class Salvager(Runner):
             return super().evaluate(batch, loader)
         if self._validation.is_on and self._loop.frame.stage is Stage.VALID:
             return self._validation.evaluate(batch, loader, functools.partial(self._score, loader))
+        if self._loop.frame.stage is Stage.TEST:
+            self._suspects.note(batch, loader)
         return self._score(loader, batch)
 
     def predict(self, batch: Any, loader: Any, predict: Callable[[Any], Any]) -> Parts:
@@ -164,10 +167,13 @@ class Salvager(Runner):
                 yield batches
 
     def on_stage_end(self, run: Run, stage: Stage, metrics: Mapping[str, float], epoch: Any) -> None:
-        if stage is Stage.VALID and not all(
-            math.isfinite(metrics[key]) for key in metrics if key.split("/")[-1] == "loss"
-        ):
+        suspects = self._suspects.take()
+        if all(math.isfinite(metrics[key]) for key in metrics if key.split("/")[-1] == "loss"):
+            return
+        if stage is Stage.VALID:
             self._validation.clean_sets.clear()
+        elif stage is Stage.TEST:
+            self._log.write(self._named(suspects), "These examples may be why the test's loss is not finite")
 
     def on_step_end(self, run: Run, step: Step) -> None:
         stats = step.updates[-1].stats if step.updates else None

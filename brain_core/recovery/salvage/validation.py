@@ -1,4 +1,4 @@
-"""Finding the examples that make a validation's loss NaN or infinite."""
+"""Finding the examples that make a validation's or a test's loss NaN or infinite."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.context import RunContext
 from brain_core.data.loader import recent_indices
+from brain_core.data.view import BatchView, as_tensor
 from brain_core.host import to_host
 from brain_core.recovery.lockstep import without_collectives
 from brain_core.recovery.salvage.batches import Cutter, KeptBatch, Weigh
@@ -22,6 +24,9 @@ from brain_core.spans import NOTHING
 from brain_core.state.discovery import Kind
 
 Scoring = Callable[[Any], list[Score]]
+
+# A test holds on to its suspect batches, and in data with missing labels that may be all of them.
+_MOST_KEPT = 16
 
 
 class ValidationSearch:
@@ -108,6 +113,37 @@ class ValidationSearch:
         self._before_search.begin(wide=True)
         with without_collectives() if mesh.ranks > 1 else NOTHING, preserved_rng(mesh.device):
             return find_culprits(kept.rows, suspects, trial, kept.count)
+
+
+class SuspectsInTest:
+    """Notes the examples of a test whose data holds NaN or infinity, to name them if the test's loss is not finite.
+
+    Nothing is left out, and no pass is made or read: the loaded batch is looked at on the host.
+    """
+
+    def __init__(self, context: RunContext, weigh: Weigh, known: NonFiniteFilter) -> None:
+        self._context = context
+        self._filter = known
+        self._cutter = Cutter(context.brain_ref, weigh)
+        self._findings: dict[KeptBatch, dict[int, str]] = {}
+
+    def note(self, batch: Any, loader: Any) -> None:
+        """Look at the test's next batch."""
+        arrays = (as_tensor(array) for _, array in BatchView(batch).arrays())
+        with contextlib.suppress(Exception):  # The batch may hold text, or be one whose examples cannot be told apart.
+            if len(self._findings) < _MOST_KEPT and any(each.is_cpu and kinds_in(each) for each in arrays):
+                frame = self._context.loop.frame
+                kept = KeptBatch(batch, frame.step, recent_indices(loader, frame.step), [])
+                self._cutter.start_stage(frame.counter.batch_size)
+                self._cutter.count(kept)
+                if suspects := self._filter.suspects(kept):
+                    self._findings[kept] = suspects
+
+    def take(self) -> dict[KeptBatch, dict[int, str]]:
+        """The cause for each suspect row, which is then forgotten."""
+        findings = self._findings
+        self._findings = {}
+        return findings
 
 
 def _are_finite(scores: list[Score]) -> bool:

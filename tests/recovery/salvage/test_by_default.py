@@ -22,7 +22,7 @@ from tests.recovery.salvage.text import (
     plain_loop,
     speller,
 )
-from tests.tasks import NAN, assert_same, warnings_in
+from tests.tasks import NAN, Regressor, assert_same, loader, make_batches, make_brain, warnings_in
 
 
 def bare(model=None, cls=Speller, **hparams):
@@ -155,8 +155,20 @@ def test_a_validation_that_loses_most_of_its_examples_has_no_loss(caplog):
     assert "40 of 64 validation examples are bad" in caplog.text
 
 
-def test_a_test_leaves_no_example_out():
-    assert math.isnan(bare().evaluate(examples(64, [37], kinds=["nan"])[0], test_loader_kwargs={"batch_size": 16}))
+def test_a_test_leaves_no_example_out_and_names_those_that_hold_nan(tmp_path):
+    data = examples(64, [37, 50], kinds=["nan"])[0]
+    assert math.isnan(bare(output_folder=tmp_path).evaluate(data, test_loader_kwargs={"batch_size": 16}, name="far"))
+    assert [(row["index"], row["stage"]) for row in listed(tmp_path)] == [(37, "test/far"), (50, "test/far")]
+
+
+def test_a_test_whose_nans_do_no_harm_names_none(caplog):
+    class Imputing(Regressor):
+        def compute_forward(self, batch, stage):
+            return self.modules.model(batch[0].nan_to_num())
+
+    batches = make_batches(3)
+    batches[1][0][2, 0] = NAN
+    assert math.isfinite(make_brain(cls=Imputing).evaluate(loader(batches))) and not warnings_in(caplog)
 
 
 # Ranks
