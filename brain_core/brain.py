@@ -229,6 +229,8 @@ class Brain(SpeechBrainNames):
 
         A batch in Hugging Face's form counts by the target tokens in its ``labels``. For any other loss that is a mean
         over tokens, return their number. It is called before the transfer.
+
+        A batch of weight 0 counts for nothing, even if its loss is NaN.
         """
         return self.__runtime.runner.default_weight(batch)
 
@@ -241,7 +243,10 @@ class Brain(SpeechBrainNames):
         return BatchView(batch).rows(indices, self.__loop.frame.count_examples(batch))
 
     def clip_gradients(self, parameters: list[Tensor], total_norm: float) -> None:
-        """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps."""
+        """Clip one optimizer's unscaled gradients, whose norm is given, just before it steps.
+
+        It is called even when clipping is off. A parameter that two optimizers share is clipped with the first.
+        """
         limit = self.__options.max_grad_norm
         with self.__spans.span("clip"):
             if limit is not None and total_norm > limit:

@@ -11,6 +11,8 @@ from typing import Any
 class History:
     """A fit's results.
 
+    A fit whose epochs count on from the last one's continues that history, unless its model or validation data differs.
+
     Attributes:
         validations: For each, its ``step``, its ``epoch``, its ``loss`` and what was logged in it. Those from before
             a resume are among them.

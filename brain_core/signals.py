@@ -37,6 +37,8 @@ class GivenUp(SystemExit):
 class Preemption:
     """Catches SIGTERM, SIGUSR1 and the first Ctrl-C, says so at once, and sees to it that the run does stop.
 
+    The handlers cannot act while C code holds the GIL.
+
     Attributes:
         caught: The number of the first signal, or 0.
     """

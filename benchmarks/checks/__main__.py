@@ -1,6 +1,10 @@
 """Count the mistakes that the checks name and their false alarms, time them, and exit with 1 if a target is missed.
 
 python -m benchmarks.checks [--speechbrain SOURCE_TREE | --cost]
+
+Each program also runs with ``checks: false``, to compare its weights, random state and validation losses. A mistake
+counts only if it gets its own finding, and each has a mended twin. The checks were tuned on these programs, so the
+figures are not held out.
 """
 
 import argparse

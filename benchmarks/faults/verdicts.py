@@ -1,4 +1,12 @@
-"""The faults, and how a trainer's answer to each is judged. No judge knows which trainer it is watching."""
+"""The faults, and how a trainer's answer to each is judged. No judge knows which trainer it is watching.
+
+The task is 4 epochs of 40 batches of 16, or 15 epochs where steps go to 600. The faults are in the data and the loss,
+which all trainers share, and each setting must first finish the run without the fault. ``FAULTS`` gives each one's
+scenario and its judge, whose docstring says what passes.
+
+Lack of memory is simulated: the loss asks torch's allocator for an impossible size unless the batch is halved. In the
+kill during a save, the kernel ends the process halfway through a file of tensors.
+"""
 
 import dataclasses
 import enum

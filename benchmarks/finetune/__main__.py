@@ -1,4 +1,9 @@
-"""Compare the fine-tuning recipe with the Hugging Face Trainer: python -m benchmarks.finetune [--modes lora]"""
+"""Compare the fine-tuning recipe with the Hugging Face Trainer: python -m benchmarks.finetune [--modes lora]
+
+Each contender has its own process with one thread, and takes 22 steps on the same batches of 2 blocks, without dropout,
+then validates and saves. The first two steps are not timed. Peak memory is the whole process's, with freed tensors
+handed back to the kernel; the Trainer's process imports brain_core too, to read the hparams.
+"""
 
 import argparse
 import importlib.metadata

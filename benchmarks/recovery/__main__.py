@@ -2,7 +2,10 @@
 
     python -m benchmarks.recovery [--seeds 30 31 32] [--only WORD ...] [--sweep]
 
-Each line is one task over all the seeds. The defaults were tuned on other seeds.
+Each line is one task over all the seeds. The settings were tuned on these tasks, and partly on these seeds.
+
+A ratio is the mean loss of the last 50 batches over that of a well-tuned run with as many batches. A bad start trains
+for 600 batches with SGD and with Adam, at 30 and 300 times the best constant rate and with a warm-up to 300 times.
 """
 
 import argparse

@@ -22,7 +22,11 @@ _CHECKPOINTER = "_gradient_checkpointing_func"
 
 
 def needing_training_flag(root: nn.Module) -> list[nn.Module]:
-    """The RNNs in the module, and the innermost of its parts that checkpoint their activations."""
+    """The RNNs in the module, and the innermost of its parts that checkpoint their activations.
+
+    A user's layer that both checkpoints and applies functional dropout in one forward stays in eval mode, and so stops
+    checkpointing.
+    """
     found = [each for child in root.children() for each in needing_training_flag(child)]
     has_inner = any(not isinstance(each, nn.RNNBase) for each in found)
     return [*found, root] if isinstance(root, nn.RNNBase) or (not has_inner and _checkpoints(root)) else found

@@ -32,6 +32,9 @@ class EMA(BuiltIn):
     An average starts at its weight's first update, is kept in at least fp32, and moves with the applied updates of its
     own optimizer. The running statistics of normalisation layers are averaged too, so that they fit those weights.
 
+    After a test of a checkpoint that was saved in a validation, the modules keep the averages until the next fit.
+    Buffers other than normalisation statistics are the trained model's.
+
     Args:
         decay: How much of the average each update keeps.
         warmup: Whether the decay rises to that value, so that the average soon forgets the untrained weights.

@@ -29,6 +29,8 @@ _HOLDS: dict[Any, tuple[int, Callable[[], object]]] = {}
 class Freeze(Callback):
     """Keeps modules from training, and in eval mode, so that their BatchNorm statistics stay and their dropout is off.
 
+    With both ``until_step`` and ``until_epoch``, the earlier one counts.
+
     Args:
         modules: One or more names, each beginning with a key of the Brain's modules, as in ``model.layers.[0-3]``.
         until_step: They thaw once so many updates have been applied.

@@ -23,6 +23,8 @@ class KeepBest(BuiltIn):
 
     It takes its turn after the other callbacks, so that its checkpoint holds what they have made of the validation.
 
+    Of equal validations the earlier is kept, and no retention rule of the user's deletes the best.
+
     Args:
         min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.
     """

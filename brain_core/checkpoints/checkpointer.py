@@ -78,6 +78,11 @@ class Checkpointer:
 
     Under torchrun, all ranks call the methods that save, load or delete.
 
+    Even with ``background``, ``state_dict``, save hooks, predicates and importance keys run during the call, so
+    training waits while a hook writes its file.
+
+    ``skip_frozen`` never leaves out buffers, tensor subclasses other than DTensor, or modules with a save hook.
+
     Args:
         checkpoints_dir: The folder, which is made by the first save.
         recoverables: Objects by name, each with ``state_dict`` and ``load_state_dict``, or with hooks.
@@ -362,6 +367,8 @@ class Checkpointer:
         """The mean state dict of recoverable ``name`` over the best intact checkpoints.
 
         Floating-point tensors are summed in fp32 or better. Integer ones are those of the best checkpoint.
+
+        For ``skip_frozen`` checkpoints of a sharded model, every rank must make the call.
         """
         if max_num_checkpoints is not None and max_num_checkpoints < 1:
             raise ValueError(f"max_num_checkpoints must be at least 1, but is {max_num_checkpoints}.")

@@ -39,7 +39,10 @@ def begin(target: Path) -> Path:
 
 
 def move(source: Path, target: Path) -> None:
-    """Put a folder of synced files at a free path. A kill on the way leaves it whole at one of the two."""
+    """Put a folder of synced files at a free path. A kill on the way leaves it whole at one of the two.
+
+    Without renames the folder is copied, as when a checkpoint replaces a namesake or is set aside.
+    """
     if source == target:
         _mark_of(target).unlink(missing_ok=True)
     elif not _renamed(source, target):

@@ -42,6 +42,9 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> Callable[[], Non
 
     Calls nest within a process, and ``on_locked`` runs in the outermost one. An inner call raises if the lock file has
     been deleted and another run has locked a new one.
+
+    Where the file system has no locks, leftover ``.incomplete-*`` folders are not cleared, since they may be a live
+    run's.
     """
     file = folder / ".lock"
     with _mutex:

@@ -1,4 +1,4 @@
-"""The manifest: what one checkpoint folder holds. docs/checkpoints.md describes the format."""
+"""The manifest: what one checkpoint folder holds. docs/checkpoint_format.md describes the format."""
 
 from __future__ import annotations
 

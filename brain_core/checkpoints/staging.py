@@ -1,4 +1,7 @@
-"""Copies of a state in main memory, which a save can write while training changes the original."""
+"""Copies of a state in main memory, which a save can write while training changes the original.
+
+Loader workers that were forked after a save can keep one older copy alive.
+"""
 
 from __future__ import annotations
 

@@ -19,6 +19,9 @@ def load_hparams(path: str | os.PathLike[str], overrides: Mapping[str, Any] | No
 
     If the file has a whole number under ``seed``, every random number generator is seeded with it first.
 
+    To seed from another key, put `__set_seed: !apply:brain_core.seed_everything [!ref <my_seed>]` above the models. The
+    file's device is left for the Brain to check, so that a GPU run's file loads anywhere.
+
     Args:
         path: The YAML file.
         overrides: New values by key, as in ``{"lr": 0.1, "model.dropout": 0.2}``. Text is read as on the

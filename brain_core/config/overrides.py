@@ -25,7 +25,11 @@ _NOT_TEXT_IN_YAML = re.compile(r"""null|~|true|false|\[.*\]|\{.*\}|'.*'|".*\""""
 
 
 def apply_overrides(root: Node, overrides: Mapping[str, Any], *, flags: bool) -> None:
-    """Change the document in place. ``flags`` says whether messages name the keys as flags."""
+    """Change the document in place. ``flags`` says whether messages name the keys as flags.
+
+    An override through a reference to an object changes that shared object. One through a !copy, or a reference to a
+    plain mapping or list, leaves the original as it is.
+    """
     for name in OPTION_FIELDS.keys() & root.children.keys():
         _retype_option(root.children[name], root)
 

@@ -258,7 +258,10 @@ class Feed:
         return {"loader": self.loader, **datasets, **samplers}
 
     def _random_sources(self) -> dict[str, dict[str, Any]]:
-        """The generators and epoch counts that the loader, its samplers and its data set keep for themselves."""
+        """The generators and epoch counts that the loader, its samplers and its data set keep for themselves.
+
+        Their copies inside workers are not restored.
+        """
         return {role: capture_own_rng(holder) for role, holder in self._holders().items()}
 
     def _restore_random_sources(self, sources: Mapping[str, Mapping[str, Any]]) -> None:

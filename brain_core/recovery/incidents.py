@@ -73,6 +73,8 @@ class Incidents:
         """Write the bundle, and return lines that tell the user of it. Every rank must call this.
 
         The rank that is blamed writes it, since the fault may be in that rank's copy of the weights alone.
+
+        Sharded weights are joined in that rank's main memory.
         """
         if (folder := own_folder(self._context.folder)) is None:
             return ""

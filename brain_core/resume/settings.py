@@ -2,6 +2,9 @@
 
 A checkpoint keeps what its command first built. What this command builds differently is a changed setting, and
 what differs between the first command's and the saved state was moved by a scheduler or a hook.
+
+A scheduler that is built after the checkpoint was loaded applies its new settings only from the rate that the run had
+reached. A checkpoint with no record of its settings, such as SpeechBrain's, keeps its own values.
 """
 
 from __future__ import annotations

@@ -30,6 +30,9 @@ class MLflowLogger(TrackerLogger):
     """Log to MLflow: to `tracking_uri`, or else the client's own setting, or else a database in `folder`.
 
     The client's active run is the user's, and is left alone.
+
+    An SQL store keeps an infinity as the largest float. Rows that are held back are lost if the process is killed
+    outright.
     """
 
     _package = _extra = "mlflow"

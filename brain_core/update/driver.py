@@ -157,7 +157,11 @@ class Driver:
         self._checked.append(as_scalar(loss, "The loss given to check_loss_isfinite"))
 
     def step(self, optimizers: Mapping[str, Optimizer], *, partial: bool) -> bool:
-        """Make one update, and return whether it was applied. With ``partial``, other optimizers may step later."""
+        """Make one update, and return whether it was applied. With ``partial``, other optimizers may step later.
+
+        It also works after a raw ``scaler.scale(loss).backward()`` or, outside fp16, ``loss.backward()``. Weighting the
+        batches is then up to the caller.
+        """
         if self.window is not None and self.window.dry_run is not None:
             return self.window.dry_run.step(optimizers, partial=partial)
         window = self.claim_losses(partial)

@@ -1,4 +1,7 @@
-"""Audio files as mono samples at one rate."""
+"""Audio files as mono samples at one rate.
+
+Formats other than WAV and FLAC are accepted if soundfile reads them, but a cut-off file may then go unnoticed.
+"""
 
 import math
 import re

@@ -1,4 +1,9 @@
-"""The rows of a CSV or JSON Lines file, however it was saved."""
+"""The rows of a CSV or JSON Lines file, however it was saved.
+
+It may be UTF-8 or UTF-16, and a CSV may use commas, semicolons, tabs or ``|``. In a tab-separated file a quote is text
+unless a pair encloses the whole cell. A title above the header, and lines that start with ``#`` or ``//``, are passed
+over; among a CSV's rows such a comment must hold no delimiter, since an id may start with ``#``.
+"""
 
 import csv
 import io

@@ -46,7 +46,7 @@ STEPS = 12  # In the first fit. A second has one more epoch.
 # For each choice: its plain value, the chance of another, and the others.
 # The docs say that these do not resume exactly, so they are left out:
 # - a stream without `state_dict`, whose earlier batches are read again (data.md);
-# - the monitors that keep averages or totals, which start afresh with each fit (monitors.md);
+# - the monitors that keep averages or totals, which start afresh with each fit;
 # - a checkpoint that a hook saves inside a window, and a stop by an error (resuming.md).
 FEATURES = {
     "optimizer": ("sgd", 0.6, ["adam"]),

@@ -21,6 +21,9 @@ class Uploader:
     """Runs ``upload`` after each request. Requests that come while it runs are served together by the next run.
 
     It is not the thread that writes checkpoints, since the next save waits for that one.
+
+    A new checkpoint waits for at most two others. One that retention deletes in mid-upload keeps its disk space until
+    the upload ends.
     """
 
     def __init__(self, upload: Callable[[], None], remote: Remote) -> None:

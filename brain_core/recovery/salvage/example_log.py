@@ -37,6 +37,9 @@ def shows_in_data(example: BadExample) -> bool:
 class BadExampleLog:
     """Writes each bad example down once. Every rank passes the same examples, and rank 0 writes.
 
+    A new run in a used folder renames the old list to ``bad_examples.1.jsonl``. A named set's stage is written like
+    ``valid/noisy``.
+
     Attributes:
         filter: What the searches so far have shown of non-finite values in the inputs.
         unproven: Examples that have cost a whole window. They are listed once a later update shows the model sound.

@@ -35,6 +35,9 @@ class KeptWindow:
     Keeping a window takes time, which a sound one should not pay. So a stage's first window is kept, and shows what
     the step touches. If it ``touches_little``, later windows are only noted, and one that fails is adopted afterwards.
 
+    If a step begins to write to its batch or to a tally only after the stage's first window, the run's first bad window
+    may count twice in that tally.
+
     Args:
         runner: Makes each pass once.
 

@@ -43,6 +43,9 @@ class Salvage:
     The update is that of the batch without its bad examples, which are listed in ``bad_examples.jsonl`` in the output
     folder. ``Brain.select_examples`` cuts the batches.
 
+    One that is listed in hparams also searches after an ordinary fp16 overflow, and warns where it cannot work.
+    Averaging after the backward pass changes the order of a sum over three or more ranks.
+
     Args:
         max_share: The alarm is raised if more than this share of the last 100 steps' examples was dropped.
         split: Whether to answer running out of memory. Under DDP, gradients are then averaged after the backward

@@ -1,4 +1,7 @@
-"""Which examples spoil a batch, and which parts of it fit. Both searches see only rows and the outcome of a trial."""
+"""Which examples spoil a batch, and which parts of it fit. Both searches see only rows and the outcome of a trial.
+
+A search takes at most two passes for each example of the window, or three where memory is short.
+"""
 
 from __future__ import annotations
 

@@ -32,6 +32,10 @@ class FlopsMonitor(Monitor):
     The matrix products, convolutions, attention and recurrent layers of one early batch are counted, forward
     and backward. Other batches are taken to cost in proportion to their ``batch_weight``.
 
+    A multiply-add is 2 FLOPs, a fused attention's backward pass counts as two forward passes, and a complex product as
+    a real one. Price a custom operator with ``torch.utils.flop_counter.register_flop_formula``. Under tensor
+    parallelism, ``formula`` is divided among the ranks.
+
     Args:
         interval: The steps between rows.
         peak_flops: The most FLOP/s that one device can do in the run's precision.

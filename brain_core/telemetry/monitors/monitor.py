@@ -1,4 +1,7 @@
-"""What the monitors share: settings that can serve many fits, and a callback that measures one."""
+"""What the monitors share: settings that can serve many fits, and a callback that measures one.
+
+Averages and totals start afresh with each fit, a resumed one included.
+"""
 
 from __future__ import annotations
 

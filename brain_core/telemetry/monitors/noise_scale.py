@@ -41,6 +41,9 @@ class NoiseScaleMonitor(Monitor):
     With accumulation or DDP it compares the micro-batches with the whole batch, at the same weights. Otherwise
     it compares consecutive updates, which holds a copy of the gradients and reads high at a large learning rate.
 
+    It assumes that the units are independent draws. A ``FullyShard`` run that leaves some trainable parameters whole
+    compares consecutive updates.
+
     Args:
         interval: The steps between samples.
         decay: How much of the moving averages each sample keeps.

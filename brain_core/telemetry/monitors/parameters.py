@@ -21,6 +21,9 @@ class ParameterMonitor(Monitor):
 
     All are read just before an update is applied: the gradients are unscaled and not yet clipped.
 
+    With several optimizers a state's key is ``OPTIMIZER.KEY``, and a parameter outside ``modules`` is called
+    ``OPTIMIZER.INDEX``.
+
     Args:
         interval: The steps between measurements.
     """

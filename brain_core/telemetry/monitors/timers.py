@@ -48,6 +48,9 @@ class TimerMonitor(Monitor):
     A timer leaves out the timers inside it, so the shares add up to 100%. ``all_reduce`` is the update's own
     exchange of losses and norms; the gradient traffic of DDP and FSDP overlaps ``backward`` and is counted there.
 
+    Timing starts once ``on_fit_start`` has returned, and an ``evaluate`` outside ``fit`` is not timed. A raw
+    ``loss.backward()`` counts as ``fit_batch``. Timers inside validation are named ``evaluation/<name>``.
+
     Args:
         interval: The steps between rows of ``time/<name>``, each in seconds a step.
         trace_steps: The first and last step of a ``torch.profiler`` trace, written to ``output_folder/traces``.
