@@ -13,7 +13,7 @@ from brain_core.data.gaps import Gap, sparing_statistics, without_gradients
 from brain_core.data.ordering import Parts
 from brain_core.interception import is_users
 from brain_core.resume.registry import OptimizerRegistry
-from brain_core.rng import settle_rng
+from brain_core.rng import preserved_rng, settle_rng
 from brain_core.state.discovery import Kind
 from brain_core.update.window import Window, as_number, checked_amount
 
@@ -114,5 +114,10 @@ class Runner(BuiltIn):
         frame.passed_over += 1
         if stand_in is None:
             return 0.0
-        with frame.ignoring_logs(), sparing_statistics(context.modules, context.counters):
+        # After a resume another batch may stand in, so its random draws must not count either.
+        with (
+            frame.ignoring_logs(),
+            sparing_statistics(context.modules, context.counters),
+            preserved_rng(context.mesh.device),
+        ):
             return self._driver.keep(run(context.brain.transfer_batch_to_device(stand_in)))

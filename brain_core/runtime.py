@@ -292,7 +292,7 @@ class Runtime:
             if self.fits.is_passed_over:
                 yield None
                 return
-            withdrawal.cancel()
+            withdrawal.accept()
             ours = [context.driver.updater.skips, *self._watchers(bar)]
             ours += [*enter(self.meters.measuring()), *self._checks, *self.recovery, self.autosave]
             enter(context.driver.fitting())

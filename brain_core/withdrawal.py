@@ -3,28 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 
-_pending: list[Callable[[], None]] = []
+
+@dataclasses.dataclass
+class _Replacement:
+    """This start's record has replaced an earlier one. ``swap`` exchanges the two."""
+
+    swap: Callable[[], None]
+    is_withdrawn: bool = False
+
+    def set_withdrawn(self, is_withdrawn: bool) -> None:
+        if is_withdrawn != self.is_withdrawn:
+            self.is_withdrawn = is_withdrawn
+            with contextlib.suppress(OSError):  # It must neither hide the refusal nor stop a fit.
+                self.swap()
 
 
-def offer(withdraw: Callable[[], None]) -> None:
-    """Note how to bring back the record that this start has replaced."""
-    _pending[:] = [withdraw]
+_replacement: _Replacement | None = None
 
 
-def cancel() -> None:
-    """Keep this start's record, since a fit has accepted the command."""
-    _pending.clear()
+def offer(swap: Callable[[], None] | None) -> None:
+    """Note how to exchange this start's record with the one that it has replaced, if there is one."""
+    global _replacement
+    _replacement = None if swap is None else _Replacement(swap)
+
+
+def accept() -> None:
+    """Keep this start's record for good, since a fit has accepted the command."""
+    if _replacement is not None:
+        _replacement.set_withdrawn(False)
+    offer(None)
 
 
 @contextlib.contextmanager
 def on_error(kind: type[Exception]) -> Iterator[None]:
-    """Withdraw the record if the block raises such an error before :func:`cancel`."""
+    """Withdraw the record if the block raises such an error before :func:`accept`."""
     try:
         yield
     except kind:
-        while _pending:
-            with contextlib.suppress(OSError):  # The error to report is the refusal.
-                _pending.pop()()
+        if _replacement is not None:
+            _replacement.set_withdrawn(True)
         raise

@@ -59,7 +59,7 @@ def test_only_a_start_that_may_train_replaces_the_runs_record(tmp_path):
     assert record("results/1") == trained
     for number, flag in enumerate(["--lr 0.003", "--test_only", "--debug"], 1):
         assert flag in record(f"results/1/history/{number}")[1]
-    start("--lr", "0.003", "--epochs", "2")
+    start("--lr", "0.003", "--epochs", "2", "--debug", "--debug_persistently", "--debug_batches", "0")
     assert "lr: 0.003" in record("results/1")[0] and record("results/1/history/4") == trained
 
 

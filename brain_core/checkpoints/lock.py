@@ -149,7 +149,10 @@ def _take(lock: filelock.BaseFileLock, seconds: float) -> None:
         logger.warning("This job has been requeued, and takes over %s from %s.", file, _holder_of(file))
         file.unlink(missing_ok=True)
         lock.acquire(timeout=seconds, poll_interval=0.01)
-        time.sleep(2 * NOTICE)  # SLURM also gives up on a node that it merely cannot reach, where the run goes on.
+        with contextlib.ExitStack() as on_interrupt:
+            on_interrupt.callback(lock.release)
+            time.sleep(2 * NOTICE)  # SLURM also gives up on a node that it merely cannot reach, where the run goes on.
+            on_interrupt.pop_all()
     if job_attempt() is not None:
         _watched_files(os.getpid()).add(file.absolute())
 

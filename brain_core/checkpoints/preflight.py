@@ -72,7 +72,7 @@ def _write_in(places: list[Path]) -> None:
     for place in places:
         try:
             place.mkdir(parents=True, exist_ok=True)
-            (file := folders.temporary(place)).touch()
+            (file := folders.temporary(place)).write_bytes(b"0")  # A mount may not yet let an empty one be deleted.
             file.unlink()
         except OSError as error:
             raise OSError(

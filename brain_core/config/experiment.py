@@ -71,7 +71,8 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         with exit_on_mistake(), _writing(document):
             if folder:
                 open_log = functools.partial(console.open, heading=_heading(arguments))
-                trains = not (options.get("test_only") or options.get("debug"))
+                is_throwaway = options.get("debug") and not options.get("debug_persistently")
+                trains = not (options.get("test_only") or is_throwaway)
                 write_record(folder, document.withholding, arguments, open_log, _experiment, trains=trains)
         on_failure.pop_all()
     return hparams

@@ -83,7 +83,7 @@ def write_record(
             _archive(path, entry / path.name, keys)
         logger.info("The record of the earlier start is now in %s. %s", entry, _changes(entry / HPARAMS, root))
         withdrawal.offer(functools.partial(_swap, folder, entry, [path.name for path in earlier]))
-        held.callback(withdrawal.cancel)
+        held.callback(withdrawal.offer, None)
     for name, content in files.items():
         path = folder / name
         draft = folder / f".{name}.{os.getpid()}"
@@ -93,13 +93,12 @@ def write_record(
 
 
 def _swap(folder: Path, entry: Path, names: Sequence[str]) -> None:
-    """Bring the earlier record back from its entry in ``history``, and leave this start's there."""
+    """Exchange the folder's record with the one in that entry of ``history``."""
     for name in names:
         own = (folder / name).read_bytes()
         if own != (entry / name).read_bytes():
             (entry / name).replace(folder / name)
             (entry / name).write_bytes(own)
-    logger.info("The command is refused, so the earlier record is back in place. This start's is in %s.", entry)
 
 
 def _archive(path: Path, target: Path, secret_keys: set[str]) -> None:

@@ -97,30 +97,29 @@ class Start:
         """Whether the weight matrices have grown ``bar`` times since the start."""
         return _growth(self.sizes, sizes) > bar
 
-    def is_untrained(self, history: LossHistory, present: float, blank: float) -> bool:
-        """Whether a trial backs :meth:`looks_failed`, with these losses of the present weights and of blank ones."""
-        if self._has_only_come_back(history):
-            bar = _UNTRAINED * blank
-        elif not _has_lost_its_little(history):
-            bar = EXPLOSION * blank
-        elif history.lowest < _LEARNT * blank:
-            bar = history.lowest + GROSS * (blank - history.lowest)
-        else:
-            bar = (1 + GROSS) * blank
-        return min(present, history.level) > bar
-
     def looks_failed(self, history: LossHistory) -> bool:
-        """Whether the loss has given back its little progress, has exploded, or has only come back from a leap.
+        """At the end, whether the loss has relapsed, or has only come back from a huge leap at the start.
 
         The weights may then have been poor whenever a reference was taken, so no ordinary trial shows the failure.
         """
-        has_risen = history.level > history.lowest
-        has_lost = has_risen and (_has_lost_its_little(history) or history.level > EXPLOSION * history.first)
-        return not history.is_surrogate and (has_lost or self._has_only_come_back(history))
+        return not history.is_surrogate and (_has_relapsed(history) or self._has_only_come_back(history))
+
+    def is_untrained(self, history: LossHistory, present: float, blank: float) -> bool:
+        """Whether a trial backs :meth:`looks_failed`, with these losses of the present weights and of blank ones."""
+        loss = min(present, history.level)
+        if self._has_only_come_back(history) and FALLEN * present < blank <= loss:
+            return True
+        lowest = history.lowest
+        bar = lowest + GROSS * (blank - lowest) if lowest < _LEARNT * blank else (1 + GROSS) * blank
+        return _has_relapsed(history) and loss > (bar if _has_lost_its_little(history) else EXPLOSION * blank)
 
     def _has_only_come_back(self, history: LossHistory) -> bool:
-        """After a huge leap in the first window, the loss falls for so long that no later window looks stalled."""
-        return self.spike > _HUGE_LEAP and history.lowest > FALLEN * history.first
+        """After such a leap the loss falls for so long that none of the first windows looks stalled.
+
+        Where some batches are far easier than most, as with sparse targets, a few of them prove nothing.
+        """
+        has_easy_batches = min(history.first, *history.latest) <= FALLEN * median(history.latest)
+        return self.spike > _HUGE_LEAP and history.lowest > FALLEN * history.first and not has_easy_batches
 
     def confirm(self, present: float, blank: float, *, is_eager: bool) -> str:
         """Take in a probe of the ``signs``. After the last, return them if the weights have indeed learnt little."""
@@ -134,6 +133,12 @@ class Start:
         # A few small batches may be hard by chance, so the window's median must agree.
         has_learnt = min(present, self.median) <= (FALLEN if is_eager else _UNTRAINED) * blank
         return signs if self.has_leapt or not has_learnt else ""
+
+
+def _has_relapsed(history: LossHistory) -> bool:
+    """Whether the loss has given back its little progress, or has exploded."""
+    has_exploded = EXPLOSION * history.first < history.level < _ERRATIC * min(history.latest)
+    return history.level > history.lowest and (_has_lost_its_little(history) or has_exploded)
 
 
 def _has_lost_its_little(history: LossHistory) -> bool:

@@ -41,6 +41,8 @@ from brain_core.update.window import Window
 #: A guard's alarm, and a save that has found state which is not finite, whoever asked for it.
 ALARMS = (Alarm, NonFiniteState)
 _ARMED_STEPS = 100
+# A short run may skip all its updates and be sound, as while fp16 looks for its loss scale.
+_MOST_OPENING_SKIPS = 30
 _UNREPAIRED = "Training has failed: the weights were damaged, and no rollback has led to better ones."
 
 
@@ -183,9 +185,9 @@ class AlarmResponse(BuiltIn):
     def _refuse_idle_run(self) -> None:
         """A guard of the user's may skip without limit, but a run in which it lets no update through has failed."""
         counters = self._context.counters
-        refused = sum(record.is_finite for record in self._context.guards.recent)
         has_skipped_all = counters.skipped_steps >= counters.global_step and not counters.optimizer_step
-        if has_skipped_all and refused > self._context.options.nonfinite_patience:
+        allowed = max(_MOST_OPENING_SKIPS, self._context.options.nonfinite_patience)
+        if has_skipped_all and counters.global_step > allowed:
             raise TrainingDiverged(
                 f"Training has failed: the guards have skipped all {counters.skipped_steps} updates, so nothing was "
                 "learnt. Mend the cause that their warnings name, or loosen the guard."

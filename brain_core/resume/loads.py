@@ -76,7 +76,7 @@ class Loads:
         self._marks_after_fit: object = None
         self._end_of_fit: Mapping[str, Any] | None = None  # The loop's state after the last fit, if it has finished.
         self._folder_of_fits: Path | None = None
-        self._last_read: dict[tuple[Path, float], dict[str, Any]] = {}
+        self._last_read: tuple[object, dict[str, Any]] = (None, {})
         saves.around_load = weakref.WeakMethod(self._loading)
 
     @property
@@ -360,8 +360,8 @@ class Loads:
     def _read_ahead(self, found: Any) -> dict[str, Any]:
         """A resume asks more than once, and the file is slow to unpickle, so the last answer is kept."""
         path = own_file(Path(found.paramfiles[BRAIN]))
-        if (identity := (path, found.meta["unixtime"])) not in self._last_read:
+        if (identity := (path, found.meta["unixtime"])) != self._last_read[0]:
             state = read_text_state(None, path, found.meta.get("end-of-epoch", True)) or read_state(path)
             saved = migrated_brain(state, self._context.mesh)
-            self._last_read = {identity: {key: decode(saved.get(key)) for key in _READ_AHEAD}}
-        return copy.deepcopy(self._last_read[identity]) | {"meta": found.meta}
+            self._last_read = identity, {key: decode(saved.get(key)) for key in _READ_AHEAD}
+        return copy.deepcopy(self._last_read[1]) | {"meta": found.meta}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.data.transfer import to_device
 from brain_core.distributed.collectives import gather_from_ranks
+from brain_core.distributed.group import rank
 from brain_core.distributed.mesh import Mesh
 from brain_core.protocols import Run
 from brain_core.stage import Stage
@@ -209,7 +210,9 @@ class _Gather:
     ranks_per_batch: int
 
     def __call__(self, state: Tensor, group: object = None) -> list[Tensor]:
-        return gather_from_ranks(state.detach().clone())[:: self.ranks_per_batch]  # A view would pickle its base.
+        parts = gather_from_ranks(state.detach().clone())[:: self.ranks_per_batch]  # A view would pickle its base.
+        parts[rank() // self.ranks_per_batch] = state  # It keeps its graph, since the metric may be the loss.
+        return parts
 
 
 def _numbers(name: str, value: Any) -> dict[str, float]:

@@ -17,7 +17,7 @@ from brain_core.torch_private import flattened, foreach_mul_, foreach_norm
 HALVES = (torch.float16, torch.bfloat16)
 _FP32 = torch.float32
 # The CPU has no fused foreach kernel, so up to this size concatenating gradients is cheaper than a norm for each.
-_SMALL = 8192
+_SMALL = 2048
 
 
 def gradient_norms(parameters: Sequence[Tensor], mesh: Mesh) -> tuple[list[Tensor], list[Tensor]]:

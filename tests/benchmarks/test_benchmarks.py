@@ -69,7 +69,7 @@ def test_ratios_pair_the_times_of_one_round():
     assert ratio({"plain": [1.0, 10.0, 2.0], "ours": [3.0, 10.0, 4.0]}, "ours") == (1.5, 2.0, 2.5)
 
 
-@pytest.mark.parametrize(("seconds", "result"), [(0.89, "met"), (0.91, "MISSED")])
+@pytest.mark.parametrize(("seconds", "result"), [(0.94, "met"), (0.96, "MISSED")])
 def test_a_target_can_be_met_or_missed(seconds, result):
     (target,) = targets.step_time({"tiny": {"plain": [1.0], "brain_core": [seconds]}})
     assert target.row()[-1] == result

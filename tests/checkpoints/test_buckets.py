@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from brain_core import Checkpointer, CheckpointError, DivergenceGuard, TrainingDiverged
+from brain_core.checkpoints.preflight import try_output_folder
 from tests.checkpoints.parts import Box
 from tests.ranks import run_ranks
 from tests.recovery import toy
@@ -106,6 +107,12 @@ def test_a_run_on_mountpoint_resumes_and_keeps_its_best_and_a_fallback(tmp_path)
     assert_same(resumed.modules, train(BATCHES, epochs=5).modules)
     assert (tmp_path / "CKPT+best").is_dir() and not list(tmp_path.glob("**/.incomplete-*"))
     assert len(names_in(tmp_path / "fallback")) == 1
+
+
+def test_an_output_folder_on_mountpoint_passes_its_trial(tmp_path):
+    with mountpoint(tmp_path):
+        try_output_folder(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_name_used_again_keeps_its_path(tmp_path):

@@ -13,9 +13,10 @@ import pytest
 import torch
 from tqdm import tqdm
 
-from brain_core import load_hparams, start_experiment
+from brain_core import Checkpointer, CheckpointError, load_hparams, start_experiment
 from brain_core.options import OPTION_FIELDS
 from tests.ranks import free_port, run_ranks
+from tests.tasks import loader, make_batches, make_brain
 
 
 def files_in(folder):
@@ -222,3 +223,18 @@ def test_under_torchrun_a_mistake_is_told_once_and_every_rank_exits_with_2(write
     errors = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120).stderr
     assert errors.count("error: --epohcs: there is no such key") == 1
     assert re.findall(r"exitcode +: (\S+)", errors) == ["2", "2"]
+
+
+def test_a_refused_commands_record_comes_back_if_a_later_fit_accepts_it(start):
+    def fit(lr):
+        start("--output_folder=out", f"--lr={lr}")
+        return lambda folder: make_brain(checkpointer=Checkpointer(folder), noise=lr).fit(range(1), loader(batches))
+
+    batches = make_batches(2)
+    fit(0.1)("out/first")
+    again = fit(0.2)
+    with pytest.raises(CheckpointError, match="would have no effect"):
+        again("out/first")
+    assert load_hparams("out/hyperparams.yaml")["lr"] == 0.1
+    again("out/second")
+    assert [load_hparams(f"{each}/hyperparams.yaml")["lr"] for each in ("out", "out/history/1")] == [0.2, 0.1]

@@ -10,7 +10,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset, SubsetRandomSampler
 
-from brain_core import Checkpointer, FlopsMonitor, PaddedBatch, TrainingDiverged, gather_from_ranks, run_on_main
+from brain_core import (
+    Checkpointer,
+    FlopsMonitor,
+    PaddedBatch,
+    TrainingDiverged,
+    gather_from_ranks,
+    run_on_main,
+    seed_everything,
+)
 from tests.distributed.tasks import SGD, Net, Recording, brain_for, examples, listen, plan_for, refusal, weights
 from tests.ranks import run_ranks
 from tests.tasks import assert_same, faulty_loss, mlp, plain_loop
@@ -176,6 +184,23 @@ def test_streams_of_16_and_48_examples_train_on_all_64_through_resumes_and_in_a_
         for plan in ("ddp", "fsdp"):
             assert_same(results.pop(plan), (list(by_hand.parameters()), [total / 8]), 1e-5)
         assert_same(results, {case: list(expected.parameters()) for case in results}, 1e-5)
+
+
+def unequal_streams_with_dropout(rank, folder):
+    """Rank 0 ends on a short batch. After the resume it has none of its own to repeat, and borrows a full one."""
+    results = {}
+    for name, stop in [("whole", None), ("stopped", 4), ("stopped", None)]:
+        seed_everything(0)
+        brain = brain_for("ddp", Net(dropout=0.5), Stopping, checkpointer=Checkpointer(folder / name), _stop=stop)
+        with contextlib.suppress(SystemExit):
+            brain.fit(range(2), Resumable([range(10), range(16, 64)][rank]), train_loader_kwargs={"batch_size": 8})
+        results[name] = weights(brain)
+    return results
+
+
+def test_a_resume_after_one_ranks_stream_has_ended_is_exact_with_dropout(tmp_path):
+    for results in run_ranks(unequal_streams_with_dropout, 2, tmp_path):
+        assert_same(results["stopped"], results["whole"])
 
 
 ODD = {

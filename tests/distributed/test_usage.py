@@ -3,6 +3,7 @@
 import itertools
 import random
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from brain_core import Checkpointer, Stage
 from tests.distributed.tasks import Net, Recording, brain_for, examples, weights
 from tests.ranks import run_ranks
-from tests.tasks import assert_same, loader, make_batches, with_fault
+from tests.tasks import Regressor, assert_same, loader, make_batches, make_brain, with_fault
 
 
 def use_attributes(rank):
@@ -150,3 +151,22 @@ def start_badly(rank):
 
 def test_a_buffer_that_one_ranks_bad_batch_has_made_is_made_again_by_all():
     assert run_ranks(start_badly, 2) == [None, None]
+
+
+def train_with_a_metric_as_the_loss(rank):
+    from torchmetrics import MeanSquaredError
+
+    class Learner(Regressor):
+        def compute_objectives(self, predictions, batch, stage):
+            return self.error(predictions, batch[1])
+
+    torch.manual_seed(0)
+    inputs = torch.randn(64, 3)
+    brain = make_brain(torch.nn.Linear(3, 1), partial(torch.optim.SGD, lr=0.2), Learner)
+    brain.error = MeanSquaredError(dist_sync_on_step=True)
+    brain.fit(range(10), list(zip(inputs, inputs.sum(1, keepdim=True), strict=True)), None, None, {"batch_size": 8})
+    return brain.avg_train_loss
+
+
+def test_a_metric_that_syncs_in_each_step_can_be_the_loss():
+    assert max(run_ranks(train_with_a_metric_as_the_loss, 2)) < 1e-3

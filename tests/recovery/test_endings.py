@@ -1,5 +1,6 @@
 """A fit that returns is a success."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -50,9 +51,10 @@ class Autoencoder(Regressor):
 
 
 def fit_autoencoder(lr, folder=None):
+    generator = torch.Generator().manual_seed(1)
+    angles = torch.randint(8, (2048,), generator=generator) * torch.pi / 4
+    points = 2 * torch.stack([angles.cos(), angles.sin()], 1) + 0.1 * torch.randn(2048, 2, generator=generator)
     torch.manual_seed(0)
-    angles = torch.randint(8, (2048,)) * torch.pi / 4
-    points = 2 * torch.stack([angles.cos(), angles.sin()], 1) + 0.1 * torch.randn(2048, 2)
     net = nn.ModuleList(nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, size)) for size in (4, 2))
     schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=320)
     optimizer = partial(torch.optim.Adam, lr=lr)
@@ -61,11 +63,38 @@ def fit_autoencoder(lr, folder=None):
     return brain
 
 
-@pytest.mark.parametrize("lr", [1.0, 3.0])
-def test_a_run_that_only_comes_back_to_chance_after_a_leap_is_a_failure(lr, tmp_path, caplog):
-    with pytest.raises(TrainingDiverged, match="learning rate"):
-        fit_autoencoder(lr, tmp_path)
-    assert (tmp_path / "bad_examples.jsonl").exists() or "are listed in" not in caplog.text
+def test_a_run_that_only_comes_back_to_chance_after_a_leap_is_a_failure(tmp_path):
+    with pytest.raises(TrainingDiverged, match=r"by step 320: .* grown severalfold"):
+        fit_autoencoder(1.0, tmp_path)
+
+
+def test_sound_examples_that_a_blown_up_model_fails_on_are_blamed_on_the_rate(tmp_path, caplog):
+    with contextlib.suppress(TrainingDiverged):
+        fit_autoencoder(2.0, tmp_path)
+    assert "None is listed" in caplog.text and not (tmp_path / "bad_examples.jsonl").exists()
+
+
+def sparse_targets(inputs):
+    return 10 * (inputs[:, :1] - 1.28).relu()
+
+
+def weak_signal(inputs):
+    targets = 0.2 * inputs[:, :1].sign() + 0.98 * torch.randn(len(inputs), 1)
+    targets[5 * 256] = 300
+    return targets
+
+
+@pytest.mark.parametrize("seed", [4, 6, 7])
+@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 4, 0.08), (weak_signal, 256, 0.1)])
+def test_a_sound_run_whose_first_losses_leap_and_whose_weights_grow_is_a_success(targets_of, size, lr, seed):
+    torch.manual_seed(seed)
+    inputs = torch.randn(500 * size, 4)
+    batches = list(zip(inputs.split(size), targets_of(inputs).split(size), strict=True))
+    net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+    schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=500)
+    brain = make_brain(net, partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
+    brain.fit(range(1), loader(batches))
+    assert brain.optimizer_step == 500
 
 
 @pytest.mark.parametrize("lr", [0.01, 0.3])
@@ -88,9 +117,14 @@ class AppliesOnlyAt(Guard):
         return Verdict.apply() if record.step == self.step else Verdict.skip("it is not wanted")
 
 
-def test_a_run_whose_guard_skips_every_update_is_a_failure():
-    with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates"):
-        fit(toy(guards=[AppliesOnlyAt(None)]))
+def test_a_run_whose_guard_skips_every_update_is_a_failure_and_again_when_the_command_is_rerun(tmp_path):
+    for _ in range(2):
+        with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates"):
+            fit(toy(tmp_path, guards=[AppliesOnlyAt(None)]))
+
+
+def test_a_debug_run_may_end_before_its_guard_lets_an_update_through():
+    assert fit(toy(guards=[AppliesOnlyAt(6)], debug=True)).skipped_steps == 4
 
 
 @pytest.mark.parametrize("step", [1, 300])

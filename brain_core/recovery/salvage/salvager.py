@@ -166,6 +166,7 @@ class Salvager(Runner):
             yield self._admitted(batches) if self._limits.searches else batches
             self._training.end_stage()
         else:
+            self._suspects.take()  # Those of a test that has failed.
             with self._evaluation.stage(), self._prediction.stage() if stage is Stage.TEST else self._validating():
                 yield batches
 
