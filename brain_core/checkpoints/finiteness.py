@@ -56,12 +56,12 @@ class Baseline:
 
 
 def _kinds_by_address(state: Any) -> dict[Address, list[str]]:
-    """:func:`kinds_in` for each tensor that has numbers. A healthy state costs one read from each device."""
+    """:func:`kinds_in` for each tensor that has numbers. A healthy state costs one read for each device and dtype."""
     found = {address: values for address, tensor in tensors(state) if (values := numbers_of(tensor)) is not None}
-    sums: dict[torch.device, dict[Address, Tensor]] = {}
+    sums: dict[tuple[torch.device, torch.dtype], dict[Address, Tensor]] = {}
     for address, values in found.items():
         if values.element_size() > 1:
-            sums.setdefault(values.device, {})[address] = values.sum()
+            sums.setdefault((values.device, values.dtype), {})[address] = values.sum()
     finite: set[Address] = set()
     for own in sums.values():
         finite.update(itertools.compress(own, map(cmath.isfinite, torch.stack([*own.values()]).tolist())))

@@ -67,7 +67,7 @@ def fit_and_note_rates(batches=BATCHES, **hparams):
 
 
 def rate_that_worked(caplog):
-    (rates,) = re.findall(r"The learning rate that worked is (.*?)\. Put", "\n".join(warnings_in(caplog)[-2:]))
+    (rates,) = re.findall(r"The learning rate that worked is (.*?)\. Use", "\n".join(warnings_in(caplog)[-2:]))
     return [float(rate) for rate in rates.split(", ")]
 
 

@@ -157,8 +157,9 @@ def test_a_bundle_holds_its_batch_and_not_the_data_set_behind_it(tmp_path):
     assert sum(path.stat().st_size for path in bundle.iterdir()) < everything.nbytes / 20
 
 
-def test_a_bundle_that_cannot_be_written_does_not_hide_the_alarm(tmp_path):
-    (tmp_path / "incidents").touch()
+def test_a_bundle_that_cannot_be_written_does_not_hide_the_alarm(tmp_path, monkeypatch):
+    # The folder goes bad just after the start's trial of it.
+    monkeypatch.setattr("brain_core.telemetry.writer.try_output_folder", lambda folder: (folder / "incidents").touch())
     with pytest.raises(TrainingDiverged, match=r"the loss is inf.*\n.*in the loss.*\nThe incident could not be saved"):
         build("loss", output_folder=tmp_path).fit(range(1), data_for("loss"))
 

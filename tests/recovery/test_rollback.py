@@ -467,8 +467,9 @@ def test_a_snapshot_that_cannot_be_read_is_passed_over(damage, tmp_path, caplog)
     assert_same(brain.modules.model, plain_loop(BATCHES[:10] + BATCHES[31:])[0])
 
 
-def test_a_folder_that_cannot_be_written_costs_the_snapshots_and_not_the_run(tmp_path, caplog):
-    (tmp_path / "snapshots").write_text("in the way")
+def test_a_folder_that_cannot_be_written_costs_the_snapshots_and_not_the_run(tmp_path, caplog, monkeypatch):
+    # The folder goes bad just after the start's trial of it.
+    monkeypatch.setattr("brain_core.telemetry.writer.try_output_folder", lambda folder: (folder / "snapshots").touch())
     with pytest.raises(TrainingDiverged, match=r"(?s)at step 31.*no snapshot from before step 28"):
         train(BATCHES, cls=Scripted, script={28: spoil}, recovery=Rollback(on_disk=True), output_folder=tmp_path)
     assert "could not be written" in caplog.text
