@@ -51,7 +51,10 @@ def extras_time(repeats: int, device: str) -> Iterator[Target]:
 
 
 def own_step_cost(repeats: int, device: str) -> Iterator[Target]:
-    """What guarding adds to the plain loop's body. The targets are counts, and the time stands beside them."""
+    """What guarding adds to the plain loop's body. The targets are counts, and the time stands beside them.
+
+    On the CPU, AdamW makes some host reads of its own.
+    """
     for workload in (WORKLOADS["tiny"], WORKLOADS["language"]):
         unguarded, guarded = (count_step(workload, train, device) for train in (plain, own_step))
         timings = time_runs({"plain": (workload, plain), "own": (workload, own_step)}, repeats, device)

@@ -56,12 +56,14 @@ class Baseline:
 
 
 def _kinds_by_address(state: Any) -> dict[Address, list[str]]:
-    """:func:`kinds_in` for each tensor that has numbers. A healthy state costs one read for each device and dtype."""
+    """:func:`kinds_in` for each tensor that has numbers. A healthy state costs one read from each device."""
     found = {address: values for address, tensor in tensors(state) if (values := numbers_of(tensor)) is not None}
-    sums: dict[tuple[torch.device, torch.dtype], dict[Address, Tensor]] = {}
+    sums: dict[torch.device, dict[Address, Tensor]] = {}
     for address, values in found.items():
         if values.element_size() > 1:
-            sums.setdefault((values.device, values.dtype), {})[address] = values.sum()
+            total = values.sum()
+            is_half = values.element_size() == 2  # Autocast refuses to stack the kind that is not its own.
+            sums.setdefault(values.device, {})[address] = total.float() if is_half else total
     finite: set[Address] = set()
     for own in sums.values():
         finite.update(itertools.compress(own, map(cmath.isfinite, torch.stack([*own.values()]).tolist())))

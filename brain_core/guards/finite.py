@@ -14,7 +14,7 @@ _RECENT = 100
 
 _ADVICE = (
     "Look for NaN or infinity in the data, and for a log, root or division that can reach zero; try a lower "
-    "learning rate{precision}. If such updates are expected, raise nonfinite_patience."
+    "learning rate, or bf16 or fp32 in place of fp16. If such updates are expected, raise nonfinite_patience."
 )
 
 
@@ -69,12 +69,11 @@ class FiniteGuard(Guard):
         history.failures.append((history.updates, record.step))
         history.failures = [entry for entry in history.failures if entry[0] > history.updates - _RECENT]
         cause = _cause(record)
-        advice = _ADVICE.format(precision="" if record.loss_scale is None else ", or bf16 or fp32 in place of fp16")
         failures = len(history.failures)
         if history.streak > patience:
             return Verdict.alarm(
                 f"{cause}. That makes {history.streak} non-finite update(s) in a row, and "
-                f"nonfinite_patience is {patience}. {advice}",
+                f"nonfinite_patience is {patience}. {_ADVICE}",
                 since=history.failures[-min(history.streak, failures)][1],
             )
         # One unbroken streak is for patience alone to judge, however high it is set.
