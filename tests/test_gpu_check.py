@@ -35,6 +35,7 @@ def bare_python(tmp_path_factory):
     def run(*arguments):
         command = [folder / "bin" / "python", *arguments]
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(gpu_check.ROOT)}
+        environment.pop("PYTEST_ADDOPTS", None)  # It may name a plugin that this Python lacks.
         return subprocess.run(command, cwd=gpu_check.ROOT, env=environment, capture_output=True, text=True, timeout=250)
 
     return run

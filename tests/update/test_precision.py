@@ -87,7 +87,7 @@ def test_a_collapsed_scale_stops_the_run(guards, step):
 
 def test_a_retuned_scale_guard_replaces_the_built_in_one():
     bad = [with_fault(make_batches(1)[0], "nan gradient")] * 40
-    assert train(bad, precision="fp16", guards=[ScaleGuard(min_scale=1e-20)]).skipped_steps == 40
+    assert train(make_batches(1) + bad, precision="fp16", guards=[ScaleGuard(min_scale=1e-20)]).skipped_steps == 40
 
 
 def test_a_scale_that_grows_without_end_warns_once(caplog):
