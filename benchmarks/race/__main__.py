@@ -1,29 +1,21 @@
 """Print the time to a trained model: python -m benchmarks.race [--faults kills all] [--contenders brain_core]"""
 
 import argparse
-import collections
 import itertools
 import math
 import statistics
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
 
 from benchmarks import processes, tables
+from benchmarks.race.results import Entry, Results
 from benchmarks.race.supervisor import Result, supervise
 from benchmarks.race.task import FAULTS, Job
 from benchmarks.race.trainers import TRAINERS
 
-ROWS = {"none": "none, but with saves", **FAULTS, "all": "all five"}
-
-
-class Entry(NamedTuple):
-    """One run of the job."""
-
-    row: str
-    trainer: str
-    seed: int
+ROWS = {**FAULTS, "all": "all five"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; each needs a core")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the model, the data and the faults")
+    parser.add_argument("--results", type=Path, help="a file that keeps the runs; those in it are not made again")
     arguments = parser.parse_args()
     if arguments.jobs < 1:
         parser.error("--jobs must be 1 or more")
@@ -58,7 +51,8 @@ def cell(results: Sequence[Result], baselines: Sequence[Result]) -> str:
     if not ratios:
         return "not reached"
     reached = f", reached with {len(ratios)} of {len(results)}" if len(ratios) < len(results) else ""
-    return f"{statistics.fmean(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){reached}"
+    spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{statistics.fmean(ratios):.2f}x{spread}{reached}"
 
 
 def main() -> None:
@@ -69,10 +63,10 @@ def main() -> None:
     processes.prepare(contenders)
     cells = [("none", "plain"), *itertools.product(rows, contenders)]
     entries = [Entry(row, name, seed) for seed in seeds for row, name in cells]
-    results: dict[tuple[str, str], list[Result]] = collections.defaultdict(list)
+    done = Results(arguments.results)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        for entry, result in zip(entries, pool.map(run, entries), strict=True):
-            results[entry.row, entry.trainer].append(result)
+        list(pool.map(lambda entry: done.add(entry, run(entry)), [each for each in entries if each not in done.known]))
+    results = {(row, name): [done.known[Entry(row, name, seed)] for seed in seeds] for row, name in cells}
 
     baselines = results["none", "plain"]
     if any(result.loss > Job.target for result in baselines):

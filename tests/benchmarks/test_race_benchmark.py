@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import processes
 from benchmarks.race.__main__ import cell
+from benchmarks.race.results import Entry, Results
 from benchmarks.race.supervisor import Result, supervise
 from benchmarks.race.task import BATCH_SIZE, BURST_BATCHES, BURST_FACTOR, FAULTS, Job, Task
 
@@ -65,6 +66,13 @@ def test_a_cell_compares_each_seed_with_its_own_plain_loop_and_says_how_many_rea
     assert cell(ours, plain) == "1.20x (1.10-1.30), reached with 2 of 3"
     assert cell(ours[:2], plain[:2]) == "1.20x (1.10-1.30)"
     assert cell(ours[2:], plain[2:]) == "not reached"
+
+
+def test_a_later_race_finds_the_runs_of_an_earlier_one(tmp_path):
+    runs = {Entry("kills", "brain_core", 0): Result(9.5, [0.4], 2, 70, 1.5, [0.1]), Entry("all", "plain", 1): Result()}
+    for entry, result in runs.items():
+        Results(tmp_path / "race.jsonl").add(entry, result)
+    assert Results(tmp_path / "race.jsonl").known == runs
 
 
 def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
