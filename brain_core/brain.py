@@ -317,7 +317,10 @@ class Brain(SpeechBrainNames):
         self.__runtime.metrics.log(name, value, weight)
 
     def stop_training(self, reason: str) -> None:
-        """End the fit after this window, with a last validation. One rank may ask for all. A resume stays stopped."""
+        """End the fit after this window, with a last validation. One rank may ask for all. A resume stays stopped.
+
+        While ``Rollback`` searches for a learning rate, a request from a validation is ignored.
+        """
         if self.__loop.frame.stage is Stage.VALID and self.__runtime.alarms.is_searching:
             logger.info("The run goes on, since the search for a learning rate makes the loss rise on purpose.")
             return
@@ -415,8 +418,10 @@ class Brain(SpeechBrainNames):
     ) -> Iterator[Any]:
         """Yield what :meth:`predict_batch` gives for each batch, on the CPU and in the data's order.
 
-        After a sampler that reorders the examples, each comes as a batch of its own.
-        The checkpoint is chosen as in :meth:`evaluate`. Ranks split a data set, and each rank yields every result.
+        The checkpoint is chosen as in :meth:`evaluate`. After a sampler that reorders the examples, each comes as a
+        batch of its own. If your collator drops or sorts examples, have ``predict_batch`` return their ids.
+
+        Ranks split a data set, and each rank yields every result. Each rank runs a stream or your own loader whole.
         """
         return self.__predictions.stream(self, data, loader_kwargs, (max_key, min_key), progressbar)
 

@@ -30,7 +30,7 @@ class Callback:
         """The optimizers are built, and any checkpoint is loaded."""
 
     def on_stage_start(self, brain: AnyBrain, stage: Stage, epoch: Any, /) -> None:
-        """A stage begins, or a run resumes inside it. The Brain's own hook comes next."""
+        """A stage begins, or a run resumes inside it. The Brain's own hook comes next. A test has no ``epoch``."""
 
     def on_step_end(self, brain: AnyBrain, step: Step, /) -> None:
         """A window has ended. ``step.applied`` says if it made an update, and ``step.skipped`` if one was refused."""

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from brain_core.tensors import is_plain
 from brain_core.torch_private import flattened
 
 #: The types of device on which non-blocking copies are safe. Others may go on reading host memory after it is freed.
@@ -34,8 +35,8 @@ def stacked(scalars: list[Tensor]) -> Tensor:
     try:
         return flattened(scalars)  # Quicker than stack.
     except RuntimeError:  # The model spans devices.
-        device = next((scalar.device for scalar in scalars if not scalar.is_cpu), "cpu")
-        return flattened([scalar.to(device, non_blocking=True) for scalar in scalars])
+        device = next((scalar.device for scalar in scalars if not scalar.is_cpu), torch.device("cpu"))
+        return flattened([sent(scalar, device) for scalar in scalars])
 
 
 class HostCopier:
@@ -62,8 +63,7 @@ class HostCopier:
             reused: An earlier copy to write over, if it fits. New memory takes several times as long to fill.
         """
         tensor = tensor.detach()
-        is_special = tensor.is_quantized or tensor.is_nested
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided or is_special:
+        if not is_plain(tensor):
             del reused  # Freed first, so that there is never a second copy.
             return tensor.to("cpu", copy=True)
         fits = type(reused) is Tensor and (reused.shape, reused.dtype) == (tensor.shape, tensor.dtype)

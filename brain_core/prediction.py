@@ -1,7 +1,6 @@
 """A stream of predictions: a test stage that only the callbacks see, and that lasts while the caller reads.
 
-One prediction runs at a time: ``fit``, ``evaluate`` or another ``predict`` ends it. Each rank runs a stream, or a
-loader of the user's, whole. If the collator drops or sorts examples, have ``predict_batch`` return their ids.
+A later ``fit``, ``evaluate`` or ``predict`` ends it.
 """
 
 from __future__ import annotations

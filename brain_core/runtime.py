@@ -210,7 +210,7 @@ class Runtime:
         file = BrainFile(context, self.resume, settings, self.fits, identity, stored)
         self.saves = Saves(context, file, settings, self.fits, Adapter, reference, trials.needs_saving)
         self.loads = Loads(context, self.saves, file, self.resume, settings, self.fits, identity, built_in(users))
-        self.start_hooks = StartHooks(context, self.resume, mutable_options, self.loads, has_callbacks=bool(users))
+        self.start_hooks = StartHooks(context, self.resume, mutable_options, self.loads, users)
         self.resumption = Resumption(
             context,
             self.saves,
@@ -225,7 +225,7 @@ class Runtime:
         )
         self.registry = OptimizerRegistry(context, self.saves, self.loads)
         self.autosave = Autosave(context, self.saves, self.resume, self.fits, self.requests)
-        self.alarms = AlarmResponse(context, trials, rewinder, self.saves)
+        self.alarms = AlarmResponse(context, trials, rewinder, self.saves, self.fits)
         self.recovery: list[Callback] = [each for each in (trials, rewinder, self.alarms) if each is not None]
         self.runner: Runner = (
             Runner(context, self.registry)

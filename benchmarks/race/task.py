@@ -49,6 +49,7 @@ class Job:
     batches: int = 2000
     timeout: float = 5.0
     seed: int = 0
+    width: int = 96
 
     def places(self, fault: str, count: int, among: range) -> list[int]:
         """Where the fault strikes. That does not depend on which others are on."""
@@ -111,7 +112,7 @@ class Task:
 
         torch.manual_seed(job.seed)
         train, held_out = read_source()
-        self.model = ByteTransformer(CONTEXT, width=96, layers=3, heads=4)
+        self.model = ByteTransformer(CONTEXT, width=job.width, layers=3, heads=4)
         self._yardstick = copy.deepcopy(self.model)
         self.train = Examples(train, len(examples), job.places("dirty", len(examples) // 100, examples))
         self._held_out = torch.utils.data.default_collate(list(Examples(held_out, HELD_OUT)))

@@ -16,7 +16,7 @@ _NO_GAIN = "validation(s) have not beaten the best"
 
 
 class EarlyStopping(BuiltIn):
-    """Stops the fit after ``patience`` validations in a row with no gain.
+    """Stops the fit after ``patience`` validations in a row with no gain, counted from the first finite one.
 
     Args:
         min_key, max_key: The metric to lower or to raise: ``loss``, which is the default, or a name given to ``log``.

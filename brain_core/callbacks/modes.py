@@ -19,9 +19,7 @@ from brain_core.update.optimizers import Optimizers
 class Modes:
     """A schedule-free optimizer has the model hold other weights in training than those that are to be used.
 
-    So it is in training mode only among the training batches, and not while a checkpoint is written.
-
-    Each switch of a schedule-free optimizer's mode rounds its weights.
+    So it is in training mode only among the training batches, and not during a save. Each switch rounds the weights.
     """
 
     def __init__(self, modules: nn.ModuleDict, optimizers: Optimizers, spans: Spans) -> None:

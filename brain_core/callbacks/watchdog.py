@@ -49,7 +49,7 @@ class Watchdog(BuiltIn):
 
     Each rank then writes where it stands and its threads' stacks, and exits with status 1, so that a launcher can
     restart the job. Each batch of any stage is progress. A save, a compilation, a recovery or a loader's start may
-    take an hour longer.
+    take an hour longer, on the rank that is furthest behind: waiting in a save for a stuck rank is no excuse.
     """
 
     def __init__(self, *, timeout: float = 900.0) -> None:

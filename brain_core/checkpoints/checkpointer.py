@@ -78,22 +78,19 @@ class Checkpointer:
 
     Under torchrun, all ranks call the methods that save, load or delete.
 
-    Even with ``background``, ``state_dict``, save hooks, predicates and importance keys run during the call, so
-    training waits while a hook writes its file.
-
-    ``skip_frozen`` never leaves out buffers, tensor subclasses other than DTensor, or modules with a save hook.
-
     Args:
         checkpoints_dir: The folder, which is made by the first save.
         recoverables: Objects by name, each with ``state_dict`` and ``load_state_dict``, or with hooks.
         custom_load_hooks: By name, a ``hook(obj, path, end_of_epoch)`` that loads the object.
-        custom_save_hooks: By name, a ``hook(obj, path)`` that saves the object.
+        custom_save_hooks: By name, a ``hook(obj, path)`` that saves the object. It runs on every rank, and of files
+            with one name the lowest rank's is kept.
         allow_partial_load: Whether a checkpoint may lack some of the recoverables.
         skip_frozen: Whether to leave out the weights that are frozen and still have the values that they were built
-            with. Such a checkpoint loads only into modules that have those same values.
+            with. Such a checkpoint loads only into modules that have those same values. Buffers, tensor subclasses
+            other than DTensor, and modules with a save hook are always saved.
         background: Whether a save returns once the state is copied to main memory, and is written by a thread. The
             next call of any method that reads or writes checkpoints waits for it, and raises its error if it has one.
-            By default it does so only with a ``remote``.
+            Save hooks and importance keys still run during the call. By default it is on only with a ``remote``.
         remote: An fsspec URL, such as ``s3://bucket/run``. Checkpoints are uploaded to it beside training, and those
             that the folder lacks are downloaded when it is first used.
     """
@@ -430,8 +427,6 @@ class Checkpointer:
         if self.writer.background:
             in_step(self.writer.wait)
         wait_for_thread()
-        if self.writer.defers:
-            Crew.beside()  # If the ranks cannot connect for it, that shows now and not at the first save.
         if self.mirror is not None:
             run_on_main(self.mirror.fetch, kwargs={"is_required": needs_remote})
             self.mirror.fetch(is_done_elsewhere=True)

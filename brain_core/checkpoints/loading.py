@@ -39,6 +39,7 @@ from brain_core.interception import attribute_restorer
 from brain_core.logs import some_of
 from brain_core.optim import parameters_of
 from brain_core.spans import all_of
+from brain_core.tensors import is_plain
 from brain_core.torch_private import adapts_on_load
 from brain_core.trees import Address, mapped, replaced, tensors
 
@@ -248,8 +249,7 @@ def _unmap_parameters(module: torch.nn.Module, state: Any) -> None:
     """Copy any parameter that a module's own loading code has adopted instead of copying."""
 
     def location(tensor: torch.Tensor) -> int:
-        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        return tensor.untyped_storage().data_ptr() if plain else 0
+        return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
 
     locations = {location(tensor) for _, tensor in tensors(state)} - {0}
     for parameter in module.parameters():

@@ -1,17 +1,10 @@
-"""The locks that keep two live runs out of each other's files.
-
-The system releases a lock when its process dies, but not always when its machine does: an NFSv3 server keeps it until
-that machine has rebooted. So a lock file names its holder, and a job that SLURM has requeued replaces the files that
-its earlier attempt still holds. Nothing else ever takes a lock from its holder, however long that is silent.
-"""
+"""The locks that keep two live runs out of each other's files."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-import re
-import socket
 import sys
 import threading
 import time
@@ -21,17 +14,18 @@ from pathlib import Path
 import filelock
 
 from brain_core.checkpoints.errors import CheckpointError, folder_error
-from brain_core.distributed.slurm import job_attempt
-from brain_core.exits import say
+from brain_core.checkpoints.lock_holder import (
+    holder_of,
+    is_earlier_attempts,
+    wait_for_earlier_attempt,
+    write_holder,
+    yield_to_later_attempts,
+)
 from brain_core.logs import logger
-from brain_core.signals import exit_now
 
 #: The lock file in an output folder. A fit holds it for as long as it runs.
 METRICS_LOCK = ".metrics.lock"
-#: The seconds in which an attempt of a SLURM job notices that a later one has replaced its locks.
-NOTICE = 2.0
 
-_folder_locks: dict[tuple[int, Path], filelock.BaseFileLock] = {}  # By process, since a fork inherits no lock.
 _holders: dict[Path, str] = {}  # What each folder's lock file said when this process had locked it.
 _unlockable: set[Path] = set()
 _mutex = threading.RLock()
@@ -48,9 +42,9 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> Callable[[], Non
     """
     file = folder / ".lock"
     with _mutex:
-        lock = _folder_locks.setdefault((os.getpid(), folder), _lock_for(file))
+        lock = _folder_lock(os.getpid(), file)
         if lock.is_locked:  # A folder that has vanished under a run is an error, and is not made again.
-            if _holders[file] and (holder := _holder_of(file)) not in ("", _holders[file]):
+            if _holders[file] and (holder := holder_of(file)) not in ("", _holders[file]):
                 raise CheckpointError(
                     f"Another run ({holder}) has taken the checkpoint folder {folder} from this one, which changes "
                     "nothing there any more. Give each run a folder of its own."
@@ -66,7 +60,7 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> Callable[[], Non
             _take(lock, seconds=0.1)  # `brain-core inspect` holds it for an instant.
         except filelock.Timeout:
             raise CheckpointError(
-                f"Another run ({_holder_of(file) or 'unknown process'}) is using the checkpoint folder {folder}. "
+                f"Another run ({holder_of(file) or 'unknown process'}) is using the checkpoint folder {folder}. "
                 "Stop it, or give this run a folder of its own. If its machine has gone down, the file server may "
                 f"have kept its locks: delete {file}, and the output folder's .*.lock files."
             ) from None
@@ -77,7 +71,7 @@ def acquire(folder: Path, on_locked: Callable[[Path], None]) -> Callable[[], Non
             return lambda: None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(lock.release)
-            _holders[file] = _holder_of(file)
+            _holders[file] = holder_of(file)
             on_locked(folder)
             on_failure.pop_all()
         return lock.release
@@ -102,7 +96,7 @@ def exclusively(file: Path, seconds: float = 0.0) -> Iterator[bool]:
 def is_held(file: Path) -> bool:
     """Whether a live run has the file locked. Nothing is written, so this works on another user's run too."""
     deadline = time.monotonic() + 0.2  # An evaluation holds the lock on the metrics for an instant.
-    while _is_locked(file) and _attempts_ahead(file) >= 0:
+    while _is_locked(file) and not is_earlier_attempts(file):
         if time.monotonic() > deadline:
             return True
         time.sleep(0.01)
@@ -129,12 +123,18 @@ def _create(file: Path) -> None:
         file.touch()
 
 
+@functools.cache
+def _folder_lock(process_id: int, file: Path) -> filelock.BaseFileLock:
+    """One for each process, since a fork inherits no lock."""
+    return _lock_for(file)
+
+
 def _lock_for(file: Path) -> filelock.BaseFileLock:
     if tuple(map(int, filelock.__version__.split(".")[:2])) < (3, 32):
         return filelock.FileLock(file, thread_local=False)  # A clone that is not installed may have torch's old one.
     # A background save releases its lock from another thread. A soft lock would outlive a killed run.
     return filelock.FileLock(
-        file, thread_local=False, fallback_to_soft=False, preserve_lock_file=True, on_acquired=_write_holder
+        file, thread_local=False, fallback_to_soft=False, preserve_lock_file=True, on_acquired=write_holder
     )
 
 
@@ -142,56 +142,15 @@ def _take(lock: filelock.BaseFileLock, seconds: float) -> None:
     """Acquire the lock within that time, or else from an earlier attempt of this job."""
     file = Path(lock.lock_file)
     try:
-        lock.acquire(timeout=0.1 if _attempts_ahead(file) < 0 else seconds, poll_interval=0.01)
+        lock.acquire(timeout=0.1 if is_earlier_attempts(file) else seconds, poll_interval=0.01)
     except filelock.Timeout:
-        if _attempts_ahead(file) >= 0:
+        if not is_earlier_attempts(file):
             raise
-        logger.warning("This job has been requeued, and takes over %s from %s.", file, _holder_of(file))
+        logger.warning("This job has been requeued, and takes over %s from %s.", file, holder_of(file))
         file.unlink(missing_ok=True)
         lock.acquire(timeout=seconds, poll_interval=0.01)
         with contextlib.ExitStack() as on_interrupt:
             on_interrupt.callback(lock.release)
-            time.sleep(2 * NOTICE)  # SLURM also gives up on a node that it merely cannot reach, where the run goes on.
+            wait_for_earlier_attempt()
             on_interrupt.pop_all()
-    if job_attempt() is not None:
-        _watched_files(os.getpid()).add(file.absolute())
-
-
-@functools.cache
-def _watched_files(process_id: int) -> set[Path]:
-    """The lock files that the process has held. A thread ends it once one of them names a later attempt of its job."""
-    files: set[Path] = set()
-
-    def watch() -> None:
-        while not (taken := [file for file in files.copy() if _attempts_ahead(file) > 0]):
-            time.sleep(NOTICE)
-        say(f"SLURM has requeued this job, and {_holder_of(taken[0])} has taken over {taken[0]}. This attempt ends.")
-        exit_now(1)
-
-    threading.Thread(target=watch, name="lock watch", daemon=True).start()
-    return files
-
-
-def _attempts_ahead(file: Path) -> int:
-    """By how many attempts the file's holder is ahead of this process, if both belong to one SLURM job. Else 0."""
-    if (own := job_attempt()) is None:
-        return 0
-    found = re.search(rf", attempt (\d+) of {re.escape(own.job)}$", _holder_of(file))
-    return int(found[1]) - own.number if found else 0
-
-
-def _holder_of(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _write_holder(descriptor: int) -> None:
-    attempt = job_attempt()
-    in_job = "" if attempt is None else f", attempt {attempt.number} of {attempt.job}"
-    with contextlib.suppress(OSError):  # A full disk must not prevent deleting checkpoints.
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{in_job}\n".encode())
-        if attempt is not None:  # Other attempts read this on other machines.
-            os.fsync(descriptor)
+    yield_to_later_attempts(file)

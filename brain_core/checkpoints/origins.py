@@ -14,6 +14,7 @@ from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.wrappers import plain_key
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.optim import masters_of, parameters_of
+from brain_core.tensors import is_plain
 from brain_core.torch_private import dtensor_of, version_of
 
 
@@ -153,8 +154,7 @@ def _stamp(weight: Tensor) -> tuple[int, int]:
 
 
 def _is_itself(value: Any, weight: Tensor) -> bool:
-    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
-    if not (is_plain or is_sharded(weight)) or weight.is_meta or weight.is_quantized or weight.is_nested:
+    if not is_plain(local_part(weight) if is_sharded(weight) else weight):
         return False
     if weight.is_inference() or not isinstance(value, Tensor) or value.shape != weight.shape:
         return False

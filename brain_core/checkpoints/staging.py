@@ -1,7 +1,4 @@
-"""Copies of a state in main memory, which a save can write while training changes the original.
-
-Loader workers that were forked after a save can keep one older copy alive.
-"""
+"""Copies of a state in main memory, which a save can write while training changes the original."""
 
 from __future__ import annotations
 
@@ -15,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from brain_core.tensors import is_plain
 from brain_core.trees import is_row, mapped
 
 _CONSTANTS = {type(None), bool, int, float, str, torch.Size, torch.dtype}
@@ -23,7 +21,7 @@ _PINNING = {"cuda", "xpu"}
 
 
 class Staging:
-    """Buffers that each save fills anew."""
+    """Buffers that each save fills anew. A forked loader worker inherits them, and so can keep an old copy alive."""
 
     def __init__(self) -> None:
         self._held: dict[Hashable, list[Tensor]] = {}
@@ -52,7 +50,7 @@ class Staging:
                 return value
             if type(value) in _CONTAINERS:  # It is a row, since any other container is entered.
                 return type(value)(value)
-            if not _is_ordinary(value):
+            if not (isinstance(value, Tensor) and is_plain(value)) or vars(value):
                 return _through_a_file(value)
             if (identity := _identity(value)) in copies:
                 copy = copies[identity].detach()  # Tied weights still share their memory.
@@ -68,12 +66,6 @@ class Staging:
         for device in devices - {torch.device("cpu")}:
             torch.accelerator.synchronize(device)  # Until then a non-blocking copy to the host may not be read.
         return staged
-
-
-def _is_ordinary(value: Any) -> bool:
-    if type(value) not in (Tensor, nn.Parameter) or vars(value):
-        return False
-    return value.layout is torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
 
 
 def _identity(tensor: Tensor) -> Hashable:

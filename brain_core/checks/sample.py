@@ -10,6 +10,7 @@ from torch import Tensor
 
 from brain_core.data.gaps import Gap
 from brain_core.data.view import BatchView
+from brain_core.tensors import is_dense
 from brain_core.trees import Address, expression
 
 # A sample grows with the model, so that it costs no more than a few of its steps.
@@ -93,7 +94,7 @@ def fingerprints(batch: dict[Address, Field]) -> list[int]:
 
 def _rows_of(array: Any) -> Any:
     if isinstance(array, Tensor):
-        if type(array) is not Tensor or not array.is_cpu or array.layout != torch.strided or array.is_nested:
+        if type(array) is not Tensor or not array.is_cpu or not is_dense(array):
             return None
     elif array.dtype.kind not in "biuf":
         return None

@@ -24,6 +24,7 @@ from brain_core.config.parsing import parse_file
 from brain_core.config.record import folder_remover, write_record
 from brain_core.config.writing import dump
 from brain_core.distributed.group import ddp_init_group, is_main, launched
+from brain_core.options import RunOptions
 from brain_core.parts import OBJECT_KEYS, read_parts
 from brain_core.redaction import redact_arguments
 
@@ -71,8 +72,8 @@ def start_experiment(argv: Sequence[str] | None = None) -> dict[str, Any]:
         with exit_on_mistake(), _writing(document):
             if folder:
                 open_log = functools.partial(console.open, heading=_heading(arguments))
-                is_throwaway = options.get("debug") and not options.get("debug_persistently")
-                trains = not (options.get("test_only") or is_throwaway)
+                given = RunOptions(**options)
+                trains = not (given.test_only or given.is_throwaway)
                 write_record(folder, document.withholding, arguments, open_log, _experiment, trains=trains)
         on_failure.pop_all()
     return hparams

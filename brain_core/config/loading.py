@@ -17,10 +17,10 @@ from brain_core.options import OPTION_FIELDS
 def load_hparams(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Load a HyperPyYAML file and build its objects. Like a script, the file can run any code.
 
-    If the file has a whole number under ``seed``, every random number generator is seeded with it first.
+    If the file has a whole number under ``seed``, every random number generator is seeded with it first. To seed from
+    another key, put ``__set_seed: !apply:brain_core.seed_everything [!ref <my_seed>]`` above the models.
 
-    To seed from another key, put `__set_seed: !apply:brain_core.seed_everything [!ref <my_seed>]` above the models. The
-    file's device is left for the Brain to check, so that a GPU run's file loads anywhere.
+    ``device`` is not checked, so a GPU run's file loads anywhere.
 
     Args:
         path: The YAML file.

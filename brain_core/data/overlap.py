@@ -25,6 +25,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.mesh import Mesh
 from brain_core.rng import capture_own_rng, preserved_rng, restore_own_rng
 from brain_core.stage import Stage
+from brain_core.tensors import is_dense
 from brain_core.trees import is_container, leaves
 
 # Fewer equal batches than this may be a coincidence.
@@ -86,7 +87,7 @@ def row_checksums(batch: Any) -> list[int]:
     checksums = [0] * count
     for _, field in leaves(batch, _has_fields, depth=6):
         if isinstance(field, Tensor):
-            if not field.is_cpu or field.layout != torch.strided or field.is_nested:
+            if not (field.is_cpu and is_dense(field)):
                 return []
         elif isinstance(field, np.ndarray) and field.dtype.kind in "biuf":
             field = torch.from_numpy(field.copy())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from brain_core.data.padded import PaddedData
 from brain_core.extras import imported
 from brain_core.logs import logger
+from brain_core.tensors import is_dense
 
 _IGNORED = -100
 # The heads whose loss is no mean over the labels other than -100. CTC's mean, for one, is over the examples.
@@ -127,7 +128,7 @@ def _integers(batch: Any, name: str) -> Tensor | None:
     if type(field) is PaddedData:
         field = field.data
     if isinstance(field, Tensor) and field.dtype in (torch.int64, torch.int32, torch.int16) and field.ndim:
-        return field if field.layout == torch.strided and not field.is_nested else None
+        return field if is_dense(field) else None
     return None
 
 

@@ -50,6 +50,8 @@ class Plan:
 class DataParallel(Plan):
     """A whole copy of each module on every rank, with DDP. This is the default.
 
+    Gradients that DDP misses, such as those from a module's other methods, are averaged at the update.
+
     Args:
         shard_evaluation: Give each validation and test example to one rank only. Your own metrics then see
             a part of the data: collect them with ``gather_from_ranks``.

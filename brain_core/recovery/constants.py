@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from brain_core.distributed.shards import local_part
 from brain_core.host import to_host
+from brain_core.tensors import is_dense
 from brain_core.trees import leaves
 
 # Kernels that are not deterministic may give a frozen encoder's outputs other last bits.
@@ -54,9 +55,7 @@ class Constants(TorchFunctionMode):
         elif isinstance(value, Tensor) and not (value.requires_grad or id(value) in self._left_out):
             values = local_part(value)
             # A mask that follows the activations only says which piece of a function applies.
-            if values.layout is torch.strided and not (
-                values.dtype is torch.bool or values.is_nested or values.is_quantized
-            ):
+            if is_dense(values) and values.dtype is not torch.bool:
                 self._norms.append((values.abs() if values.is_complex() else values).float().nan_to_num(0, 0, 0).norm())
 
 

@@ -1,8 +1,4 @@
-"""Saying where a failed step's non-finite values first appear. All ranks take part, and get the same text.
-
-The rerun copies all weights to main memory if the user overrides ``fit_batch``, ``optimizers_step`` or
-``on_fit_batch_start``. ``flex_attention`` counts as one operator.
-"""
+"""Saying where a failed step's non-finite values first appear. All ranks take part, and get the same text."""
 
 from __future__ import annotations
 

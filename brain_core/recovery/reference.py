@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,6 +14,7 @@ from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import is_sharded, local_part, own_part
 from brain_core.host import HostCopier, to_host
 from brain_core.optim import model_parameters_of
+from brain_core.tensors import is_dense
 from brain_core.update.gradients import tensor_norms
 
 # Healthy training between two copies seldom multiplies a weight's size by the first, or divides it by the second.
@@ -132,8 +132,8 @@ class Reference:
 
 
 def _with_values(weights: Iterable[Tensor]) -> list[Tensor]:
-    dense = (each for each in weights if not (nn.parameter.is_lazy(each) or each.is_meta))
-    return [each for each in dense if each.layout is torch.strided and (each.is_floating_point() or each.is_complex())]
+    built = (each for each in weights if not (nn.parameter.is_lazy(each) or each.is_meta))
+    return [each for each in built if is_dense(each) and (each.is_floating_point() or each.is_complex())]
 
 
 def _laid_out(saved: Tensor, weight: Any) -> Tensor:

@@ -83,6 +83,9 @@ def rerun(
 ) -> PassResult:
     """Run the window up to its update, and leave no trace. No loss of another window may be pending.
 
+    The user's own ``fit_batch``, ``optimizers_step`` or ``on_fit_batch_start`` may change weights, so with any of those
+    the weights are first copied to main memory.
+
     Args:
         loss_scale: The loss scale for the pass, or ``None`` for no scaling.
         to_update: If false, the batches run as early ones of a window, with all their hooks.

@@ -32,6 +32,7 @@ from brain_core.recovery.incidents import Incidents
 from brain_core.recovery.replay import replaying, take_over
 from brain_core.recovery.rerun import SavedWindow
 from brain_core.recovery.rollback import Rewinder, SearchOver
+from brain_core.resume.fits import Fits
 from brain_core.resume.saves import Saves
 from brain_core.rng import capture_rng, preserved_rng
 from brain_core.signals import uninterrupted
@@ -51,13 +52,16 @@ class AlarmResponse(BuiltIn):
 
     priority = Priority.ALARMS
 
-    def __init__(self, context: RunContext, trials: Trials, rewinder: Rewinder | None, saves: Saves) -> None:
+    def __init__(
+        self, context: RunContext, trials: Trials, rewinder: Rewinder | None, saves: Saves, fits: Fits
+    ) -> None:
         self._context = context
         self._trials = trials
         self._concluded_at: int | None = None
         self._event = context.event
         self._rewinder = rewinder
         self._saves = saves
+        self._fits = fits
         self._incidents = Incidents(context)
         self._baseline = Baseline(context.modules)
         # For an exact rerun of the window in progress: the random state before each batch, and a copy of each.
@@ -94,7 +98,7 @@ class AlarmResponse(BuiltIn):
         if error is not None:
             return
         self._inspect_modules()
-        self._refuse_idle_run()
+        self._refuse_idle_fit()
         has_other_weights = self._conclude()
         if self._rewinder is not None and (loss := self._rewinder.fatal_loss()):
             self._context.damage.blame(0, 0)
@@ -182,14 +186,12 @@ class AlarmResponse(BuiltIn):
     def _stop(self, cause: str, details: str = "") -> NoReturn:
         raise TrainingDiverged("\n".join(filter(None, [cause, self._saves.retreat()])) + details) from None
 
-    def _refuse_idle_run(self) -> None:
-        """A guard of the user's may skip without limit, but a run in which it lets no update through has failed."""
-        counters = self._context.counters
-        has_skipped_all = counters.skipped_steps >= counters.global_step and not counters.optimizer_step
-        allowed = max(_MOST_OPENING_SKIPS, self._context.options.nonfinite_patience)
-        if has_skipped_all and counters.global_step > allowed:
+    def _refuse_idle_fit(self) -> None:
+        """A guard of the user's may skip without limit, but a fit in which it lets no update through has failed."""
+        steps = self._fits.idle_steps(self._context.counters)
+        if steps > max(_MOST_OPENING_SKIPS, self._context.options.nonfinite_patience):
             raise TrainingDiverged(
-                f"Training has failed: the guards have skipped all {counters.skipped_steps} updates, so nothing was "
+                f"Training has failed: the guards have skipped all {steps} updates of this fit, so nothing was "
                 "learnt. Mend the cause that their warnings name, or loosen the guard."
             )
 

@@ -88,8 +88,7 @@ class Rollback:
     and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run. A run
     whose rate was too high from the start begins again, and searches for one that works.
 
-    A resumed run rolls back exactly as an uninterrupted one, except that one resumed in its last three steps has fewer
-    batches to judge its last weights by, and a finished fit keeps only the snapshot that it would go back to.
+    A resumed run rolls back as an uninterrupted one does.
 
     Args:
         max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.

@@ -23,6 +23,7 @@ from brain_core.checkpoints.finiteness import is_mask, kinds_in, numbers_of, wid
 from brain_core.data.view import BatchView, as_tensor
 from brain_core.logs import some_of
 from brain_core.recovery.lockstep import has_subclasses, is_collective
+from brain_core.tensors import is_dense
 from brain_core.trees import leaves, tensors
 
 LOSS = "the loss"
@@ -58,6 +59,8 @@ REMOTE = Origin("remote", "another rank")
 
 class Tracer(torch_private.DispatchMode):
     """Checks the result of every operator, forward and backward, and remembers the origin of each bad one.
+
+    ``flex_attention`` counts as one operator.
 
     Attributes:
         batch: The index of the micro-batch in progress.
@@ -276,7 +279,7 @@ def _worst(causes: Iterable[tuple[Origin, list[str]]]) -> Origin:
 
 def _has_new_faults(output: Tensor, inputs: list[Tensor]) -> bool:
     """Whether a pointwise operator is non-finite at some place where all its inputs are finite."""
-    if any(each.layout != torch.strided or each.is_nested for each in (output, *inputs)):
+    if not all(map(is_dense, (output, *inputs))):
         return False
     new = ~output.isfinite()
     for each in inputs:
@@ -309,7 +312,7 @@ def _class_name(module: nn.Module) -> str:
 
 def _bad_examples(field: Tensor, batch: BatchView) -> str:
     """Which examples of the field are not finite, by id or else by position, if it has a row for each."""
-    if field.is_nested or field.layout != torch.strided or field.shape[:1] != (batch.size,):
+    if not is_dense(field) or field.shape[:1] != (batch.size,):
         return ""
     ids = batch.ids
     rows = (~field.isfinite()).reshape(len(field), -1).any(1).nonzero().flatten().tolist()

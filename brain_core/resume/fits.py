@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from brain_core.counters import Counters
 from brain_core.state.loop import Position, is_counter, whole_number
 
 # Keep the final checkpoints of the last few finished fits, and of more fits if they take little room.
@@ -58,6 +59,7 @@ class Fit:
 
     Attributes:
         counts_on: Whether its epochs follow those of the fit before it.
+        counts_before: The run's steps, applied updates and skipped updates when it began.
         reached: Its last epoch, once it has finished.
         end: Its last checkpoint, once it has finished.
         tested: The checkpoints that were tested after it.
@@ -69,6 +71,7 @@ class Fit:
 
     epochs: Epochs
     counts_on: bool = False
+    counts_before: tuple[int, int, int] = (0, 0, 0)
     reached: int | None = None
     end: float | None = None
     tested: list[float] = dataclasses.field(default_factory=list)
@@ -207,6 +210,18 @@ class Fits:
             else:
                 follows = self.epochs.follow(position.epoch if before.epochs.last is None else before.epochs.last)
             fit.counts_on = follows or self._extends
+
+    def note_counts(self, counters: Counters) -> None:
+        """Before a new fit's first step, record how far the run has come."""
+        if self.is_new:
+            self.records[-1].counts_before = counters.global_step, counters.optimizer_step, counters.skipped_steps
+
+    def idle_steps(self, counters: Counters) -> int:
+        """How many steps the fit has had if the guards have skipped them all, and else 0."""
+        steps, applied, skipped = self.records[-1].counts_before
+        steps = counters.global_step - steps
+        is_idle = counters.skipped_steps - skipped >= steps and counters.optimizer_step <= applied
+        return steps if is_idle and not self.is_passed_over else 0
 
     def finish(self, epoch: int | None, unixtime: float | None, *, was_loaded: bool) -> None:
         """End the fit, given the run's epoch, its latest checkpoint, and whether the fit began by loading one."""

@@ -118,6 +118,7 @@ class Resumption:
             elif stopped is not None and not fits.is_passed_over and self._is_lifted(stopped):
                 announce(f"The run had stopped, since {stopped}. With the command's settings it goes on.")
                 resume.lift_stop()
+            fits.note_counts(self._context.counters)
             with resume.fitting(feed):
                 if fits.is_passed_over:
                     self._pass_over(epochs)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from brain_core.callback import Callback
 from brain_core.context import RunContext
 from brain_core.interception import intercepting, is_users
 from brain_core.optim import model_parameters_of
@@ -25,18 +26,23 @@ class StartHooks:
     """On a resume, reruns the start hooks with their first random state, and undoes their writes to saved state.
 
     Args:
-        has_callbacks: Whether the user has given any callbacks.
+        callbacks: Those that the user has given.
     """
 
     def __init__(
-        self, context: RunContext, resume: ResumeState, options: MutableOptions, loads: Loads, *, has_callbacks: bool
+        self,
+        context: RunContext,
+        resume: ResumeState,
+        options: MutableOptions,
+        loads: Loads,
+        callbacks: Sequence[Callback],
     ) -> None:
         self._context = context
         self._attributes = context.state.attributes
         self._resume = resume
         self._options = options
         self._loads = loads
-        self._has_callbacks = has_callbacks
+        self._callbacks = callbacks
         self._recording: list[dict[str, Any]] | None = None
         self._to_repeat: Iterator[dict[str, Any]] | None = None
 
@@ -50,7 +56,7 @@ class StartHooks:
         """For the block that calls the hooks."""
         context = self._context
         frame = self._context.loop.frame
-        has_hooks = self._has_callbacks or is_users(context.brain, "on_stage_start")
+        has_hooks = is_users(context.brain, "on_stage_start") or any(map(_has_start_hook, self._callbacks))
         is_saved = has_hooks and context.state.discovery.checkpointer is not None
         with contextlib.ExitStack() as stack:
             if is_saved and frame.stage is not Stage.TRAIN:
@@ -117,6 +123,10 @@ class StartHooks:
                 self._options.write(options)
         finally:
             self._to_repeat = None
+
+
+def _has_start_hook(callback: Callback) -> bool:
+    return getattr(callback.on_stage_start, "__func__", None) is not Callback.on_stage_start
 
 
 def _once(optimizer: Any) -> Callable[..., None]:

@@ -18,6 +18,7 @@ from brain_core.extras import check_extra, import_extra
 from brain_core.logs import some_of
 from brain_core.paths import URL_ADVICE, is_url
 from brain_core.shipping.weights import Weights, read_weights
+from brain_core.tensors import is_dense
 from brain_core.torch_private import VERSIONS
 
 _SAFETENSORS = ".safetensors"
@@ -87,7 +88,7 @@ def _write_safetensors(state: dict[str, Any], notes: dict[str, str], path: Path)
     tensors = {}
     storages = set()
     for key, value in state.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_quantized:
+        if not isinstance(value, torch.Tensor) or not is_dense(value):
             raise ValueError(f"safetensors holds only dense tensors, which {key!r} is not. Export to a .pt file.")
         storage = value.untyped_storage().data_ptr()
         tensors[key] = (value.clone() if storage in storages else value).contiguous()

@@ -20,6 +20,7 @@ from brain_core.checkpoints.finiteness import kinds_in
 from brain_core.checkpoints.origins import edge_digest
 from brain_core.distributed.shards import is_sharded, local_part
 from brain_core.rng import GENERATORS, generator_state, set_generator_state
+from brain_core.tensors import is_plain
 from brain_core.torch_private import version_of
 from brain_core.trees import tensors
 
@@ -272,9 +273,7 @@ def _mutable_items(value: Any, most: int | None) -> list[Any]:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
-    is_special = not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized
-    return not is_special and tensor.layout == torch.strided
+    return is_plain(tensor) or (is_sharded(tensor) and not tensor.is_meta)
 
 
 def _digest_of(value: Any) -> object:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from brain_core.checkpoints.hooks import find_save_hook
+from brain_core.tensors import is_dense
 from brain_core.torch_private import flattened
 
 _SPREAD = re.compile(r"(^|_)(var|variance|std)$")
@@ -33,8 +34,8 @@ def statistics_in(table: Any, saved: Mapping[str, Any]) -> list[Statistics]:
     """The running statistics among a module's buffers or attributes, found by their names."""
     found = []
     for name, spread in saved.items():
-        is_dense = type(spread) is Tensor and spread.is_floating_point() and spread.layout == torch.strided
-        if is_dense and spread.numel() and _SPREAD.search(name):
+        has_numbers = type(spread) is Tensor and spread.is_floating_point() and is_dense(spread)
+        if has_numbers and spread.numel() and _SPREAD.search(name):
             mean = _SPREAD.sub(r"\1mean", name)
             mean = mean if getattr(saved.get(mean), "shape", None) == spread.shape else name
             found.append(Statistics(table, name, mean, (spread, saved[mean])))

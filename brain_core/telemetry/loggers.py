@@ -171,7 +171,7 @@ class CometLogger(TrackerLogger):
 
 def _resumes_offline() -> bool:
     """Whether this release of wandb notes in an offline run's file that it continues another."""
-    from wandb.proto.wandb_internal_pb2 import RunRecord  # type: ignore[attr-defined]
+    from wandb.proto.wandb_internal_pb2 import RunRecord
 
     return "resume" in RunRecord.DESCRIPTOR.fields_by_name
 

@@ -29,10 +29,8 @@ _PAUSE = 20
 class MLflowLogger(TrackerLogger):
     """Log to MLflow: to `tracking_uri`, or else the client's own setting, or else a database in `folder`.
 
-    The client's active run is the user's, and is left alone.
-
-    An SQL store keeps an infinity as the largest float. Rows that are held back are lost if the process is killed
-    outright.
+    The client's active run is the user's, and is left alone. After a slow request, rows are held back for a while, and
+    a kill loses them. An SQL store keeps an infinity as the largest float.
     """
 
     _package = _extra = "mlflow"

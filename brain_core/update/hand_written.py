@@ -34,8 +34,7 @@ def is_hand_written(brain: Run) -> bool:
 class HandDriver(Driver):
     """Lets the user's code say when to update. Its own steps are measured and judged, but not clipped or weighted.
 
-    train/grad_norm is the norm that the step finds: unscaled, and after the user's clipping. One rank may drop a batch
-    alone only if its loss came from compute_objectives and the step has one backward pass.
+    The logged norm is therefore the one after the user's clipping.
     """
 
     def __init__(self, updater: Updater) -> None:

@@ -22,7 +22,8 @@ class Stepless:
     """Judges a window without an update: the user's code may be accumulating, or have dropped a batch on this rank.
 
     The window's losses are read in place of its first update. If other ranks do step, this rank joins the
-    all-reduce of each ``usual`` update, and all ranks skip.
+    all-reduce of each ``usual`` update, and all ranks skip. That needs a loss from ``compute_objectives``, and a step
+    with one backward pass.
 
     Attributes:
         usual: The optimizers of each update, in the last window that had any.

@@ -92,7 +92,7 @@ def test_salvages_first_searches_are_timed_and_a_run_that_is_all_searches_misses
 
 
 def test_a_run_with_everything_on_takes_at_most_14_times_its_weights_in_memory():
-    assert 5 < footprint.peak_with_safety(100) <= 14
+    assert 5 < footprint.peak_with_safety(48) <= 14
 
 
 def test_salvage_is_timed_on_two_clean_ranks_beside_a_control():

@@ -76,15 +76,15 @@ def test_a_later_race_finds_the_runs_of_an_earlier_one(tmp_path):
 
 
 def test_the_supervisor_restarts_a_job_after_each_kill_and_hang_and_it_learns_what_the_plain_loop_does():
-    job = Job(("kills", "hang"), target=0.0, batches=20, timeout=4.0)
+    job = Job(("kills", "hang"), target=0.0, batches=20, timeout=4.0, width=16)
     with mock.patch.dict(os.environ):
         processes.prepare([])
         plain = supervise("plain", dataclasses.replace(job, faults=()), fresh=False)
-        early = supervise("plain", dataclasses.replace(job, faults=(), target=4.3), fresh=False)
+        early = supervise("plain", dataclasses.replace(job, faults=(), target=5.4), fresh=False)
         ours = supervise("brain_core", job, fresh=False)
     stops = {*job.places("kills", 5, range(2, 16)), *job.places("hang", 1, range(2, 16))}
     assert (plain.starts, ours.starts) == (1, 1 + len(stops))
     assert (len(plain.restarts), len(ours.restarts)) == (0, len(stops))
     assert len(plain.paces) == (plain.furthest + 1) // 5
-    assert early.furthest < plain.furthest and plain.loss < early.loss <= 4.3
+    assert early.furthest < plain.furthest and plain.loss < early.loss <= 5.4
     assert (ours.furthest, ours.loss) == (plain.furthest, pytest.approx(plain.loss, rel=1e-4))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from brain_core import Checkpointer, CheckpointError, start_experiment
-from brain_core.checkpoints import lock
+from brain_core.checkpoints import lock, lock_holder
 from tests.clusters.job import finish, start
 from tests.tasks import Regressor, assert_same, loader, make_batches, make_brain, train
 
@@ -28,7 +28,7 @@ class Pausing(Regressor):
 
 
 def fit(pause=None):
-    lock.NOTICE = 0.05
+    lock_holder.NOTICE = 0.05
     Path("hparams.yaml").write_text("output_folder: run\nckpt_interval_steps: 2\nlog_interval: 1\n")
     checkpointer = Checkpointer("run/save", remote=Path("remote").absolute().as_uri(), background=False)
     brain = make_brain(cls=Pausing, checkpointer=checkpointer, _pause=pause, **start_experiment(["hparams.yaml"]))

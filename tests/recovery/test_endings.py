@@ -123,6 +123,13 @@ def test_a_run_whose_guard_skips_every_update_is_a_failure_and_again_when_the_co
             fit(toy(tmp_path, guards=[AppliesOnlyAt(None)]))
 
 
+def test_so_is_a_second_fit_whose_guard_skips_every_update(tmp_path):
+    for _ in range(2):
+        brain = fit(toy(tmp_path, guards=[AppliesOnlyAt(300)]))
+        with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates of this fit"):
+            fit(brain)
+
+
 def test_a_debug_run_may_end_before_its_guard_lets_an_update_through():
     assert fit(toy(guards=[AppliesOnlyAt(6)], debug=True)).skipped_steps == 4
 

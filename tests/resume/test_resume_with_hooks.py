@@ -1,13 +1,15 @@
 """Resuming a run whose hooks, modules and data keep state in the places where people really keep it."""
 
 import signal
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
-from brain_core import Checkpointer, EpochCounter, Stage, seed_everything
+from brain_core import Callback, Checkpointer, EpochCounter, KeepBest, Stage, seed_everything
+from brain_core.state.snapshot import Snapshot
 from tests.resume.killable import Augmented
 from tests.tasks import SGD, Regressor, assert_same, loader, make_batches, make_brain, mlp
 
@@ -198,3 +200,24 @@ def test_a_recoverable_with_only_custom_hooks_does_not_stop_a_resume_inside_an_e
     with pytest.raises(SystemExit):
         fit((Stage.TRAIN, 1))
     assert fit(None).global_step == 4
+
+
+class Doubling(Callback):
+    def on_stage_start(self, brain, stage, epoch):
+        brain.modules.model[0].weight.data.mul_(2)
+
+
+@pytest.mark.parametrize(("callback", "copies"), [(KeepBest, False), (Doubling, True)])
+def test_a_resume_copies_the_state_only_for_a_callback_whose_start_hook_it_must_undo(callback, copies, tmp_path):
+    def fit(folder, stop=None):
+        seed_everything(0)
+        brain = make_brain(mlp(dropout=0.2), SGD, Stoppable, Checkpointer(folder), stop=stop, callbacks=[callback()])
+        brain.fit(range(2), loader(make_batches(4)), loader(make_batches(2)))
+        return brain
+
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "stopped", (Stage.TRAIN, 2))
+    with mock.patch.object(Snapshot, "take", wraps=Snapshot.take) as take:
+        resumed = fit(tmp_path / "stopped")
+    assert take.called == copies
+    assert_same(resumed.modules, fit(tmp_path / "whole").modules)

@@ -40,6 +40,8 @@ class Upload:
     The remote loses a checkpoint only if it is among the ``deleted``, and only once all that the disk had at that
     moment is whole there. So neither an outage nor a lost disk costs it one.
 
+    A checkpoint that retention deletes in mid-upload keeps its disk space until the upload ends.
+
     Attributes:
         lock: To be held while the checkpoint folder changes. An upload stands still meanwhile.
         deleted: The fingerprints of the checkpoints that retention has deleted from the disk.

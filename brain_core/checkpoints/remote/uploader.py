@@ -20,10 +20,8 @@ _LONGEST_PAUSE = 30.0
 class Uploader:
     """Runs ``upload`` after each request. Requests that come while it runs are served together by the next run.
 
-    It is not the thread that writes checkpoints, since the next save waits for that one.
-
-    A new checkpoint waits for at most two others. One that retention deletes in mid-upload keeps its disk space until
-    the upload ends.
+    So a new checkpoint waits for at most two others. This is not the thread that writes checkpoints, since the next
+    save waits for that one.
     """
 
     def __init__(self, upload: Callable[[], None], remote: Remote) -> None:

@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from brain_core.checkpoints.finiteness import is_mask, kinds_in, widened
 from brain_core.data.view import BatchView, as_tensor
 from brain_core.recovery.salvage.batches import KeptBatch
 from brain_core.recovery.salvage.search import Rows
+from brain_core.tensors import is_dense
 from brain_core.trees import expression
 
 _PROOFS = 3
@@ -73,8 +72,8 @@ def _flags(kept: KeptBatch, fields: set[str] | None) -> dict[tuple[str, str], Ro
         if fields is not None and name not in fields:
             continue
         values = as_tensor(array).detach()
-        is_dense = values.layout == torch.strided and not values.is_nested
-        if not (is_dense and values.shape[:1] == (kept.count,) and values.numel() and values.is_floating_point()):
+        has_rows = is_dense(values) and values.shape[:1] == (kept.count,)
+        if not (has_rows and values.numel() and values.is_floating_point()):
             continue
         # A finite sum clears a row in one pass, with no temporary.
         sums = widened(values).reshape(kept.count, -1).sum(1)

@@ -43,8 +43,9 @@ class Salvage:
     The update is that of the batch without its bad examples, which are listed in ``bad_examples.jsonl`` in the output
     folder. ``Brain.select_examples`` cuts the batches.
 
-    One that is listed in hparams also searches after an ordinary fp16 overflow, and warns where it cannot work.
-    Averaging after the backward pass changes the order of a sum over three or more ranks.
+    Listing one in hparams also turns on what costs a healthy run time: searching after an fp16 overflow, and splitting
+    under DDP. For that, gradients are averaged after the backward pass, which on three or more ranks rounds them
+    differently. A listed one warns where it cannot work.
 
     Args:
         max_share: The alarm is raised if more than this share of the last 100 steps' examples was dropped.

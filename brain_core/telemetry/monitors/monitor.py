@@ -1,7 +1,4 @@
-"""What the monitors share: settings that can serve many fits, and a callback that measures one.
-
-Averages and totals start afresh with each fit, a resumed one included.
-"""
+"""What the monitors share: settings that can serve many fits, and a callback that measures one."""
 
 from __future__ import annotations
 
@@ -45,7 +42,10 @@ class Monitor:
 
 
 class Meter(BuiltIn):
-    """Falls due at each multiple of the interval and stays due until served, so a skipped step loses nothing."""
+    """Falls due at each multiple of the interval and stays due until served, so a skipped step loses nothing.
+
+    It lasts for one fit, so its averages and totals start afresh on a resume.
+    """
 
     priority = Priority.MONITORS
 

@@ -21,8 +21,8 @@ class ParameterMonitor(Monitor):
 
     All are read just before an update is applied: the gradients are unscaled and not yet clipped.
 
-    With several optimizers a state's key is ``OPTIMIZER.KEY``, and a parameter outside ``modules`` is called
-    ``OPTIMIZER.INDEX``.
+    A parameter outside ``modules`` is logged as ``<optimizer>.<index>``. With several optimizers, each one's state is
+    logged as ``<optimizer>.<key>``.
 
     Args:
         interval: The steps between measurements.
