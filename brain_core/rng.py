@@ -77,11 +77,11 @@ def settle_rng(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
-    """Keep the random draws inside the block from being felt outside it."""
+def preserved_rng(device: torch.device | None = None) -> Iterator[dict[str, Any]]:
+    """Keep the random draws inside the block from being felt outside it. Yield the state that comes back."""
     state = capture_rng(device)
     try:
-        yield
+        yield state
     finally:
         restore_rng(state, device)
 

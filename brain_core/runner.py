@@ -118,6 +118,9 @@ class Runner(BuiltIn):
         with (
             frame.ignoring_logs(),
             sparing_statistics(context.modules, context.counters),
-            preserved_rng(context.mesh.device),
+            preserved_rng(context.mesh.device) as frame.rng_before_stand_in,
         ):
-            return self._driver.keep(run(context.brain.transfer_batch_to_device(stand_in)))
+            try:
+                return self._driver.keep(run(context.brain.transfer_batch_to_device(stand_in)))
+            finally:
+                frame.rng_before_stand_in = None

@@ -287,6 +287,8 @@ class Runtime:
             self.loads.catch_up()
             self.resumption.start()
             enter(callbacks.fitting(self.users))  # What the user's callbacks set up counts as built by the command.
+            if self.users:
+                self.loads.catch_up_after_callbacks()
             feed = loaders.SeekingFeed(train, restored_elsewhere=self.saves.restores(train))
             enter(self.resumption.going_on(feed))
             if self.fits.is_passed_over:

@@ -25,7 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time; each needs a core")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the model, the data and the faults")
-    parser.add_argument("--results", type=Path, help="a file that keeps the runs; those in it are not made again")
+    parser.add_argument("--results", type=Path, help="keeps the runs, to go on later with the same code and machine")
     arguments = parser.parse_args()
     if arguments.jobs < 1:
         parser.error("--jobs must be 1 or more")

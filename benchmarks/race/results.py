@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,10 @@ class Entry(NamedTuple):
 
 
 class Results:
-    """Each entry's result. With a ``path``, they are read from that file and added to it, one on each line."""
+    """Each entry's result. With a ``path``, they are read from that file and added to it, one on each line.
+
+    A void run is not stored, so that the next race makes it again.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._lock = path, threading.Lock()
@@ -28,6 +32,6 @@ class Results:
     def add(self, entry: Entry, result: Result) -> None:
         with self._lock:
             self.known[entry] = result
-            if self._path is not None:
+            if self._path is not None and not math.isnan(result.seconds):
                 with self._path.open("a") as file:
                     print(json.dumps([entry, dataclasses.asdict(result)]), file=file)

@@ -16,7 +16,7 @@ import filelock
 from brain_core.checkpoints.errors import CheckpointError, folder_error
 from brain_core.checkpoints.lock_holder import (
     holder_of,
-    is_earlier_attempts,
+    names_earlier_attempt,
     wait_for_earlier_attempt,
     write_holder,
     yield_to_later_attempts,
@@ -96,7 +96,7 @@ def exclusively(file: Path, seconds: float = 0.0) -> Iterator[bool]:
 def is_held(file: Path) -> bool:
     """Whether a live run has the file locked. Nothing is written, so this works on another user's run too."""
     deadline = time.monotonic() + 0.2  # An evaluation holds the lock on the metrics for an instant.
-    while _is_locked(file) and not is_earlier_attempts(file):
+    while _is_locked(file) and not names_earlier_attempt(file):
         if time.monotonic() > deadline:
             return True
         time.sleep(0.01)
@@ -142,9 +142,9 @@ def _take(lock: filelock.BaseFileLock, seconds: float) -> None:
     """Acquire the lock within that time, or else from an earlier attempt of this job."""
     file = Path(lock.lock_file)
     try:
-        lock.acquire(timeout=0.1 if is_earlier_attempts(file) else seconds, poll_interval=0.01)
+        lock.acquire(timeout=0.1 if names_earlier_attempt(file) else seconds, poll_interval=0.01)
     except filelock.Timeout:
-        if not is_earlier_attempts(file):
+        if not names_earlier_attempt(file):
             raise
         logger.warning("This job has been requeued, and takes over %s from %s.", file, holder_of(file))
         file.unlink(missing_ok=True)

@@ -43,7 +43,7 @@ def holder_of(file: Path) -> str:
         return ""
 
 
-def is_earlier_attempts(file: Path) -> bool:
+def names_earlier_attempt(file: Path) -> bool:
     """Whether the file names an earlier attempt of this job, from which this one may take it."""
     return _attempts_ahead(file) < 0
 

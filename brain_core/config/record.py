@@ -99,6 +99,7 @@ def _swap(folder: Path, entry: Path, names: Sequence[str]) -> None:
         if own != (entry / name).read_bytes():
             (entry / name).replace(folder / name)
             (entry / name).write_bytes(own)
+    logger.info("The record of this start has changed places with the one in %s.", entry)
 
 
 def _archive(path: Path, target: Path, secret_keys: set[str]) -> None:

@@ -136,8 +136,8 @@ class Start:
 
 
 def _has_relapsed(history: LossHistory) -> bool:
-    """Whether the loss has given back its little progress, or has exploded."""
-    has_exploded = EXPLOSION * history.first < history.level < _ERRATIC * min(history.latest)
+    """Whether the loss has given back its little progress, or has exploded in more than a few batches."""
+    has_exploded = EXPLOSION * history.first < history.level < _ERRATIC * median(history.latest)
     return history.level > history.lowest and (_has_lost_its_little(history) or has_exploded)
 
 

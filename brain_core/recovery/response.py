@@ -191,8 +191,9 @@ class AlarmResponse(BuiltIn):
         steps = self._fits.idle_steps(self._context.counters)
         if steps > max(_MOST_OPENING_SKIPS, self._context.options.nonfinite_patience):
             raise TrainingDiverged(
-                f"Training has failed: the guards have skipped all {steps} updates of this fit, so nothing was "
-                "learnt. Mend the cause that their warnings name, or loosen the guard."
+                f"Training has failed: the guards have skipped all {steps} updates, so this fit has learnt nothing. "
+                "Mend the cause that their warnings name, or loosen the guard. Then give the run more epochs, or a "
+                "new output folder."
             )
 
     def _inspect_modules(self) -> None:

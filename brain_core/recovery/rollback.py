@@ -88,7 +88,8 @@ class Rollback:
     and ``optimizer_step``. Where the learning rate may be the cause, it caps that for the rest of the run. A run
     whose rate was too high from the start begins again, and searches for one that works.
 
-    A resumed run rolls back as an uninterrupted one does.
+    A resumed run rolls back as an uninterrupted one does, unless it is resumed in its last three steps: it then has
+    fewer batches to judge its last weights by.
 
     Args:
         max_tries: The most rollbacks in a run, over all its resumes. The next alarm stops it.

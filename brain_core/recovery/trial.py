@@ -50,8 +50,7 @@ class Prober:
 
     Attributes:
         recent: The latest steps, each with the number of its last batch. Their batches are not copied,
-            unless the step writes to them. No checkpoint has them, so a run that is resumed in its last three steps
-            judges its last weights on fewer.
+            unless the step writes to them. No checkpoint has them.
         copies: Those of the window in progress, in that case.
     """
 

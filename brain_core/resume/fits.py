@@ -217,8 +217,8 @@ class Fits:
             self.records[-1].counts_before = counters.global_step, counters.optimizer_step, counters.skipped_steps
 
     def idle_steps(self, counters: Counters) -> int:
-        """How many steps the fit has had if the guards have skipped them all, and else 0."""
-        steps, applied, skipped = self.records[-1].counts_before
+        """The fit's steps if the guards have skipped them all, and else 0. Idle fits at a run's start add up."""
+        steps, applied, skipped = self.records[-1].counts_before if counters.optimizer_step else (0, 0, 0)
         steps = counters.global_step - steps
         is_idle = counters.skipped_steps - skipped >= steps and counters.optimizer_step <= applied
         return steps if is_idle and not self.is_passed_over else 0

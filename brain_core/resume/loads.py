@@ -139,9 +139,13 @@ class Loads:
 
     def catch_up(self) -> None:
         """Load again if the user's ``on_fit_start`` loaded a checkpoint before all of its parts were built."""
-        is_new = self._saves.register()
-        if self._file.was_loaded and (self._saves.found.has_late_parts() or is_new or self._has_late_holders()):
-            self._recover()
+        self._load_late_parts(has_new=self._saves.register())
+
+    def catch_up_after_callbacks(self) -> None:
+        """Likewise for what the callbacks' ``on_fit_start`` has built. For a new fit, that stays as it was built."""
+        has_new = self._saves.register(may_be_absent=True)
+        if not self._fits.is_next:
+            self._load_late_parts(has_new=has_new)
 
     def catch_up_after_hook(self) -> None:
         """Load again if an ``on_stage_start``, rerun by a resume, has built a module that the checkpoint has."""
@@ -157,6 +161,10 @@ class Loads:
     def has_finished_a_fit(self) -> bool:
         """Whether this Brain's last fit has come to its end."""
         return self._end_of_fit is not None
+
+    def _load_late_parts(self, *, has_new: bool) -> None:
+        if self._file.was_loaded and (self._saves.found.has_late_parts() or has_new or self._has_late_holders()):
+            self._recover()
 
     def _has_late_holders(self) -> bool:
         return any(gather_from_ranks(self._context.state.attributes.has_late_holders()))

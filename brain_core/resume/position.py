@@ -263,7 +263,7 @@ class ResumeState:
         if point != self._point():
             changes = self._attributes.changes_inside_hook() if loop.is_nested else self._attributes.changes(*Kind)
         return {
-            "rng": rng or capture_rng(self._mesh.device),
+            "rng": rng or bottom.rng_before_stand_in or capture_rng(self._mesh.device),
             "feed": loop.run.feed and _savable(loop.run.feed.state_dict()),
             "metrics": {**loop.run.metrics.state_dict(), **context.optimizers.state_dict()},
             "buffers": {name: buffer.cpu() for name, buffer in context.layout.own_buffers().items()},

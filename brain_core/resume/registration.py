@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from brain_core.checkpoints.encoding import decode, encode
@@ -20,7 +21,6 @@ from brain_core.state.adapters import adapter_for
 from brain_core.state.backup import SMALL_BYTES, Backup, Budget
 from brain_core.state.run import RunState, is_address, tensors_of
 from brain_core.state.snapshot import Snapshot
-from brain_core.tensors import is_dense
 from brain_core.torch_private import holder_of
 from brain_core.trees import leaves
 
@@ -145,7 +145,7 @@ def _digest(part: Any) -> str:
     """Tells whether an object's state has changed, or differs by rank. Shards count as alike."""
 
     def summary(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor) or not is_dense(leaf):
+        if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
             return leaf
         if is_sharded(leaf):
             return "sharded"

@@ -83,8 +83,6 @@ class Resumption:
 
     def start(self) -> None:
         """Record the fit, and tell the callbacks if it follows another."""
-        for counter, current in self._counters:  # A mid-epoch load sets SpeechBrain's epoch counters back by one.
-            counter.current = max(counter.current, current)
         earlier = self._earlier_data or self._loads.loaded_identity.get("data", {})
         has_other_model = self._shapes not in (None, self._present_shapes())
         keys = [callback.metric_key for callback in self._callbacks]
@@ -100,6 +98,8 @@ class Resumption:
     @contextlib.contextmanager
     def going_on(self, feed: Feed) -> Iterator[None]:
         """Go to the run's place, and refuse a command that would get another experiment's results for its own."""
+        for counter, current in self._counters:  # A mid-epoch load sets SpeechBrain's epoch counters back by one.
+            counter.current = max(counter.current, current)
         fits = self._fits
         resume = self._resume
         epochs = self._loop.run.plan.epochs

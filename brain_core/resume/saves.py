@@ -152,8 +152,11 @@ class Saves(Client):
         if self._mirror is not None:
             self._mirror.follow(self._context.folder)
 
-    def register(self) -> bool:
-        """Add the modules, optimizers and schedulers that the user has not registered. Return whether any was new."""
+    def register(self, *, may_be_absent: bool = False) -> bool:
+        """Add the modules, optimizers and schedulers that the user has not registered. Return whether any was new.
+
+        Earlier checkpoints may lack what a hook adds once a fit has begun, and with ``may_be_absent`` any new part.
+        """
         if self.checkpointer is None:
             return False
         recoverables = self.checkpointer.recoverables
@@ -164,7 +167,7 @@ class Saves(Client):
         for name, (part, optional) in missing.items():
             while name in recoverables and name not in self._own:
                 name += "_"
-            self._add(name, part, optional=optional or self.has_fitted)  # Earlier checkpoints lack what a hook adds.
+            self._add(name, part, optional=optional or may_be_absent or self.has_fitted)
         self._context.state.find()
         self._settings.note()
         return bool(missing)

@@ -116,6 +116,7 @@ class Frame:
         hook_rng: The random state before ``on_stage_start``, for a resume that calls that hook again.
         inner_fit_rngs: The random state after each fit that ``on_stage_start`` has called, since a resume skips them.
         resume_rng: The random state that a checkpoint from inside a validation goes on with.
+        rng_before_stand_in: Likewise, for a checkpoint from a hook that runs on a stand-in batch.
     """
 
     fit: FitState
@@ -140,6 +141,7 @@ class Frame:
     hook_rng: dict[str, Any] | None = None
     inner_fit_rngs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     resume_rng: dict[str, Any] | None = None
+    rng_before_stand_in: dict[str, Any] | None = None
 
     @property
     def is_on_further_set(self) -> bool:

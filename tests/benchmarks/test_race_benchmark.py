@@ -1,6 +1,7 @@
 """The benchmark of time to a trained model, on a short job. Nothing here looks at a time."""
 
 import dataclasses
+import math
 import os
 from unittest import mock
 
@@ -68,10 +69,11 @@ def test_a_cell_compares_each_seed_with_its_own_plain_loop_and_says_how_many_rea
     assert cell(ours[2:], plain[2:]) == "not reached"
 
 
-def test_a_later_race_finds_the_runs_of_an_earlier_one(tmp_path):
+def test_a_later_race_finds_the_runs_of_an_earlier_one_unless_they_were_void(tmp_path):
     runs = {Entry("kills", "brain_core", 0): Result(9.5, [0.4], 2, 70, 1.5, [0.1]), Entry("all", "plain", 1): Result()}
     for entry, result in runs.items():
         Results(tmp_path / "race.jsonl").add(entry, result)
+    Results(tmp_path / "race.jsonl").add(Entry("hang", "brain_core", 0), Result(seconds=math.nan))
     assert Results(tmp_path / "race.jsonl").known == runs
 
 

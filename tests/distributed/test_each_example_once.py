@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import shutil
 import signal
 
 import numpy as np
@@ -201,6 +202,29 @@ def unequal_streams_with_dropout(rank, folder):
 def test_a_resume_after_one_ranks_stream_has_ended_is_exact_with_dropout(tmp_path):
     for results in run_ranks(unequal_streams_with_dropout, 2, tmp_path):
         assert_same(results["stopped"], results["whole"])
+
+
+class SavingInStep4(Recording):
+    def on_fit_batch_end(self, batch, outputs, loss, should_step):
+        if self.global_step == 4 and not self.checkpointer.list_checkpoints():
+            self.checkpointer.save_checkpoint(name="hook")
+
+
+def resume_from_a_hooks_save(rank, folder):
+    results = []
+    for name in ("whole", "resumed"):
+        seed_everything(0)
+        brain = brain_for("ddp", Net(dropout=0.5), SavingInStep4, checkpointer=Checkpointer(folder / name))
+        brain.fit(range(2), Resumable(PARTS[rank]), train_loader_kwargs={"batch_size": 8})
+        results.append(weights(brain))
+        if name == "whole":
+            run_on_main(shutil.copytree, [folder / "whole/CKPT+hook", folder / "resumed/CKPT+hook"])
+    return results
+
+
+def test_so_is_a_resume_from_a_hook_that_saves_on_a_stand_in_batch(tmp_path):
+    for whole, resumed in run_ranks(resume_from_a_hooks_save, 2, tmp_path):
+        assert_same(resumed, whole)
 
 
 ODD = {

@@ -10,7 +10,7 @@ from torch import nn
 from brain_core import Checkpointer, DivergenceGuard, Guard, Rollback, SpikeGuard, Stage, TrainingDiverged, Verdict
 from tests.recovery.test_rollback import AlarmAt
 from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, saved_errors, toy
-from tests.tasks import INF, NAN, Regressor, assert_same, loader, make_brain, warnings_in
+from tests.tasks import INF, NAN, Regressor, assert_same, loader, make_batches, make_brain, warnings_in
 
 
 @pytest.mark.parametrize("value", [-9999.0, 1e20])
@@ -74,6 +74,19 @@ def test_sound_examples_that_a_blown_up_model_fails_on_are_blamed_on_the_rate(tm
     assert "None is listed" in caplog.text and not (tmp_path / "bad_examples.jsonl").exists()
 
 
+def tanh_mlp():
+    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+@pytest.mark.parametrize("seed", [3, 13])
+def test_an_explosion_is_a_failure_though_some_single_examples_have_a_tiny_loss(seed):
+    torch.manual_seed(seed)
+    inputs = torch.randn(200, 1, 4)
+    batches = list(zip(inputs, inputs.sum(2, keepdim=True).sin() + 0.1 * torch.randn(200, 1, 1), strict=True))
+    with pytest.raises(TrainingDiverged, match="untrained ones have"):
+        make_brain(tanh_mlp(), partial(torch.optim.Adam, lr=0.5)).fit(range(1), loader(batches))
+
+
 def sparse_targets(inputs):
     return 10 * (inputs[:, :1] - 1.28).relu()
 
@@ -85,14 +98,13 @@ def weak_signal(inputs):
 
 
 @pytest.mark.parametrize("seed", [4, 6, 7])
-@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 4, 0.08), (weak_signal, 256, 0.1)])
+@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 2, 0.08), (weak_signal, 256, 0.1)])
 def test_a_sound_run_whose_first_losses_leap_and_whose_weights_grow_is_a_success(targets_of, size, lr, seed):
     torch.manual_seed(seed)
     inputs = torch.randn(500 * size, 4)
     batches = list(zip(inputs.split(size), targets_of(inputs).split(size), strict=True))
-    net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
     schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=500)
-    brain = make_brain(net, partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
+    brain = make_brain(tanh_mlp(), partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
     brain.fit(range(1), loader(batches))
     assert brain.optimizer_step == 500
 
@@ -126,8 +138,15 @@ def test_a_run_whose_guard_skips_every_update_is_a_failure_and_again_when_the_co
 def test_so_is_a_second_fit_whose_guard_skips_every_update(tmp_path):
     for _ in range(2):
         brain = fit(toy(tmp_path, guards=[AppliesOnlyAt(300)]))
-        with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates of this fit"):
+        with pytest.raises(TrainingDiverged, match="the guards have skipped all 300 updates, so this fit"):
             fit(brain)
+
+
+def test_short_fits_that_skip_every_update_add_up():
+    brain = make_brain(guards=[AppliesOnlyAt(None)])
+    brain.fit([0], loader(make_batches(20)))
+    with pytest.raises(TrainingDiverged, match="the guards have skipped all 40 updates"):
+        brain.fit([1], loader(make_batches(20)))
 
 
 def test_a_debug_run_may_end_before_its_guard_lets_an_update_through():

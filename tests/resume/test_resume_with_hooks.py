@@ -1,6 +1,8 @@
 """Resuming a run whose hooks, modules and data keep state in the places where people really keep it."""
 
+import copy
 import signal
+from operator import attrgetter
 from unittest import mock
 
 import pytest
@@ -221,3 +223,33 @@ def test_a_resume_copies_the_state_only_for_a_callback_whose_start_hook_it_must_
         resumed = fit(tmp_path / "stopped")
     assert take.called == copies
     assert_same(resumed.modules, fit(tmp_path / "whole").modules)
+
+
+class MeanTeacher(Callback):
+    """Builds its teacher after the checkpoint has been loaded, as an attribute of ``holder(brain)``."""
+
+    def __init__(self, holder):
+        self.holder = holder
+
+    def on_fit_start(self, brain):
+        self.holder(brain).teacher = copy.deepcopy(brain.modules.model).requires_grad_(False)
+
+    def on_step_end(self, brain, step):
+        for mean, weight in zip(self.holder(brain).teacher.parameters(), brain.modules.model.parameters(), strict=True):
+            mean.lerp_(weight.detach(), 0.1)
+
+
+@pytest.mark.parametrize("holder", [lambda brain: brain, attrgetter("hparams"), attrgetter("modules")])
+@pytest.mark.parametrize("stop", [(Stage.TRAIN, 2), (Stage.TRAIN, 3), (Stage.TRAIN, 10)])
+def test_a_module_that_a_callback_builds_at_each_fits_start_resumes(holder, stop, tmp_path):
+    def teacher(folder, stop=None):
+        seed_everything(0)
+        settings = {"stop": stop, "callbacks": [MeanTeacher(holder)]}
+        brain = make_brain(mlp(norm=False), SGD, Stoppable, Checkpointer(folder), **settings)
+        for _ in range(2):
+            brain.fit(range(2), loader(make_batches(4)))
+        return holder(brain).teacher
+
+    with pytest.raises(SystemExit):
+        teacher(tmp_path / "stopped", stop)
+    assert_same(teacher(tmp_path / "stopped"), teacher(tmp_path / "whole"))
