@@ -427,6 +427,8 @@ class Checkpointer:
         if self.writer.background:
             in_step(self.writer.wait)
         wait_for_thread()
+        if self.writer.defers:
+            Crew.beside()  # If the ranks cannot connect for it, that shows at a run's start, in a user's own loop too.
         if self.mirror is not None:
             run_on_main(self.mirror.fetch, kwargs={"is_required": needs_remote})
             self.mirror.fetch(is_done_elsewhere=True)

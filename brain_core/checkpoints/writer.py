@@ -78,11 +78,6 @@ class Writer:
         """Whether ``wait`` has an error to raise."""
         return bool(self._jobs) and any(job.done() and job.exception() for job in self._own_jobs())
 
-    def connect(self) -> None:
-        """Connect the ranks' writing threads, so that a failure shows before the first save. All must call this."""
-        if self.defers:
-            Crew.beside()
-
     def start(self, job: Callable[[Crew], T]) -> Future[T]:
         """Run the job after those before it. Every rank must call this."""
         crew = Crew.beside()

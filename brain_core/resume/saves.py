@@ -195,7 +195,6 @@ class Saves(Client):
             with self.checkpointer.claimed(needs_remote=True) if is_ours else contextlib.nullcontext():
                 if is_ours:
                     try_checkpoint_folder(self.checkpointer.checkpoints_dir)
-                    self.checkpointer.writer.connect()
                 yield
         finally:
             self._has_changed_since_save = bool
