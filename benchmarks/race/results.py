@@ -25,8 +25,12 @@ class Results:
     """
 
     def __init__(self, path: Path | None) -> None:
-        self._path, self._lock = path, threading.Lock()
-        lines = path.read_text().splitlines() if path is not None and path.exists() else []
+        self._path = path
+        self._lock = threading.Lock()
+        if path is not None:  # A file that cannot be written is found out before the first run.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        lines = [] if path is None else path.read_text().splitlines()
         self.known = {Entry(*entry): Result(**fields) for entry, fields in map(json.loads, lines)}
 
     def add(self, entry: Entry, result: Result) -> None:
