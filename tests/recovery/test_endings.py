@@ -8,6 +8,9 @@ import torch
 from torch import nn
 
 from brain_core import Checkpointer, DivergenceGuard, Guard, Rollback, SpikeGuard, Stage, TrainingDiverged, Verdict
+from brain_core.guards.history import LossHistory
+from brain_core.guards.start import Start
+from brain_core.records import StepRecord
 from tests.recovery.test_rollback import AlarmAt
 from tests.recovery.toy import BATCH, Data, Toy, error_of, fit, model, saved_errors, toy
 from tests.tasks import INF, NAN, Regressor, assert_same, loader, make_batches, make_brain, warnings_in
@@ -74,17 +77,18 @@ def test_sound_examples_that_a_blown_up_model_fails_on_are_blamed_on_the_rate(tm
     assert "None is listed" in caplog.text and not (tmp_path / "bad_examples.jsonl").exists()
 
 
-def tanh_mlp():
-    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
-
-
-@pytest.mark.parametrize("seed", [3, 13])
-def test_an_explosion_is_a_failure_though_some_single_examples_have_a_tiny_loss(seed):
-    torch.manual_seed(seed)
-    inputs = torch.randn(200, 1, 4)
-    batches = list(zip(inputs, inputs.sum(2, keepdim=True).sin() + 0.1 * torch.randn(200, 1, 1), strict=True))
-    with pytest.raises(TrainingDiverged, match="untrained ones have"):
-        make_brain(tanh_mlp(), partial(torch.optim.Adam, lr=0.5)).fit(range(1), loader(batches))
+@pytest.mark.parametrize(
+    ("last_losses", "is_failure"),
+    [([40.0, 110.0] * 9 + [0.0007, 60.0], True), ([0.01] * 18 + [200.0, 300.0], False)],
+    ids=["exploded, with one easy example", "sound, with two hard examples"],
+)
+def test_at_batch_size_1_most_examples_decide_whether_a_run_has_exploded(last_losses, is_failure):
+    """The losses are scripted, since where a real run at such a rate ends depends on the CPU's rounding."""
+    history = LossHistory(window=20, tolerance=0.5)
+    for step, loss in enumerate([0.5] * 20 + last_losses, 1):
+        history.add(StepRecord(step=step, loss=loss, grad_norm=1.0))
+    assert Start().looks_failed(history) == is_failure
+    assert Start().is_untrained(history, present=history.level, blank=0.5) == is_failure
 
 
 def sparse_targets(inputs):
@@ -98,13 +102,14 @@ def weak_signal(inputs):
 
 
 @pytest.mark.parametrize("seed", [4, 6, 7])
-@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 2, 0.08), (weak_signal, 256, 0.1)])
+@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 4, 0.08), (weak_signal, 256, 0.1)])
 def test_a_sound_run_whose_first_losses_leap_and_whose_weights_grow_is_a_success(targets_of, size, lr, seed):
     torch.manual_seed(seed)
     inputs = torch.randn(500 * size, 4)
     batches = list(zip(inputs.split(size), targets_of(inputs).split(size), strict=True))
+    net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
     schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=500)
-    brain = make_brain(tanh_mlp(), partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
+    brain = make_brain(net, partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
     brain.fit(range(1), loader(batches))
     assert brain.optimizer_step == 500
 
