@@ -117,7 +117,7 @@ def size_of(value: object) -> int:
     """The bytes of a tensor or an array on this rank, and 0 for anything else."""
     if isinstance(value, np.ndarray):
         return value.nbytes
-    return local_part(value).nbytes if isinstance(value, Tensor) and _is_dense(value) else 0
+    return local_part(value).nbytes if isinstance(value, Tensor) and _can_be_copied(value) else 0
 
 
 class Copy:
@@ -259,7 +259,7 @@ def _copy_of(value: Any, level: int, budget: Budget | None, appends_only: bool) 
     else:
         # A tensor that requires gradients is an activation, or a weight that only its optimizer changes.
         is_state = isinstance(value, Tensor) and (not value.requires_grad or (level == 0 and value.is_leaf))
-        is_writable = is_state and _is_dense(value) and not (value.is_inference() or 0 in value.stride())
+        is_writable = is_state and _can_be_copied(value) and not (value.is_inference() or 0 in value.stride())
     return _ArrayCopy(value, level, budget) if is_writable else None
 
 
@@ -272,7 +272,7 @@ def _mutable_items(value: Any, most: int | None) -> list[Any]:
     return [each for each in items if type(each) in _MUTABLE]
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _can_be_copied(tensor: Tensor) -> bool:
     return is_plain(tensor) or (is_sharded(tensor) and not tensor.is_meta)
 
 
