@@ -26,6 +26,8 @@ _SPACING = 1 / 50
 _LONGEST_PAUSE = 1 / 4
 # The reference is renewed when the run has grown older by this share, so a long run pays for few copies.
 _RENEWAL = 1 / 5
+# A few small batches may be unlucky, so a rise on them must be this many times the usual change between two losses.
+_BEYOND_NOISE = 2.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -230,8 +232,10 @@ class DivergenceGuard(Guard):
         # than blank ones prove little.
         has_had_time = have_jumped and history.count >= self.window
         if probes and (has_had_time or evidence.has_learnt(probes, history.first) or evidence.has_exploded(probes)):
-            lost = self._share_lost(probes, evidence.mean_rise(probes), have_jumped=have_jumped)
-            is_gross = evidence.is_unanimous(probes) and lost > max(self.tolerance, GROSS)
+            rise = evidence.mean_rise(probes)
+            lost = self._share_lost(probes, rise, have_jumped=have_jumped)
+            is_clear = rise > _BEYOND_NOISE * history.noise or evidence.has_exploded(probes)
+            is_gross = is_clear and evidence.is_unanimous(probes) and lost > max(self.tolerance, GROSS)
             if is_gross or self.suspicion is not None:
                 self._note_result(self.suspect(onset=history.step), probes, lost)
             return is_gross

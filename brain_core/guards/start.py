@@ -21,6 +21,8 @@ _ERRATIC = 30.0
 _UNTRAINED = 0.95
 # A loss that has fallen to this share of an untrained model's shows that something was learnt.
 _LEARNT = 0.8
+# An untrained model's losses on ordinary batches are within this factor of each other.
+_UNEVEN = 3.0
 # A first window whose loss leaps by this factor is hard to explain by the data alone.
 _HUGE_LEAP = 100.0
 
@@ -121,18 +123,26 @@ class Start:
         has_easy_batches = min(history.first, *history.latest) <= FALLEN * median(history.latest)
         return self.spike > _HUGE_LEAP and history.lowest > FALLEN * history.first and not has_easy_batches
 
-    def confirm(self, present: float, blank: float, *, is_eager: bool) -> str:
-        """Take in a probe of the ``signs``. After the last, return them if the weights have indeed learnt little."""
+    def confirm(self, history: LossHistory, present: float, blank: float, *, is_eager: bool) -> str:
+        """Take in a probe of the ``signs``. After the last, return them if the weights have indeed learnt little.
+
+        Where an untrained model finds some batches far easier than others, as with sparse targets, a few prove nothing,
+        and nor does a leap from an easy first batch to a hard one. The trial then lasts for a whole window.
+        """
         self.losses.append((present, blank))
-        if len(self.losses) < PROBES:
+        untrained = [history.first, *(each for _, each in self.losses)]
+        is_even = max(untrained) <= _UNEVEN * min(untrained)
+        if len(self.losses) < (PROBES if is_even else history.window):
             return ""
         present, blank = map(fmean, zip(*self.losses, strict=True))
         signs = self.signs
         self.signs = ""
         self.losses = []
+        if self.has_leapt:
+            return signs if self.spike * history.first > _UNEVEN * max(untrained) else ""
         # A few small batches may be hard by chance, so the window's median must agree.
-        has_learnt = min(present, self.median) <= (FALLEN if is_eager else _UNTRAINED) * blank
-        return signs if self.has_leapt or not has_learnt else ""
+        has_learnt = min(present, self.median) <= (FALLEN if is_eager and is_even else _UNTRAINED) * blank
+        return "" if has_learnt else signs
 
 
 def _has_relapsed(history: LossHistory) -> bool:

@@ -84,7 +84,7 @@ class Trials(BuiltIn):
             step = prober.with_copies(step)
         if not (step.updates and self._reference.copies):
             return
-        prober.recent.append((step, self._context.loop.frame.step))
+        prober.remember(step, self._context.loop.frame.step, guard.history)
         if step.alarmed:
             return
         if guard.start.signs:
@@ -95,7 +95,7 @@ class Trials(BuiltIn):
             self._try_rise()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        self._prober.recent.clear()
+        self._prober.forget_steps()
         self._prober.forget_modes()
         if error is not None:
             return
@@ -157,8 +157,10 @@ class Trials(BuiltIn):
             raise self._alarm("It is not coming back")
 
     def _try_recent(self, *, have_jumped: bool) -> bool:
-        probes = self._prober.probe_recent(self._reference.values(), have_jumped=have_jumped)
-        return self._guard.judge_at_once(probes, have_jumped=have_jumped)
+        guard = self._guard
+        old = self._reference.values()
+        probes = self._prober.probe_recent(old, have_jumped=have_jumped, needs_blank=guard.shows_damage)
+        return guard.judge_at_once(probes, have_jumped=have_jumped)
 
     def _try_relapse(self) -> None:
         guard = self._guard
@@ -201,7 +203,8 @@ class Trials(BuiltIn):
             start.end()
             return
         can_repair = self._can_roll_back(start.first_step)
-        signs = start.confirm(probe.present, evidence.mean_blank([probe], guard.history.first), is_eager=can_repair)
+        blank = evidence.mean_blank([probe], guard.history.first)
+        signs = start.confirm(guard.history, probe.present, blank, is_eager=can_repair)
         if signs and (can_repair or start.windows >= guard.patience):
             cure = "" if can_repair else " Lower it tenfold or more, or let Rollback as recovery find one."
             raise BadStart(

@@ -19,6 +19,7 @@ from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import local_part
 from brain_core.guards.evidence import PROBES, Probe
+from brain_core.guards.history import LossHistory
 from brain_core.logs import logger
 from brain_core.records import Step
 from brain_core.recovery.constants import Constants, are_the_same
@@ -35,6 +36,9 @@ Weights = Mapping[Tensor, Tensor]
 _BLANK = 1e-3
 # The blank pass is needed only if the old weights win by this factor, so a healthy run seldom gets it.
 _WIN = 1.02
+# A step is hard if its loss is this many times the mean, and above the last hard one, which fades with each step.
+_HARD = 2.0
+_FADING = 0.97
 
 
 class _Pass(NamedTuple):
@@ -57,6 +61,8 @@ class Prober:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self.recent: collections.deque[tuple[Step, int]] = collections.deque(maxlen=PROBES)
+        self._hard: collections.deque[tuple[Step, int]] = collections.deque(maxlen=PROBES)
+        self._hard_loss = 0.0
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._has_warned = False
         self.copies: list[Any] = []
@@ -83,6 +89,22 @@ class Prober:
         is_whole = len(copies) == len(step.batches) and not (step.updates and step.updates[-1].stats.dropped)
         return step._replace(batches=copies if is_whole else [])
 
+    def remember(self, step: Step, number: int, history: LossHistory) -> None:
+        """Keep the step that has just ended. A hard one is kept for longer, and a run with even losses has none."""
+        self.recent.append((step, number))
+        self._hard_loss *= _FADING
+        level = history.level
+        if max(self._hard_loss, _HARD * level) < abs(history.loss) < math.inf:
+            self._hard.append((step, number))
+            self._hard_loss = abs(history.loss)
+        elif _HARD * self._hard_loss < level:
+            self._hard.clear()
+
+    def forget_steps(self) -> None:
+        self.recent.clear()
+        self._hard.clear()
+        self._hard_loss = 0.0
+
     def note_modes(self) -> None:
         """Remember the modules' modes at the end of a training stage, for a probe after its validation."""
         self._modes = [(module, module.training) for module in self._context.modules.modules()]
@@ -99,7 +121,19 @@ class Prober:
         """The probes of all the recent steps. If the weights ``have_jumped``, no loss may have shown that yet."""
         most = math.inf if have_jumped else max((_training_loss(step) for step, _ in self.recent), default=0.0)
         probes = (self._probe(step, number, old, most, needs_blank=needs_blank) for step, number in self.recent)
-        return list(filter(None, probes))
+        return self._allow_for_easy_batches(list(filter(None, probes)), old)
+
+    def _allow_for_easy_batches(self, probes: list[Probe], old: Weights) -> list[Probe]:
+        """Correct the blank loss of each batch on which blank weights do as well as the ``old`` ones.
+
+        Blank weights are perfect where all targets are zero, and beside them any sound model looks exploded. What an
+        untrained model really loses shows on the hard steps, so such a batch gets its share of the hardest.
+        """
+        if not any(each.blank <= each.old for each in probes):
+            return probes
+        hard = (self._probe(step, number, old, math.inf, needs_blank=True) for step, number in self._hard)
+        least = max((each.blank for each in hard if each and math.isfinite(each.blank)), default=0.0) / PROBES
+        return [each._replace(blank=max(each.blank, least)) if each.blank <= each.old else each for each in probes]
 
     def _probe(self, step: Step, number: int, old: Weights, most: float, *, needs_blank: bool = False) -> Probe | None:
         """The present loss counts up to ``most``: a rerun may be worse than training, as with a carried state."""

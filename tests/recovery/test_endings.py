@@ -91,26 +91,16 @@ def test_at_batch_size_1_most_examples_decide_whether_a_run_has_exploded(last_lo
     assert Start().is_untrained(history, present=history.level, blank=0.5) == is_failure
 
 
-def sparse_targets(inputs):
-    return 10 * (inputs[:, :1] - 1.28).relu()
-
-
-def weak_signal(inputs):
-    targets = 0.2 * inputs[:, :1].sign() + 0.98 * torch.randn(len(inputs), 1)
-    targets[5 * 256] = 300
-    return targets
-
-
 @pytest.mark.parametrize("seed", [4, 6, 7])
-@pytest.mark.parametrize(("targets_of", "size", "lr"), [(sparse_targets, 4, 0.08), (weak_signal, 256, 0.1)])
-def test_a_sound_run_whose_first_losses_leap_and_whose_weights_grow_is_a_success(targets_of, size, lr, seed):
+def test_a_sound_run_whose_first_losses_leap_and_whose_weights_grow_is_a_success(seed):
     torch.manual_seed(seed)
-    inputs = torch.randn(500 * size, 4)
-    batches = list(zip(inputs.split(size), targets_of(inputs).split(size), strict=True))
+    inputs = torch.randn(500, 256, 4)
+    targets = 0.2 * inputs[..., :1].sign() + 0.98 * torch.randn(500, 256, 1)
+    targets[5, 0] = 300
     net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
     schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=500)
-    brain = make_brain(net, partial(torch.optim.Adam, lr=lr), scheduler_factory=schedule)
-    brain.fit(range(1), loader(batches))
+    brain = make_brain(net, partial(torch.optim.Adam, lr=0.1), scheduler_factory=schedule)
+    brain.fit(range(1), loader(list(zip(inputs, targets, strict=True))))
     assert brain.optimizer_step == 500
 
 

@@ -1,0 +1,58 @@
+"""Most targets are zero, so a few small batches can make a sound run look like a failure."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from brain_core import DivergenceGuard, Rollback, TrainingDiverged
+from tests.tasks import Regressor, loader, make_brain, warnings_in
+
+STEPS = 400
+
+
+def sparse_batches(seed, size, easy):
+    """One target in ten is not zero, and none is in the ``easy`` steps."""
+    torch.manual_seed(seed)
+    inputs = torch.randn(STEPS, size, 4)
+    inputs[easy, :, 0] = -inputs[easy, :, 0].abs()
+    return loader(list(zip(inputs, 10 * (inputs[..., :1] - 1.28).relu(), strict=True)))
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+class Shifted(Regressor):
+    """Moves all its predictions just before the last three steps."""
+
+    def on_fit_batch_end(self, batch, outputs, loss, should_step):
+        if self.global_step == STEPS - 3:
+            self.modules.model[-1].bias.data += self.hparams.shift
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("size", [4, 8])
+def test_a_run_that_begins_and_ends_on_zero_targets_is_a_success(size, seed):
+    batches = sparse_batches(seed, size, easy=[0, -3, -2, -1])
+    brain = make_brain(network(), partial(torch.optim.Adam, lr=0.08))
+    brain.fit(range(1), batches)
+    assert brain.optimizer_step == STEPS
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_same_run_is_a_failure_if_its_last_weights_are_wrecked(seed):
+    batches = sparse_batches(seed, 4, easy=[0, -3, -2, -1])
+    brain = make_brain(network(), partial(torch.optim.Adam, lr=0.02), Shifted, shift=50)
+    with pytest.raises(TrainingDiverged, match="The run has ended with these weights"):
+        brain.fit(range(1), batches)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_leap_from_an_easy_first_batch_to_ordinary_ones_does_not_start_the_run_over(seed, caplog):
+    batches = sparse_batches(seed, 64, easy=[0])
+    guards = [DivergenceGuard(tolerance=0.05)]
+    brain = make_brain(network(), partial(torch.optim.Adam, lr=0.05), guards=guards, recovery=Rollback())
+    brain.fit(range(1), batches)
+    assert brain.optimizer_step == STEPS and not warnings_in(caplog)
