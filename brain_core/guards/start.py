@@ -141,7 +141,7 @@ class Start:
         if self.has_leapt:
             return signs if self.spike * history.first > _UNEVEN * max(untrained) else ""
         # A few small batches may be hard by chance, so the window's median must agree.
-        has_learnt = min(present, self.median) <= (FALLEN if is_eager and is_even else _UNTRAINED) * blank
+        has_learnt = min(present, self.median) <= (FALLEN if is_eager else _UNTRAINED) * blank
         return "" if has_learnt else signs
 
 

@@ -15,6 +15,7 @@ from brain_core.guards.guard import Alarm
 from brain_core.logs import logger
 from brain_core.protocols import Run
 from brain_core.records import Step, Update
+from brain_core.recovery.hard_steps import HardSteps
 from brain_core.recovery.reference import Reference
 from brain_core.recovery.trial import Prober
 from brain_core.stage import Stage
@@ -84,7 +85,9 @@ class Trials(BuiltIn):
             step = prober.with_copies(step)
         if not (step.updates and self._reference.copies):
             return
-        prober.remember(step, self._context.loop.frame.step, guard.history)
+        number = self._context.loop.frame.step
+        prober.recent.append((step, number))
+        prober.hard.note(step, number, guard.history)
         if step.alarmed:
             return
         if guard.start.signs:
@@ -95,7 +98,8 @@ class Trials(BuiltIn):
             self._try_rise()
 
     def on_fit_end(self, run: Run, error: BaseException | None) -> None:
-        self._prober.forget_steps()
+        self._prober.recent.clear()
+        self._prober.hard = HardSteps()
         self._prober.forget_modes()
         if error is not None:
             return
@@ -117,6 +121,7 @@ class Trials(BuiltIn):
     def forget_reference(self) -> None:
         """Other weights have been restored. They become the reference at their first update."""
         self._reference.clear()
+        self._prober.hard = HardSteps()
 
     def judge_ending(self) -> None:
         """After the last update, raise the alarm for gross damage."""

@@ -19,11 +19,11 @@ from brain_core.data.view import BatchView
 from brain_core.distributed.collectives import gather_from_ranks
 from brain_core.distributed.shards import local_part
 from brain_core.guards.evidence import PROBES, Probe
-from brain_core.guards.history import LossHistory
 from brain_core.logs import logger
 from brain_core.records import Step
 from brain_core.recovery.constants import Constants, are_the_same
 from brain_core.recovery.diagnosis import Failure, attempt, first_failure
+from brain_core.recovery.hard_steps import HardSteps
 from brain_core.recovery.lockstep import in_lockstep
 from brain_core.recovery.rerun import SavedWindow, rerun
 from brain_core.rng import generator_state, set_generator_state
@@ -36,9 +36,8 @@ Weights = Mapping[Tensor, Tensor]
 _BLANK = 1e-3
 # The blank pass is needed only if the old weights win by this factor, so a healthy run seldom gets it.
 _WIN = 1.02
-# A step is hard if its loss is this many times the mean, and above the last hard one, which fades with each step.
-_HARD = 2.0
-_FADING = 0.97
+# Something was learnt of a batch if blank weights lose this many times as much on it.
+_LEARNT = 1.1
 
 
 class _Pass(NamedTuple):
@@ -56,13 +55,13 @@ class Prober:
         recent: The latest steps, each with the number of its last batch. Their batches are not copied,
             unless the step writes to them. No checkpoint has them.
         copies: Those of the window in progress, in that case.
+        hard: Earlier steps whose loss stood out.
     """
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self.recent: collections.deque[tuple[Step, int]] = collections.deque(maxlen=PROBES)
-        self._hard: collections.deque[tuple[Step, int]] = collections.deque(maxlen=PROBES)
-        self._hard_loss = 0.0
+        self.hard = HardSteps()
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._has_warned = False
         self.copies: list[Any] = []
@@ -89,22 +88,6 @@ class Prober:
         is_whole = len(copies) == len(step.batches) and not (step.updates and step.updates[-1].stats.dropped)
         return step._replace(batches=copies if is_whole else [])
 
-    def remember(self, step: Step, number: int, history: LossHistory) -> None:
-        """Keep the step that has just ended. A hard one is kept for longer, and a run with even losses has none."""
-        self.recent.append((step, number))
-        self._hard_loss *= _FADING
-        level = history.level
-        if max(self._hard_loss, _HARD * level) < abs(history.loss) < math.inf:
-            self._hard.append((step, number))
-            self._hard_loss = abs(history.loss)
-        elif _HARD * self._hard_loss < level:
-            self._hard.clear()
-
-    def forget_steps(self) -> None:
-        self.recent.clear()
-        self._hard.clear()
-        self._hard_loss = 0.0
-
     def note_modes(self) -> None:
         """Remember the modules' modes at the end of a training stage, for a probe after its validation."""
         self._modes = [(module, module.training) for module in self._context.modules.modules()]
@@ -127,12 +110,16 @@ class Prober:
         """Correct the blank loss of each batch on which blank weights do as well as the ``old`` ones.
 
         Blank weights are perfect where all targets are zero, and beside them any sound model looks exploded. What an
-        untrained model really loses shows on the hard steps, so such a batch gets its share of the hardest.
+        untrained model really loses shows on the hard steps. So such a batch gets the mean blank loss that the trial
+        would have had with the hardest among its batches. A junk target, of which nothing was learnt, does not count.
         """
         if not any(each.blank <= each.old for each in probes):
             return probes
-        hard = (self._probe(step, number, old, math.inf, needs_blank=True) for step, number in self._hard)
-        least = max((each.blank for each in hard if each and math.isfinite(each.blank)), default=0.0) / PROBES
+        tries = (self._probe(step, number, old, math.inf, needs_blank=True) for step, number in self.hard.steps)
+        blanks = [
+            each.blank for each in tries if each and _LEARNT * min(each.old, each.present) < each.blank < math.inf
+        ]
+        least = max([self.hard.unseen_loss, *blanks]) / PROBES
         return [each._replace(blank=max(each.blank, least)) if each.blank <= each.old else each for each in probes]
 
     def _probe(self, step: Step, number: int, old: Weights, most: float, *, needs_blank: bool = False) -> Probe | None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from brain_core import DivergenceGuard, Rollback, TrainingDiverged
+from brain_core import Checkpointer, DivergenceGuard, Rollback, TrainingDiverged
 from tests.tasks import Regressor, loader, make_brain, warnings_in
 
 STEPS = 400
@@ -41,9 +41,33 @@ def test_a_run_that_begins_and_ends_on_zero_targets_is_a_success(size, seed):
     assert brain.optimizer_step == STEPS
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_same_run_is_a_failure_if_its_last_weights_are_wrecked(seed):
+class Crashing(Regressor):
+    def compute_forward(self, batch, stage):
+        if self.global_step == STEPS - 2:
+            raise ConnectionError
+        return super().compute_forward(batch, stage)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_so_it_is_after_a_resume_that_has_seen_only_the_zero_targets(seed, tmp_path):
+    def fit(cls):
+        batches = sparse_batches(seed, 4, easy=[0, -4, -3, -2, -1])
+        optimizer = partial(torch.optim.Adam, lr=0.08)
+        brain = make_brain(network(), optimizer, cls, Checkpointer(tmp_path), ckpt_interval_steps=STEPS - 4)
+        brain.fit(range(1), batches)
+        return brain
+
+    with pytest.raises(ConnectionError):
+        fit(Crashing)
+    assert fit(Regressor).optimizer_step == STEPS
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("has_junk", [False, True])
+def test_the_same_run_is_a_failure_if_its_last_weights_are_wrecked(has_junk, seed):
     batches = sparse_batches(seed, 4, easy=[0, -3, -2, -1])
+    if has_junk:
+        batches.dataset[300][1][0] = 9999
     brain = make_brain(network(), partial(torch.optim.Adam, lr=0.02), Shifted, shift=50)
     with pytest.raises(TrainingDiverged, match="The run has ended with these weights"):
         brain.fit(range(1), batches)
