@@ -3,6 +3,7 @@ import gc
 import math
 import os
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ import torch._dynamo  # The first optimizer would import it, too late to be froz
 # The models are tiny and the tests run side by side, so threads would only contend.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# Every Python that a test starts can import the project and the tests, and runs startup/sitecustomize.py.
+TESTS = Path(__file__).resolve().parent
+PATHS = [str(TESTS / "startup"), os.getenv("PYTHONPATH"), str(TESTS.parent)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))
 
 
 def pytest_addoption(parser):

@@ -13,8 +13,6 @@ from pathlib import Path
 # Forking from a server that has imported torch saves seconds for each process.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preloaded"])
-# The server is a new Python, which passes over a module that it cannot find.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).parents[1])]))
 
 
 def free_port():

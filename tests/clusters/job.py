@@ -109,4 +109,4 @@ def project(folder, faults, timeout):
         "import brain_core\nfrom tests.clusters.job import train\n\ntrain(brain_core.start_experiment())\n"
     )
     path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-    return {**os.environ, **LOOPBACK, "PATH": path, "PYTHONPATH": str(ROOT)}
+    return {**os.environ, **LOOPBACK, "PATH": path}

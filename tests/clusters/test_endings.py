@@ -14,6 +14,7 @@ from tests.clusters.job import ROOT
 def ending(tmp_path_factory):
     """Gives a case's statuses, what each rank wrote, and how many destroyed the group."""
     folder = tmp_path_factory.mktemp("endings")
+    # This path leaves out tests/startup, so that Python tears everything down at exit, as it does for users.
     command, environment = [sys.executable, "-m", "tests.clusters.endings"], {**os.environ, "PYTHONPATH": str(ROOT)}
     statuses = json.loads(subprocess.check_output(command, cwd=folder, env=environment, timeout=240))
     return lambda case: (

@@ -59,7 +59,7 @@ def test_the_printed_command_replays_a_real_run_and_leaves_its_folder_alone(tmp_
     before = contents(folder)
 
     # These would have the new process wait for a second rank.
-    environment = os.environ | {"PATH": "", "RANK": "0", "WORLD_SIZE": "2", "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PATH": "", "RANK": "0", "WORLD_SIZE": "2"}
     done = subprocess.run(
         printed, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
     )
@@ -185,7 +185,6 @@ build("loss", output_folder="run").fit(range(1), data_for("loss"))
 
 def test_an_incident_holds_no_secret_and_replays_once_they_are_given(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     Path("train.py").write_text(NEEDS_SECRETS)
     Path("task.yaml").write_text("output_folder: run\nhf_token: null\nhub: {api_key: null}")
     secrets = ["--hf_token", "made-up-17", "--hub.api_key=made-up-29"]

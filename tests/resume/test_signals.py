@@ -291,8 +291,7 @@ def test_a_spawned_worker_outlives_a_signal_during_its_start_and_its_programs_do
         "plan = Plan('read', 1, partial(then_leave_a_mark, end_programs))\n"
         "_child(Path(sys.argv[1]), None, plan, NEVER, NEVER, {'data': SignalsOnArrival, 'context': 'spawn'})"
     )
-    root = str(Path(__file__).parents[2])
-    process = subprocess.Popen([sys.executable, "-c", script, tmp_path], env=os.environ | {"PYTHONPATH": root})
+    process = subprocess.Popen([sys.executable, "-c", script, tmp_path])
     try:
         assert process.wait(TIMEOUT) == STOPPED, (tmp_path / "console").read_text()
     finally:

@@ -71,7 +71,6 @@ def adding_only(prefix):
 
 def test_other_commands_leave_a_live_runs_files_as_they_are(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("train.py").write_text(SCRIPT)
     Path("task.yaml").write_text(HPARAMS)
     command = [sys.executable, "train.py", "task.yaml"]

@@ -132,7 +132,6 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("loggers")
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "COMET_"))}
     env.update({f"WANDB_{name}_DIR": str(root / "client") for name in ("CACHE", "CONFIG", "DATA")})
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     for process in ("first_process", "second_process"):
         command = [sys.executable, __file__, process]
         result = subprocess.run(command, cwd=root, env=env, capture_output=True, text=True, timeout=140)

@@ -58,7 +58,8 @@ def test_recurrent_layers_match_the_hand_formula(counted, caplog, kind, device):
     model = kind(4, 8, num_layers=2, bidirectional=True)
     weights = sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
     # Unfused layers compute no gradient for the first hidden state.
-    assert counted(model, (50, 3, 4), device=device) == pytest.approx(6 * 50 * 3 * weights, rel=0.005)
+    spared = 2 * 3 * sum(weight.numel() for name, weight in model.named_parameters() if "weight_hh" in name)
+    assert 6 * 5 * 3 * weights - counted(model, (5, 3, 4), device=device) in (0, spared)
     assert not warnings_in(caplog)
 
 

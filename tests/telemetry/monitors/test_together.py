@@ -110,7 +110,6 @@ def test_and_so_under_every_plan(tmp_path):
 def test_and_so_with_every_logger_on_as_well(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB_", "COMET_"))}
     env.update({f"WANDB_{name}_DIR": str(tmp_path / "client") for name in ("CACHE", "CONFIG", "DATA")})
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     result = subprocess.run(
         [sys.executable, __file__], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=140
     )
