@@ -13,7 +13,7 @@ import torch._dynamo  # The first optimizer would import it, too late to be froz
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-# Every Python that a test starts can import the project and the tests, and runs startup/sitecustomize.py.
+# With this path, a Python that a test starts can import the project and the tests, and runs startup/sitecustomize.py.
 TESTS = Path(__file__).resolve().parent
 PATHS = [str(TESTS / "startup"), os.getenv("PYTHONPATH"), str(TESTS.parent)]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, PATHS))

@@ -234,8 +234,9 @@ class DivergenceGuard(Guard):
         if probes and (has_had_time or evidence.has_learnt(probes, history.first) or evidence.has_exploded(probes)):
             rise = evidence.mean_rise(probes)
             lost = self._share_lost(probes, rise, have_jumped=have_jumped)
-            is_clear = have_jumped or rise > _BEYOND_NOISE * history.noise or evidence.has_exploded(probes)
-            is_gross = is_clear and evidence.is_unanimous(probes) and lost > max(self.tolerance, GROSS)
+            if not (have_jumped or rise > _BEYOND_NOISE * history.noise or evidence.has_exploded(probes)):
+                lost = min(lost, GROSS)  # That is enough for a warning, and not for an alarm.
+            is_gross = evidence.is_unanimous(probes) and lost > max(self.tolerance, GROSS)
             if is_gross or self.suspicion is not None:
                 self._note_result(self.suspect(onset=history.step), probes, lost)
             return is_gross

@@ -20,8 +20,8 @@ class HardSteps:
 
     Attributes:
         steps: Each with the number of its last batch.
-        unseen_loss: No checkpoint has the steps. So for a window of steps after a resume, this is the highest loss
-            that the window had before it.
+        unseen_loss: No checkpoint has the steps. So for a window of steps after a resume or a rollback, this stands
+            for their loss. It is the second highest that the window had before, since the highest may be junk.
     """
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class HardSteps:
         """Take in the step that has just ended."""
         if self._seen < history.window:
             self._seen += 1
-            self.unseen_loss = max(history.latest[: -self._seen], default=0.0)
+            self.unseen_loss = sorted([0.0, 0.0, *history.latest[: -self._seen]])[-2]
         self._loss *= _FADING
         level = history.level
         if max(self._loss, _HARD * level) < abs(history.loss) < math.inf:

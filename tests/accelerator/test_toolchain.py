@@ -91,7 +91,8 @@ def as_the_only_rank(device, folder):
 
 
 @real_devices
-def test_a_process_group_of_one_rank_trains_and_exits(device, tmp_path):
+def test_a_process_group_of_one_rank_trains_and_exits(device, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # Without tests/startup, Python tears everything down at exit.
     # A forked process would leave without running what is registered for the exit.
     rank = multiprocessing.get_context("spawn").Process(target=as_the_only_rank, args=(device, tmp_path))
     with contextlib.ExitStack() as stack:

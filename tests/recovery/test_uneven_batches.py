@@ -43,23 +43,46 @@ def test_a_run_that_begins_and_ends_on_zero_targets_is_a_success(size, seed):
 
 class Crashing(Regressor):
     def compute_forward(self, batch, stage):
-        if self.global_step == STEPS - 2:
+        if self.global_step == STEPS - 3:
             raise ConnectionError
         return super().compute_forward(batch, stage)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
-def test_so_it_is_after_a_resume_that_has_seen_only_the_zero_targets(seed, tmp_path):
+def fit_and_resume(batches, folder, lr, shift):
+    """The resumed run sees only the last four steps."""
+
     def fit(cls):
-        batches = sparse_batches(seed, 4, easy=[0, -4, -3, -2, -1])
-        optimizer = partial(torch.optim.Adam, lr=0.08)
-        brain = make_brain(network(), optimizer, cls, Checkpointer(tmp_path), ckpt_interval_steps=STEPS - 4)
+        optimizer = partial(torch.optim.Adam, lr=lr)
+        brain = make_brain(network(), optimizer, cls, Checkpointer(folder), ckpt_interval_steps=STEPS - 4, shift=shift)
         brain.fit(range(1), batches)
         return brain
 
     with pytest.raises(ConnectionError):
         fit(Crashing)
-    assert fit(Regressor).optimizer_step == STEPS
+    return fit(Shifted)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_so_it_is_after_a_resume_that_has_seen_only_the_zero_targets(seed, tmp_path):
+    batches = sparse_batches(seed, 4, easy=[0, -4, -3, -2, -1])
+    assert fit_and_resume(batches, tmp_path, lr=0.08, shift=0).optimizer_step == STEPS
+
+
+def test_a_junk_target_just_before_a_resume_does_not_hide_wrecked_weights(tmp_path):
+    batches = sparse_batches(0, 4, easy=[0, -4, -3, -2, -1])
+    batches.dataset[-10][1][0] = 9999
+    with pytest.raises(TrainingDiverged, match="The run has ended with these weights"):
+        fit_and_resume(batches, tmp_path, lr=0.02, shift=50)
+
+
+@pytest.mark.parametrize("seed", [4, 6, 7])
+def test_a_run_on_sparse_targets_with_a_cosine_schedule_is_a_success(seed):
+    torch.manual_seed(seed)
+    inputs = torch.randn(500, 4, 4)
+    schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=500)
+    brain = make_brain(network(), partial(torch.optim.Adam, lr=0.08), scheduler_factory=schedule)
+    brain.fit(range(1), loader(list(zip(inputs, 10 * (inputs[..., :1] - 1.28).relu(), strict=True))))
+    assert brain.optimizer_step == 500
 
 
 @pytest.mark.parametrize("seed", range(2))
