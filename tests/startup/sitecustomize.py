@@ -1,4 +1,4 @@
-"""Python runs this at the start of each process that a test starts, since conftest.py puts this folder on the path.
+"""Python runs this at the start of a process that inherits the tests' PYTHONPATH, which conftest.py sets.
 
 A short process spends much of its time in the garbage collector, which walks torch's objects again and again during
 the import, and several times more at exit.
